@@ -1,0 +1,54 @@
+"""elixir as a user would run it: a searched plan, with nothing tuned by hand."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+import torch
+from workloads import LEARNING_RATE, MAX_NORM, WEIGHT_DECAY, Batch, Llama, Trainer, Workload, accumulate
+
+
+def elixir(workload: Workload, hardware: str | None) -> Trainer:
+    from elixir_planner import search
+    from elixir_runtime import ElixirModule, ElixirOptimizer
+
+    host = torch.device("cpu")
+    if isinstance(workload.model, Llama):
+        module = workload.model.build(torch.device("meta"), torch.bfloat16)
+    else:
+        module = workload.model.build(host, torch.float32)
+
+    started = time.perf_counter()
+    plan = search(
+        module,
+        workload.model.batch(host),
+        1,
+        precision="bf16",
+        device_memory=workload.cap_bytes,
+        accumulation=workload.accumulation,
+        hardware=hardware,
+    )
+    search_seconds = time.perf_counter() - started
+    print(plan, flush=True)  # The log then has the plan even if training fails.
+
+    model = ElixirModule(module, plan)
+    adamw = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+    optimizer = ElixirOptimizer(model, adamw, max_norm=MAX_NORM)
+
+    def step(batches: Sequence[Batch]) -> torch.Tensor:
+        loss = accumulate(model, batches)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    details = {
+        "predicted_step_seconds": plan.predicted.step_seconds,
+        "predicted_device_bytes": plan.predicted.device_bytes,
+        "predicted_host_bytes": plan.predicted.host_bytes,
+        "bound_seconds": plan.predicted.bound_seconds,
+        "search_seconds": search_seconds,
+        "hardware": hardware,
+        "plan": str(plan),
+    }
+    return Trainer(step, model.synchronize, details)
