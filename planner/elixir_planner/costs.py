@@ -1,0 +1,109 @@
+"""What each action costs on each lane, given a chunk's placement."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .hardware import Hardware
+from .placement import dtype_named, state_element_bytes
+from .plan import Chunk
+
+# AdamW on a bf16 weight reads and writes its master and two moments, and reads its gradient.
+# A profile's update rates are for that; other dtypes and optimizers scale by their bytes.
+_REFERENCE_UPDATE_BYTES = 26
+_WATCHED_LAUNCHES = 12  # Host time to intercept one weight's uses in a micro-batch, in operator launches.
+_DEPOSIT_LAUNCHES = 3
+_TRANSFER_LAUNCHES = 40
+
+
+class Costs(NamedTuple):
+    """Seconds. `shared` is the path to the host, which uploads, downloads and the CPU's update all compete for."""
+
+    update_compute: float = 0.0
+    update_cpu: float = 0.0
+    update_shared: float = 0.0
+    refresh_upload: float = 0.0  # The first fetch after an update.
+    refresh_network: float = 0.0
+    fetch_upload: float = 0.0  # Any later fetch.
+    fetch_network: float = 0.0
+    grad_upload: float = 0.0  # Bringing back the sum so far, when accumulating.
+    grad_download: float = 0.0
+    reduce_network: float = 0.0
+    accumulate_network: float = 0.0  # A reduction under `no_sync`.
+    refresh_shared: float = 0.0
+    fetch_shared: float = 0.0
+    grad_shared: float = 0.0
+    launch: float = 0.0
+
+
+@dataclass(frozen=True)
+class Cluster:
+    hardware: Hardware
+    nproc: int
+    ranks_per_host: int
+    state_slots: int
+
+    def collective_seconds(self, size_bytes: int) -> float:
+        """A ring all-gather or reduce-scatter, paced by its slowest link."""
+        if self.nproc == 1:
+            return 0.0
+        hardware = self.hardware
+        bandwidth = hardware.link_bandwidth
+        if self.nproc > self.ranks_per_host:
+            bandwidth = min(bandwidth, hardware.network_bandwidth)
+        return hardware.collective_seconds + size_bytes * (self.nproc - 1) / self.nproc / bandwidth
+
+    def shared_seconds(self, moved_bytes: float, cpu_bytes: float = 0.0) -> float:
+        """Each rank has a link of its own, but all on a host share its memory."""
+        memory = (moved_bytes + cpu_bytes) * self.ranks_per_host / self.hardware.host_bandwidth
+        return max(moved_bytes / (2 * self.hardware.duplex_bandwidth), memory)
+
+    def costs(self, chunk: Chunk) -> Costs:
+        hardware, p, nproc = self.hardware, chunk.placement, self.nproc
+        dtype, shard_bytes = dtype_named(chunk.dtype), chunk.size_bytes // nproc
+        collective = self.collective_seconds(chunk.size_bytes)
+        fetched = shard_bytes * (p.weights == "host")
+        fetch_network = collective * (p.zero == 3)
+        launches = 0 if p.is_plain(nproc, chunk.trainable) else _WATCHED_LAUNCHES * len(chunk.members)
+        launches += _TRANSFER_LAUNCHES * (p.offloads or nproc > 1) + _DEPOSIT_LAUNCHES * len(chunk.members)
+        costs = Costs(
+            refresh_upload=fetched / hardware.upload_bandwidth,
+            refresh_network=fetch_network,
+            refresh_shared=self.shared_seconds(fetched),
+            fetch_upload=fetched / hardware.upload_bandwidth,
+            fetch_network=fetch_network,
+            fetch_shared=self.shared_seconds(fetched),
+            launch=launches * hardware.launch_seconds,
+        )
+        if not chunk.trainable:
+            return costs
+        owned_numel = chunk.numel if p.zero == 0 else chunk.numel // nproc
+        state_bytes = owned_numel * state_element_bytes(dtype, self.state_slots)
+        touched = 2 * state_bytes + 3 * owned_numel * dtype.itemsize
+        work = touched / _REFERENCE_UPDATE_BYTES
+        parked = shard_bytes * (p.grads == "host")
+        norm_seconds = owned_numel * dtype.itemsize / hardware.memory_bandwidth
+        if p.update == "host":
+            costs = costs._replace(
+                update_compute=norm_seconds,
+                update_cpu=work * self.ranks_per_host / hardware.host_update_rate,
+                update_shared=self.shared_seconds(0, touched),
+                refresh_upload=shard_bytes / hardware.upload_bandwidth,
+                refresh_shared=shard_bytes * self.ranks_per_host / hardware.host_bandwidth,
+            )
+        else:
+            returned = fetched + state_bytes * (p.state == "host")
+            costs = costs._replace(
+                update_compute=norm_seconds + work / hardware.device_update_rate,
+                update_shared=max(
+                    self.shared_seconds(2 * returned + parked),
+                    (returned + parked) / hardware.upload_bandwidth,
+                ),
+            )
+        return costs._replace(
+            refresh_network=collective * (p.zero > 0),
+            grad_upload=parked / hardware.upload_bandwidth,
+            grad_download=parked / hardware.download_bandwidth,
+            grad_shared=self.shared_seconds(parked),
+            reduce_network=collective * (2 if p.zero == 0 else 1),
+            accumulate_network=collective * (p.zero >= 2),
+        )

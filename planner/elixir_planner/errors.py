@@ -1,0 +1,22 @@
+"""The exceptions that users catch."""
+
+from typing import Any
+
+
+class ElixirError(RuntimeError):
+    """The base of every refusal. The message names the cause and the remedy."""
+
+
+class InfeasibleError(ElixirError):
+    """No plan fits the budgets.
+
+    `min_device_bytes` is the least device budget for which the same search succeeds. If the host budget is
+    too small whatever the device has, it is the least device budget given enough host memory.
+    """
+
+    def __init__(self, message: str, min_device_bytes: int) -> None:
+        super().__init__(message)
+        self.min_device_bytes = min_device_bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.min_device_bytes)

@@ -1,0 +1,80 @@
+"""A traced model with its hardware and budgets: everything that does not depend on how it is cut."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from .costs import Cluster
+from .errors import ElixirError
+from .layout import segments_of
+from .optimizers import OptimizerSpec
+from .placement import SCRATCH_BYTES_PER_ELEMENT, SCRATCH_TILE_NUMEL, STAGING_LANES, state_element_bytes
+from .plan import Mode
+from .tracing.activations import model_activations
+from .tracing.blocks import find_blocks
+from .tracing.trace import Trace
+from .tracing.work import launch_seconds_of
+from .units import MIB
+
+_LIBRARY_BYTES = 66 * MIB  # cuBLAS keeps a workspace for the forward thread and one for the backward thread.
+_GPU_SLACK_BYTES = 128 * MIB  # Partly used pages of the allocator, on every stream.
+_GPU_SLACK_SHARE = 1 / 16  # Holes between activations.
+_MAX_TILE_NUMEL = 2**23
+
+
+@dataclass(frozen=True)
+class Budget:
+    device_bytes: int
+    host_bytes: int
+
+
+class Job:
+    def __init__(
+        self,
+        trace: Trace,
+        cluster: Cluster,
+        optimizer: OptimizerSpec,
+        precision: Any,
+        accumulation: int,
+        modes: tuple[Mode, ...],
+    ) -> None:
+        self.trace, self.cluster, self.optimizer = trace, cluster, optimizer
+        self.precision, self.accumulation, self.modes = precision, accumulation, modes
+        if not any(op.uses for op in trace.ops):
+            raise ElixirError("the step used none of the model's weights. step_fn must call the model that it is given")
+        owners = find_blocks(trace)
+        self.activations = model_activations(trace, owners, modes)
+        self.segments = segments_of(trace, owners, self.activations, cluster.hardware)
+        self.launch_seconds = sum(launch_seconds_of(op, cluster.hardware) for op in trace.ops)
+        self.weight_bytes = sum(weight.size_bytes for weight in trace.weights)
+        owned_numel = sum(w.size_bytes // w.dtype.itemsize for w in trace.weights if w.trainable) // cluster.nproc
+        self.tile_numel = min(max(1 << (owned_numel // 256).bit_length(), 1024), _MAX_TILE_NUMEL)
+        on_gpu = cluster.hardware.kind == "cuda"
+        self.activations.base = [peak + _LIBRARY_BYTES * on_gpu for peak in self.activations.base]
+        scratch_bytes = (STAGING_LANES + 1) * min(self.tile_numel, SCRATCH_TILE_NUMEL) * SCRATCH_BYTES_PER_ELEMENT
+        self.fixed_reserve_bytes = scratch_bytes + _GPU_SLACK_BYTES * on_gpu
+        self.reserve_share = _GPU_SLACK_SHARE * on_gpu
+
+    def reserve_bytes(self, activation_bytes: int) -> int:
+        return self.fixed_reserve_bytes + int(activation_bytes * self.reserve_share)
+
+    def bound_seconds(self, budget: Budget) -> float:
+        """A step time that no plan can beat, from the hardware's ceilings alone.
+
+        All the compute must happen. State that exceeds the whole device budget must be read and written in host
+        memory, after the last gradient gives the norm and before the next backward pass. Gradients and new weights
+        must cross the network.
+        """
+        cluster, trace = self.cluster, self.trace
+        compute = sum(segment.seconds for segment in self.segments)
+        forward = sum(s.seconds for s in self.segments if trace.passes[s.pass_index][0] == "forward")
+        trained = [weight for weight in trace.weights if weight.trainable]
+        trained_bytes = sum(weight.size_bytes for weight in trained)
+        state_bytes = trained_bytes + sum(
+            w.size_bytes // w.dtype.itemsize * state_element_bytes(w.dtype, cluster.state_slots) for w in trained
+        )
+        spilled = max(state_bytes / cluster.nproc - budget.device_bytes, 0)
+        resident = state_bytes / cluster.nproc - spilled
+        host = 2 * spilled * cluster.ranks_per_host / cluster.hardware.host_bandwidth
+        device = 2 * resident / max(cluster.hardware.memory_bandwidth, 26 * cluster.hardware.device_update_rate)
+        serial = self.accumulation * compute + max(device, host - forward)
+        return max(serial, 2 * cluster.collective_seconds(trained_bytes), self.accumulation * self.launch_seconds)

@@ -1,0 +1,161 @@
+"""The plan: frozen, plain data that the validator, the simulator and the runtime all read."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Literal
+
+from . import records
+from .hardware import Hardware
+from .optimizers import OptimizerSpec
+from .placement import Footprint, Placement, dtype_named, footprint
+
+FORMAT_VERSION = 1
+MAX_NPROC = 65_536
+MAX_CHUNKS = 20_000
+Mode = Literal["keep", "recompute", "offload", "recompute+offload"]
+Phase = Literal["forward", "backward"]
+
+
+@dataclass(frozen=True)
+class Member:
+    """A parameter, `offset` elements into its chunk."""
+
+    name: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Parameters that move together in one flat buffer, which splits into `nproc` equal shards."""
+
+    dtype: str
+    trainable: bool
+    numel: int
+    members: tuple[Member, ...]
+    placement: Placement = Placement()
+
+    @property
+    def size_bytes(self) -> int:
+        return self.numel * dtype_named(self.dtype).itemsize
+
+    def footprint(self, nproc: int, state_slots: int) -> Footprint:
+        return footprint(self.placement, self.numel, dtype_named(self.dtype), self.trainable, nproc, state_slots)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A stretch of computation: the chunks that it reads, and those that it gives gradients to."""
+
+    uses: tuple[int, ...]
+    grads: tuple[int, ...]
+    seconds: float = 0.0
+    moved_bytes: int = 0  # Activations offloaded or brought back.
+
+
+@dataclass(frozen=True)
+class Action:
+    """One entry of the schedule. `index` is a stage for `compute` and a chunk otherwise.
+
+    `fetch` makes the whole weights present and current, and `release` gives them up. `open` readies a buffer for
+    the whole gradient, and `reduce` averages it into the shards. `offset_bytes` is the place in the weight or
+    gradient cache. An action costs nothing where the chunk's placement leaves it nothing to do.
+    """
+
+    kind: Literal["fetch", "open", "compute", "reduce", "release"]
+    index: int
+    offset_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward or backward pass of a step. A `loose` one uses weights outside a call of the model."""
+
+    phase: Phase
+    loose: bool
+    stages: tuple[Stage, ...]
+    actions: tuple[Action, ...]
+
+
+@dataclass(frozen=True)
+class Block:
+    """A submodule, and what happens to the activations that it saves for backward."""
+
+    name: str
+    mode: Mode
+    host_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Peak memory per device and per host, and the time of one update with all its micro-batches."""
+
+    device_bytes: int
+    host_bytes: int
+    step_seconds: float
+    bound_seconds: float  # No placement that the search considers can be faster within these budgets.
+    reserve_bytes: int  # Left free beyond `device_bytes`, for the allocator's slack.
+    activation_bytes: tuple[int, ...]  # Activations and workspaces over the step, one peak per segment.
+    launch_seconds: float  # What the host needs to issue one micro-batch's operators.
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What a classic placement would cost. If it does not fit, these are its smallest sizes."""
+
+    name: str
+    fits: bool
+    device_bytes: int
+    host_bytes: int
+    step_seconds: float
+
+
+@dataclass(frozen=True)
+class Plan:
+    nproc: int
+    ranks_per_host: int
+    precision: Literal["bf16", "fp16", "fp32"] | None
+    accumulation: int
+    optimizer: OptimizerSpec
+    hardware: Hardware
+    input_shapes: tuple[tuple[int, ...], ...]
+    chunks: tuple[Chunk, ...]
+    passes: tuple[Pass, ...]
+    blocks: tuple[Block, ...]
+    weight_cache_bytes: int
+    grad_cache_bytes: int
+    staging_bytes: int
+    tile_numel: int
+    buffer_bytes: int
+    cast_buffers: tuple[str, ...]  # Buffers that `precision` must cast too, because kernels mix them with weights.
+    predicted: Prediction
+    notes: tuple[str, ...] = ()
+    # Default budgets follow the memory that is free at the moment, which must not make equal plans differ.
+    device_budget_bytes: int = field(default=0, compare=False)
+    host_budget_bytes: int = field(default=0, compare=False)
+    baselines: tuple[Baseline, ...] = field(default=(), compare=False)
+
+    def to_json(self) -> str:
+        return records.to_json(self, FORMAT_VERSION)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        records.write_text(path, self.to_json())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        return records.read_file(cls, path, FORMAT_VERSION, "make it again with `elixir-plan search` or search()")
+
+    def __post_init__(self) -> None:
+        from .validate import validate  # It imports this module.
+
+        validate(self)
+
+    def __str__(self) -> str:
+        from .summary import summarize
+
+        return summarize(self)

@@ -1,0 +1,1 @@
+"""Runs one step on tensors that have shapes but no memory, and records what the search needs."""

@@ -1,0 +1,44 @@
+"""Picks the blocks of a model from its traced call tree: the repeated units, whatever their class."""
+
+from collections import Counter
+
+import networkx as nx
+
+from .trace import Trace
+
+_MIN_REPEATED_OPS = 8  # Fewer make a single layer, and two alike layers are not yet a stack.
+
+
+def find_blocks(trace: Trace) -> list[str | None]:
+    """For each call, the name of the block that it runs in, if any. Blocks do not nest."""
+    calls = trace.calls
+    tree = nx.DiGraph()
+    tree.add_node(0)
+    tree.add_edges_from((call.parent, index) for index, call in enumerate(calls) if index and not call.in_backward)
+    names = [op.name for op in trace.ops]
+    size = {index: min(calls[index].stop, len(names)) - calls[index].start for index in tree}
+    total = sum(size[child] for child in tree.successors(0))
+    shape = {index: tuple(names[calls[index].start : calls[index].stop]) for index in tree if index}
+
+    def repeated(parent: int) -> list[int]:
+        counts = Counter(shape[child] for child in tree.successors(parent))
+        return [c for c in tree.successors(parent) if counts[shape[c]] > 1 and size[c] >= _MIN_REPEATED_OPS]
+
+    blocks: set[str] = set()
+    pending = [0]
+    while pending:
+        parent = pending.pop()
+        twins = set(repeated(parent))
+        for child in tree.successors(parent):
+            is_stack = sum(size[c] for c in repeated(child)) * 2 >= size[child]
+            dominates = size[child] * 2 > total and child not in twins
+            if tree.out_degree(child) and (is_stack or dominates):
+                pending.append(child)
+            else:
+                blocks.add(calls[child].name)
+
+    owners: list[str | None] = []
+    for index, call in enumerate(calls):
+        outer = owners[call.parent] if index else None
+        owners.append(outer or (call.name if call.name in blocks else None))
+    return owners

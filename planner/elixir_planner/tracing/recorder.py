@@ -1,0 +1,191 @@
+"""Watches every operator, module call, storage and saved tensor of a step."""
+
+import bisect
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..placement import ALIGN_BYTES
+from ..plan import Phase
+from ..structures import reachable_tensors, tensors_in
+from ..units import round_up
+from .fakes import Fakes, tensors_of, written_by
+from .mixing import Mixing
+from .trace import Call, Op, Save, Storage, Trace
+from .work import measure
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class _Saved:
+    """Stands in for a saved tensor without keeping its storage alive, so that both lifetimes can be told apart."""
+
+    def __init__(self, trace: Trace, save: Save, twin: torch.Tensor) -> None:
+        self.trace, self.save, self.twin = trace, save, twin
+
+    def __del__(self) -> None:
+        self.save.released = len(self.trace.ops)
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, trace: Trace, fakes: Fakes) -> None:
+        super().__init__()
+        self.trace, self.fakes = trace, fakes
+        self.mixing = Mixing()
+        self._storages: Any = WeakIdKeyDictionary()
+        self._weights: Any = WeakIdKeyDictionary()
+        self._persistent: Any = WeakIdKeyDictionary()  # Weights, buffers and twins: not activations.
+        self._stack = [0]
+        self._model_depth = 0
+        self._model_calls = 0
+        self._pass_key: object = None
+        self._paused = False
+        # Autograd numbers its nodes as it makes them, so a node's number tells which call made it.
+        self._node_numbers, self._node_calls = [0], [0]
+        trace.calls.append(Call("", 0, 0, False, (), (), 0))
+
+    def add_weight(self, index: int, weight: torch.Tensor) -> None:
+        self._weights[weight.untyped_storage()] = index
+        self.add_buffer(weight)
+        if weight.requires_grad:
+            weight.register_post_accumulate_grad_hook(lambda tensor: self._on_gradient(index, tensor))
+
+    def add_buffer(self, buffer: torch.Tensor) -> None:
+        if buffer.layout == torch.strided:
+            self._persistent[buffer.untyped_storage()] = True
+
+    def track(self, tensor: torch.Tensor) -> int | None:
+        """The number of an activation's storage, which is counted from the first time that it is seen."""
+        if tensor.layout != torch.strided or (storage := tensor.untyped_storage()) in self._persistent:
+            return None
+        if storage not in self._storages:
+            self._storages[storage] = len(self.trace.storages)
+            record = Storage(round_up(storage.nbytes(), ALIGN_BYTES), born=len(self.trace.ops))
+            self.trace.storages.append(record)
+            ops = self.trace.ops
+            weakref.finalize(storage, lambda: setattr(record, "died", len(ops))).atexit = False
+        return int(self._storages[storage])
+
+    def _tracked(self, tensors: Any) -> tuple[int, ...]:
+        return tuple(dict.fromkeys(number for tensor in tensors if (number := self.track(tensor)) is not None))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._paused or func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        inputs = tensors_of(*args, *kwargs.values())
+        if func.namespace == "c10d":  # The step's own collective: there are no peers, and no values to send.
+            return _skip_collective(func, args)
+        args = self.mixing.align(func, args, inputs)
+        result = self.fakes.run(func, args, kwargs)
+        outputs = tensors_of(result)
+        self.mixing.follow(inputs, outputs)
+        op = Op(func.overloadpacket.__name__, self._current_call(), self._current_pass())
+        measure(op, func, args, kwargs, result, inputs, outputs)
+        if not func.is_view:
+            found = (self._weights.get(t.untyped_storage()) for t in inputs if t.layout == torch.strided)
+            op.uses = tuple(index for index in found if index is not None)
+        for tensor in written_by(func, args, kwargs):
+            self._on_write(tensor)
+        self._tracked(outputs)
+        self.trace.ops.append(op)
+        return result
+
+    def _on_write(self, tensor: torch.Tensor) -> None:
+        """A call that changes a weight, or a tensor older than itself, cannot be run a second time."""
+        number = self.track(tensor)
+        is_weight = tensor.layout == torch.strided and tensor.untyped_storage() in self._weights
+        for call in (self.trace.calls[index] for index in self._stack):
+            if is_weight or (number is not None and self.trace.storages[number].born < call.start):
+                call.replayable = False
+
+    def _on_gradient(self, index: int, weight: torch.Tensor) -> None:
+        size = weight.numel() * weight.element_size()
+        call = self.trace.ops[-1].call if self.trace.ops else 0
+        self.trace.ops.append(Op("deposit", call, self._current_pass(), "dense", 0, 2 * size, grads=(index,)))
+        weight.grad = None
+
+    def _current_call(self) -> int:
+        node = torch._C._current_autograd_node()
+        if node is None or len(self._stack) > 1:
+            return self._stack[-1]
+        if node.name().endswith("AccumulateGrad") and self.trace.ops:
+            return self.trace.ops[-1].call
+        return self._node_calls[bisect.bisect_right(self._node_numbers, node._sequence_nr()) - 1]
+
+    def _current_pass(self) -> int:
+        # `autograd.grad` makes no `.grad`, so it belongs to the forward computation around it.
+        phase: Phase = "backward" if in_backward() and torch.autograd._is_checkpoint_valid() else "forward"
+        loose = phase == "forward" and not self._model_depth
+        key = (phase, loose, self._model_calls)
+        if key != self._pass_key:
+            self._pass_key = key
+            self.trace.passes.append((phase, loose))
+        return len(self.trace.passes) - 1
+
+    def watch(self, model: nn.Module) -> None:
+        """Hook every module. The caller restores the modules' attributes, which removes the hooks."""
+        model.register_forward_pre_hook(lambda *_: self._on_model(1), prepend=True)
+        model.register_forward_hook(lambda *_: self._on_model(-1), always_call=True)
+        for name, module in model.named_modules():
+            if name:
+                buffer_bytes = sum(round_up(b.numel() * b.element_size(), ALIGN_BYTES) for b in module.buffers())
+                module.register_forward_pre_hook(
+                    lambda _, args, kwargs, name=name, size=buffer_bytes: self._enter(name, size, (args, kwargs)),  # type: ignore[misc]
+                    with_kwargs=True,
+                )
+                module.register_forward_hook(lambda *_: self._leave(), prepend=True, always_call=True)
+
+    def _on_model(self, change: int) -> None:
+        if not in_backward():
+            self._model_calls += self._model_depth == 0
+            self._model_depth += change
+
+    def _enter(self, name: str, buffer_bytes: int, arguments: Any) -> None:
+        inputs, reachable = self._tracked(tensors_in(arguments)), self._tracked(reachable_tensors(arguments))
+        call = Call(name, self._stack[-1], len(self.trace.ops), in_backward(), inputs, reachable, buffer_bytes)
+        self._stack.append(len(self.trace.calls))
+        self.trace.calls.append(call)
+        self._mark_nodes()
+
+    def _leave(self) -> None:
+        if len(self._stack) > 1:
+            self.trace.calls[self._stack.pop()].stop = len(self.trace.ops)
+            self._mark_nodes()
+
+    def _mark_nodes(self) -> None:
+        self._node_numbers.append(torch.autograd._get_sequence_nr())
+        self._node_calls.append(self._stack[-1])
+
+    def pack(self, tensor: torch.Tensor) -> Any:
+        self._paused = True
+        try:
+            number = self.track(tensor)
+            if number is None:
+                return tensor.detach()
+            twin = self.fakes.twin(tensor)
+            self.add_buffer(twin)
+        finally:
+            self._paused = False
+        save = Save(number, self._stack[-1], len(self.trace.ops))
+        self.trace.saves.append(save)
+        return _Saved(self.trace, save, twin)
+
+    def unpack(self, saved: Any) -> torch.Tensor:
+        if not isinstance(saved, _Saved):
+            return saved  # type: ignore[no-any-return]
+        saved.save.unpacked = min(saved.save.unpacked, len(self.trace.ops))
+        return saved.twin
+
+
+def _skip_collective(func: Any, args: Any) -> Any:
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(None)
+    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return (args[0], work) if len(func._schema.returns) == 2 else work

@@ -1,0 +1,90 @@
+"""What a traced step leaves behind. Time is counted in ticks: one per operator."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from ..plan import Phase
+
+FOREVER = 2**62
+WorkKind = Literal["half", "float", "attention", "convolution", "dense", "strided", "view"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    trainable: bool
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(slots=True)
+class Op:
+    """`call` is the innermost module call that ran the operator, or whose backward it belongs to."""
+
+    name: str
+    call: int
+    pass_index: int
+    kind: WorkKind = "view"
+    flops: float = 0.0
+    moved_bytes: int = 0
+    workspace_bytes: int = 0
+    uses: tuple[int, ...] = ()
+    grads: tuple[int, ...] = ()
+
+
+@dataclass(slots=True)
+class Save:
+    """Autograd keeps a storage for backward."""
+
+    storage: int
+    call: int
+    packed: int
+    unpacked: int = FOREVER
+    released: int = FOREVER
+
+
+@dataclass(slots=True)
+class Storage:
+    """Alive from `born` until `died`, leaving aside what autograd saves."""
+
+    size_bytes: int
+    born: int
+    died: int = FOREVER
+
+
+@dataclass(slots=True)
+class Call:
+    """One call of a submodule. `replayable` is false if running it again could not give the same result."""
+
+    name: str
+    parent: int
+    start: int
+    in_backward: bool
+    inputs: tuple[int, ...]  # Storages passed directly, which can be offloaded.
+    reachable: tuple[int, ...]  # Those, and storages inside argument objects.
+    buffer_bytes: int
+    stop: int = FOREVER
+    replayable: bool = True
+
+
+@dataclass
+class Trace:
+    """Call 0 stands for everything outside the model's submodules."""
+
+    weights: list[Weight] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    storages: list[Storage] = field(default_factory=list)
+    saves: list[Save] = field(default_factory=list)
+    passes: list[tuple[Phase, bool]] = field(default_factory=list)
+    input_shapes: tuple[tuple[int, ...], ...] = ()
+    buffer_bytes: int = 0
+    cast_buffers: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""Hardware profiles as JSON, each marked as measured or taken from a datasheet."""
