@@ -18,9 +18,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import ours
 import peers
-import torch
 from workloads import WORKLOADS, Trainer, Workload
 
 BASELINES = ("compute", "compute-recomputed")

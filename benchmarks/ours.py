@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 
 import torch
+
 from workloads import LEARNING_RATE, MAX_NORM, WEIGHT_DECAY, Batch, Llama, Trainer, Workload, accumulate
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
+
 from workloads import (
     GIB,
     LEARNING_RATE,

@@ -179,8 +179,7 @@ def _pair(text: str) -> str:
     workload, _, system = text.partition(":")
     if workload not in WORKLOADS or system not in SYSTEMS:
         raise argparse.ArgumentTypeError(
-            f"{text!r} is not WORKLOAD:SYSTEM; workloads: {', '.join(WORKLOADS)}; "
-            f"systems: {', '.join(SYSTEMS)}"
+            f"{text!r} is not WORKLOAD:SYSTEM; workloads: {', '.join(WORKLOADS)}; systems: {', '.join(SYSTEMS)}"
         )
     return text
 

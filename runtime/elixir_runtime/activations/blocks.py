@@ -1,0 +1,79 @@
+"""Gives each planned block a `forward` that applies its mode."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from elixir_planner.plan import Block
+from elixir_planner.structures import tensors_in
+from elixir_planner.tracing.recorder import in_backward
+
+from ..core.engine import Engine
+from .offload import Shelf, Visit
+from .recompute import run_recomputed
+
+
+class _Forward:
+    def __init__(self, blocks: "Blocks", module: nn.Module, block: Block, shelf: Shelf | None) -> None:
+        self._blocks, self.module, self._mode, self.shelf = blocks, module, block.mode, shelf
+        self.own = vars(module).get("forward")
+        self.__wrapped__ = module.forward  # For `inspect.signature`.
+        self._modules = list(module.modules())
+
+    def __reduce__(self) -> Any:
+        """A copy of the model gets the block's ordinary forward."""
+        return _ordinary_forward, (type(self.module), self.module, self.own)
+
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        blocks = self._blocks
+        if not torch.is_grad_enabled() or in_backward():
+            return self.__wrapped__(*args, **kwargs)
+        previous = blocks.last_visit
+        visit = Visit(self.shelf, previous) if self.shelf else None
+        with torch.autograd.graph.saved_tensors_hooks(visit.pack, visit.unpack) if visit else contextlib.nullcontext():
+            if "recompute" in self._mode:
+                output = run_recomputed(self._modules, self.__wrapped__, args, kwargs)
+            else:
+                output = self.__wrapped__(*args, **kwargs)
+        blocks.let_go()  # The previous block's downloads had this block's time to finish.
+        blocks.last_visit = visit
+        if previous and not visit:
+            for tensor in [tensor for tensor in tensors_in(output) if tensor.grad_fn is not None][:1]:
+                tensor.register_hook(lambda _: previous.prefetch())
+        return output
+
+
+def _ordinary_forward(kind: type[nn.Module], module: nn.Module, own: Any) -> Any:
+    return own or kind.forward.__get__(module)
+
+
+class Blocks:
+    def __init__(self, engine: Engine) -> None:
+        self.last_visit: Visit | None = None
+        self._forwards: list[_Forward] = []
+        offloads = any("offload" in block.mode for block in engine.plan.blocks)
+        for block in engine.plan.blocks:
+            if block.mode != "keep" or offloads:  # Offloading is paced by the blocks in between.
+                module = engine.module.get_submodule(block.name)
+                shelf = Shelf(engine, block.host_bytes) if "offload" in block.mode else None
+                self._forwards.append(_Forward(self, module, block, shelf))
+                vars(module)["forward"] = self._forwards[-1]
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(forward.shelf.moved_bytes for forward in self._forwards if forward.shelf)
+
+    def let_go(self) -> None:
+        if self.last_visit is not None:
+            self.last_visit.let_go()
+        self.last_visit = None
+
+    def close(self) -> None:
+        for forward in self._forwards:
+            vars(forward.module).pop("forward")
+            if forward.own is not None:
+                vars(forward.module)["forward"] = forward.own
+            forward.shelf = None

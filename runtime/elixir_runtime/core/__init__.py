@@ -1,0 +1,1 @@
+"""The engine: memory, transfers, collectives, and the executor that follows the schedule."""

@@ -1,0 +1,148 @@
+"""Reads and writes one parameter's whole weight, gradient or optimizer state, wherever its pieces are."""
+
+import torch
+
+from elixir_planner.placement import state_dtype
+
+from . import masters
+from .agreement import Agreement, Kind, Wish
+from .executor import Executor
+from .gradients import Gradients
+from .lanes import Lanes
+from .store import Slot
+from .weights import Weights
+
+# What to read or write. The numbers from STATE on are the optimizer's tensors.
+WEIGHT, GRAD, STATE = 0, 1, 2
+_TILE_NUMEL = 2**22  # Bounds the temporaries of converting masters.
+
+
+def _tiles(piece: slice) -> list[tuple[slice, slice]]:
+    """Parts of a piece, counted from the start of the shard and from its own."""
+    bounds = [(start, min(start + _TILE_NUMEL, piece.stop)) for start in range(piece.start, piece.stop, _TILE_NUMEL)]
+    return [(slice(start, stop), slice(start - piece.start, stop - piece.start)) for start, stop in bounds]
+
+
+def _checksum(flat: torch.Tensor) -> int:
+    words = flat.view(torch.uint8)
+    parts = [words[start : start + 2**20] for start in range(0, len(words), 2**20)]
+    weights = torch.arange(1, min(len(words), 2**20) + 1, device=flat.device)
+    return int(sum((part * weights[: len(part)]).sum() for part in parts))
+
+
+class Access:
+    def __init__(
+        self,
+        slots: list[Slot],
+        weights: Weights,
+        gradients: Gradients,
+        executor: Executor,
+        lanes: Lanes,
+        agreement: Agreement,
+    ) -> None:
+        self._slots, self._weights, self._gradients, self._executor = slots, weights, gradients, executor
+        self._lanes, self._agreement, self._peers = lanes, agreement, agreement.peers
+        agreement.handlers[Kind.READ] = self._on_read
+
+    def dtype(self, slot: Slot, what: int) -> torch.dtype:
+        store = slot.store
+        scaled = what == GRAD and self._gradients.scale != 1
+        wide = what >= STATE or scaled or (what == WEIGHT and store.extra is not None)
+        return state_dtype(store.dtype) if wide else store.dtype
+
+    def read_piece(self, slot: Slot, what: int, out: torch.Tensor) -> None:
+        """This rank's own elements: masters for weights, and gradients without the loss scale."""
+        store = slot.store
+        store.settle()
+        if what != WEIGHT:
+            out.copy_((store.grad if what == GRAD else store.state[what - STATE])[slot.piece])
+            if what == GRAD and self._gradients.scale != 1:
+                out.div_(self._gradients.scale)
+            return
+        for here, there in _tiles(slot.piece):
+            extra = None if store.extra is None else store.extra[here]
+            weights = store.weights[here]
+            out[there].copy_(masters.join(weights if extra is None else weights.to(extra.device), extra))
+        if slot.short is not None:
+            bits, short = out.view(torch.int32), slot.short.to(out.device)
+            bits[short] += (bits[short] & 0xFFFF) == 0x7FFF
+
+    def write_piece(self, slot: Slot, what: int, piece: torch.Tensor) -> None:
+        """Replace this rank's own elements. Every rank must do so for the same parameter."""
+        store = slot.store
+        store.settle()
+        if what == GRAD:
+            scale = self._gradients.scale
+            store.grad[slot.piece].copy_(piece if scale == 1 else piece.to(self.dtype(slot, GRAD)) * scale)
+            self._gradients.norms.pop(store.index, None)
+        elif what >= STATE:
+            store.state[what - STATE][slot.piece].copy_(piece)
+        else:
+            self._write_weights(slot, piece)
+            self._weights.outdate(store)
+        store.updated = [self._lanes.compute.mark()]
+
+    def _write_weights(self, slot: Slot, piece: torch.Tensor) -> None:
+        store, shorts = slot.store, []
+        if store.extra is None or (piece.dtype == store.dtype == torch.bfloat16):
+            store.weights[slot.piece].copy_(piece)
+            if store.extra is not None:
+                store.extra[slot.piece].zero_()
+        else:
+            for here, there in _tiles(slot.piece):
+                master = piece[there].to(store.extra.device, torch.float32)
+                weights = torch.empty_like(master, dtype=store.dtype)
+                short = masters.split(master, weights, store.extra[here])
+                store.weights[here].copy_(weights)
+                shorts += [] if short is None else [short.nonzero().flatten().cpu() + there.start]
+        slot.short = torch.cat(shorts) if shorts else None
+
+    def read(self, slot: Slot, what: int, device: torch.device | str = "cpu") -> torch.Tensor:
+        """A copy of the whole tensor. One rank may call this alone."""
+        with self._agreement.lock, torch.no_grad():
+            flat: torch.Tensor
+            if self._peers.size > 1 and (slot.store.is_sharded or what == GRAD):
+                self._executor.leave_schedule()
+                flat = self._agreement.ask(Wish(Kind.READ, slot.index, what)).to(device)
+            else:
+                self._finish_gradient(slot, what)
+                flat = torch.empty(slot.meta.numel(), dtype=self.dtype(slot, what), device=device)
+                self.read_piece(slot, what, flat)
+            return slot.shaped(flat)
+
+    def _finish_gradient(self, slot: Slot, what: int) -> None:
+        index = slot.store.index
+        if what == GRAD and (index in self._gradients.open_buffers or index in self._gradients.waiting):
+            self._executor.finish_pass()
+            self._gradients.open(slot.store, 0)
+            self._gradients.reduce(slot.store)
+
+    def _on_read(self, wish: Wish, mine: bool) -> torch.Tensor:
+        slot, what = self._slots[wish.subject], wish.detail
+        if what == GRAD:
+            # Whether gradients are waiting differs between ranks, and all must join the reduction.
+            waiting = torch.tensor([slot.store.index in self._gradients.waiting], dtype=torch.uint8, device="cpu")
+            if self._peers.exchange(waiting, f"reading {slot.name}").any():
+                self._gradients.open(slot.store, 0)
+            self._finish_gradient(slot, what)
+        flat = torch.empty(slot.meta.numel(), dtype=self.dtype(slot, what), device="cpu")
+        self.read_piece(slot, what, flat[slot.part])
+        for rank in range(self._peers.size) if slot.store.is_sharded else ():
+            self._peers.share(flat[slot.overlap(slot.store.owned_by(rank))[1]], rank, f"reading {slot.name}")
+        return flat
+
+    def write(self, slot: Slot, what: int, value: torch.Tensor) -> None:
+        """Replace the whole tensor. Every rank must pass the same value."""
+        with self._agreement.lock, torch.no_grad():
+            flat = slot.flattened(value.detach())
+            if self._peers.size > 1:
+                self._executor.leave_schedule()
+                self._agreement.ask(Wish(Kind.WRITE, slot.index, what, _checksum(flat)))
+            self.put(slot, what, flat)
+
+    def put(self, slot: Slot, what: int, flat: torch.Tensor) -> None:
+        """`write`, for a caller that has already met the other ranks."""
+        self.write_piece(slot, what, flat[slot.part])
+        whole = slot.store.whole
+        if what == WEIGHT and slot.store.is_plain and slot.store.is_sharded and whole is not None:
+            whole[slot.span].copy_(flat)  # Frozen and replicated: no fetch will ever spread the piece.

@@ -1,0 +1,163 @@
+"""Moves a model's parameters into chunks. Each stays the same Python object, so optimizers and ties hold."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.placement import dtype_name
+from elixir_planner.plan import Plan
+from elixir_planner.step import cast_dtype
+from elixir_planner.structures import map_tensors
+from elixir_planner.tracing.tracer import weights_of
+
+from .access import WEIGHT
+from .store import Slot, Store
+from .tensors import Source, StandIn, changed_in_kind
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+
+def check_match(module: nn.Module, plan: Plan) -> None:
+    """Refuse a plan that was made for another model, naming the first difference."""
+    planned = {member.name: (member, chunk) for chunk in plan.chunks for member in chunk.members}
+    problem = None
+    for weight in weights_of(module, plan.precision):
+        if weight.name not in planned:
+            problem = f"it does not have {weight.name}"
+            break
+        member, chunk = planned.pop(weight.name)
+        if member.shape != weight.shape:
+            problem = f"{weight.name} has shape {weight.shape}, and {member.shape} in the plan"
+        elif chunk.dtype != dtype_name(weight.dtype):
+            problem = f"{weight.name} is {dtype_name(weight.dtype)}, and {chunk.dtype} in the plan"
+        elif weight.trainable and not chunk.trainable:
+            problem = f"{weight.name} is trainable, and frozen in the plan"
+        if problem:
+            break
+    lacking = [*planned, *sorted({block.name for block in plan.blocks} - dict(module.named_modules()).keys())]
+    if problem or lacking:
+        problem = problem or f"the model has no {lacking[0]}"
+        raise ElixirError(f"the plan is for another model: {problem}. Run search() on this one")
+
+
+def make_slots(engine: "Engine") -> list[Slot]:
+    plan, parameters, slots = engine.plan, dict(engine.module.named_parameters()), list[Slot]()
+    for parameter in parameters.values():
+        parameter.grad = None
+        if parameter.is_cuda and any(chunk.placement.offloads or plan.nproc > 1 for chunk in plan.chunks):
+            parameter.data = parameter.data.cpu()  # The budget has no room for a second copy.
+    for index, chunk in enumerate(plan.chunks):
+        engine.stores.append(store := Store(index, chunk, engine.peers.rank, plan.nproc, engine.memory))
+        for member in chunk.members:
+            parameter = parameters[member.name]
+            meta = torch.empty_like(parameter.detach(), dtype=store.dtype, device="meta")
+            store.slots.append(Slot(len(slots), member.name, store, member.offset, meta, parameter))
+            slots.append(store.slots[-1])
+    return slots
+
+
+def _become(parameter: torch.Tensor, other: torch.Tensor) -> None:
+    """Like `torch.utils.swap_tensors`, which refuses parameters that an RNN or an old graph refers to."""
+    hooks, late_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    other.requires_grad_(parameter.requires_grad)
+    attributes = {**vars(parameter), **vars(other), "_is_param": True, "_is_planned": True}
+    parameter.__class__, other.__class__ = other.__class__, parameter.__class__
+    parameter.__dict__ = attributes
+    torch._C._swap_tensor_impl(parameter, other)
+    if hooks is not None:
+        parameter._backward_hooks = hooks
+    if late_hooks is not None:
+        parameter._post_accumulate_grad_hooks = late_hooks
+
+
+def _alias(slot: Slot) -> torch.Tensor:
+    """Unlike a view, this has a version counter of its own, so writes to its neighbours do not upset autograd."""
+    assert slot.store.whole is not None
+    return slot.within(slot.store.whole).data
+
+
+def _stand_in(engine: "Engine", slot: Slot) -> StandIn:
+    return StandIn(Source(engine, slot.index, slot.name, WEIGHT), slot.meta)
+
+
+def bind(engine: "Engine") -> None:
+    """Copy rank 0's weights into the shards, freeing each original as it goes."""
+    module, peers = engine.module, engine.peers
+    is_meta = torch.tensor([slot.parameter.is_meta for slot in engine.slots], dtype=torch.uint8, device="cpu")
+    peers.share(is_meta, 0, "wrapping the model")
+    engine.unfilled = [slot for slot, meta in zip(engine.slots, is_meta.tolist(), strict=True) if meta]
+    by_id = {id(slot.parameter): slot for slot in engine.slots}
+    views = [
+        (vars(owner), name, by_id[id(held._base)], (held.shape, held.stride(), held.storage_offset()))
+        for owner in module.modules()
+        for name, held in vars(owner).items()
+        if isinstance(held, torch.Tensor) and id(held._base) in by_id
+    ]
+    for slot, meta in zip(engine.slots, is_meta.tolist(), strict=True):
+        if not meta:
+            engine.access.put(slot, WEIGHT, _from_rank_zero(engine, slot))
+        _become(
+            slot.parameter,
+            nn.Parameter(_alias(slot), False) if slot.store.is_plain else _stand_in(engine, slot),
+        )
+    for attributes, name, slot, (shape, stride, offset) in views:
+        with torch.enable_grad():
+            attributes[name] = slot.parameter.as_strided(shape, stride, slot.parameter.storage_offset() + offset)
+    _move_buffers(engine)
+
+
+def _from_rank_zero(engine: "Engine", slot: Slot) -> torch.Tensor:
+    values = slot.parameter.detach()
+    if values.is_meta:
+        values = torch.empty_like(values, device="cpu")
+    flat = slot.flattened(values)
+    if engine.peers.size > 1:
+        flat = flat.to(engine.device)
+        engine.peers.broadcast(flat)
+    return flat
+
+
+def _move_buffers(engine: "Engine") -> None:
+    """A meta buffer is left for initialisation to fill."""
+    module, device, cast = engine.module, engine.device, set(engine.plan.cast_buffers)
+    moved: dict[int, Any] = {}
+    for name, buffer in module.named_buffers():
+        dtype = cast_dtype(buffer, engine.plan.precision) if name in cast else buffer.dtype
+        moved[id(buffer)] = buffer.to(dtype=dtype) if buffer.is_meta else buffer.to(device, dtype)
+    originals = list(module.buffers())  # Alive until the end, so that their ids are not reused.
+    for owner in module.modules():
+        owner._buffers.update({name: moved[id(held)] for name, held in owner._buffers.items() if held is not None})
+        for name, held in vars(owner).items():
+            if isinstance(held, torch.Tensor | list | tuple):
+                vars(owner)[name] = map_tensors(held, lambda tensor: moved.get(id(tensor), tensor))
+    del originals
+
+
+def reclaim(engine: "Engine") -> None:
+    """Take back plain parameters that were pointed elsewhere, as `p.data = x` and cuDNN's RNNs do."""
+    for slot in engine.slots:
+        parameter, store = slot.parameter, slot.store
+        if not store.chunk.trainable and parameter.requires_grad:
+            raise ElixirError(
+                f"{slot.name} was frozen when the plan was made, so it has no gradient or optimizer state. "
+                "Search with it trainable; you can then freeze and unfreeze it at any time"
+            )
+        if store.is_plain and store.whole is not None and slot.span.stop > slot.span.start:
+            if parameter.data_ptr() != store.whole.data_ptr() + slot.offset * store.dtype.itemsize:
+                if (parameter.shape, parameter.dtype, parameter.device) != (
+                    slot.meta.shape,
+                    store.dtype,
+                    engine.device,
+                ):
+                    raise changed_in_kind(slot.name)
+                parameter.data = _alias(slot).copy_(parameter.data)
+
+
+def unbind(engine: "Engine") -> None:
+    """Leave stand-ins that hold no memory and say so when used."""
+    for slot in engine.slots:
+        if slot.store.is_plain:
+            _become(slot.parameter, _stand_in(engine, slot))

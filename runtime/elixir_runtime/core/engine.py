@@ -1,0 +1,134 @@
+"""Puts the parts together for one model and one plan."""
+
+import torch
+from torch import nn
+
+from elixir_planner import machine
+from elixir_planner.errors import ElixirError
+from elixir_planner.plan import Plan
+from elixir_planner.tracing.recorder import in_backward
+
+from ..helpers import local_world_size
+from . import binding
+from .access import GRAD, Access
+from .agreement import Agreement, Kind, Wish
+from .backward import Backward
+from .buffers import Buffers
+from .cache import Cache, Lease
+from .executor import Executor
+from .gradients import Gradients
+from .lanes import Lanes
+from .memory import Memory, trim_heap
+from .peers import Peers
+from .store import Slot, Store
+from .tensors import Source, StandIn
+from .weights import Weights
+
+
+class Engine:
+    def __init__(self, module: nn.Module, plan: Plan, peers: Peers, device: torch.device, overlap: bool) -> None:
+        self.module, self.plan, self.peers, self.device = module, plan, peers, device
+        self.closed = False
+        self._forward_depth = 0
+        self.memory = Memory(device)
+        # torchrun sets one thread per rank, which would leave the cores idle during the CPU's update.
+        self.lanes = lanes = Lanes(device, overlap, max(machine.core_count() // local_world_size(peers.size), 1))
+        self.agreement = agreement = Agreement(peers, lanes)
+        self.stores: list[Store] = []
+        self.unfilled: list[Slot] = []  # Parameters that came from the meta device.
+        self.slots = binding.make_slots(self)
+
+        def cache(size_bytes: int) -> Cache:
+            return Cache(self.memory.zeros("device", size_bytes, torch.uint8), lanes.compute)
+
+        self.weights = Weights(self.stores, cache(plan.weight_cache_bytes), lanes, peers)
+        self.gradients = Gradients(self.stores, cache(plan.grad_cache_bytes), lanes, peers)
+        self.staging = self.memory.zeros("device", plan.staging_bytes, torch.uint8)
+        self.executor = Executor(plan, self.stores, self.weights, self.gradients, lanes, agreement)
+        self.access = Access(self.slots, self.weights, self.gradients, self.executor, lanes, agreement)
+        self.buffers = Buffers(module, lanes, agreement)
+        binding.bind(self)
+        stand_ins: dict = {
+            slot: StandIn(Source(self, slot.index, slot.name, GRAD), slot.meta)
+            for slot in self.slots
+            if slot.store.chunk.trainable
+        }
+        self.backward = Backward(stand_ins, self.executor, self.gradients, lanes, agreement)
+        agreement.describe = self._describe
+        agreement.can_serve = lambda: not self.backward.running and self.executor.yield_pass()
+        lanes.synchronize()  # The lanes do not wait for the zeroing and copying above.
+        trim_heap()
+        agreement.start_watcher()
+
+    def _describe(self, wish: Wish) -> str:
+        if wish.kind in (Kind.READ, Kind.WRITE):
+            part = "the gradient of " * (wish.detail == GRAD)
+            return f"{'reading' if wish.kind == Kind.READ else 'editing'} {part}{self.slots[wish.subject].name}"
+        if wish.kind in (Kind.FETCH, Kind.REDUCE):
+            return f"{'fetching' if wish.kind == Kind.FETCH else 'reducing'} {self.stores[wish.subject].slots[0].name}"
+        return {
+            Kind.FORWARD: "starting a forward pass",
+            Kind.BUFFERS: "copying rank 0's buffers",
+            Kind.BACKWARD: "starting a backward pass",
+            Kind.END_BACKWARD: "ending a backward pass",
+            Kind.STEP: "in optimizer.step()",
+            Kind.MEET: "loading or saving",
+            Kind.AWAY: "serving another rank",
+        }[wish.kind]
+
+    def rest(self) -> None:
+        """Before anything between passes: finish what is under way, and take in what the user has changed."""
+        if self.closed:
+            raise ElixirError("this ElixirModule is closed. Wrap a new model")
+        self.backward.recover()
+        self.executor.finish_pass()
+        binding.reclaim(self)
+
+    def meet(self) -> None:
+        """Wait until every rank is here. Until all have left again, nobody reads a shard."""
+        self.rest()
+        self.agreement.ask(Wish(Kind.MEET))
+        self.buffers.forget()
+
+    def use(self, store: Store) -> Lease:
+        # `autograd.grad` makes no `.grad`, so a rank may run it alone, like a forward pass.
+        if in_backward() and torch.autograd._is_checkpoint_valid():
+            self.backward.enter()
+        elif self.backward.running:
+            self.backward.recover()
+        return self.executor.use(store)
+
+    def enter_forward(self) -> None:
+        if in_backward():  # The user's checkpoint is recomputing the whole model.
+            return
+        self._forward_depth += 1
+        if self._forward_depth == 1:
+            with self.agreement.lock:
+                self.rest()
+                self.executor.begin_forward()
+
+    def leave_forward(self) -> None:
+        if not in_backward():
+            self._forward_depth = max(self._forward_depth - 1, 0)
+            if self._forward_depth == 0 and not self.closed:
+                with self.agreement.lock:
+                    self.executor.finish_pass()
+                    self.lanes.settled = self.lanes.compute.mark()
+
+    def close(self) -> None:
+        with self.agreement.lock:
+            self.closed = True
+            self.agreement.close()
+            self.lanes.close()
+            self.backward.close()
+            binding.unbind(self)
+            self.memory.close()
+            self.peers.close()
+            for store in self.stores:
+                vars(store).clear()
+            for part in (self.weights, self.gradients, self.executor, self.access, self.buffers):
+                vars(part).clear()
+            del self.staging
+        trim_heap()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()

@@ -1,0 +1,139 @@
+"""Collects each chunk's gradient in a whole buffer, and averages it into the shards.
+
+Note [Additive reduction]: a buffer opens holding this rank's shard of the sum so far, and zeros elsewhere. Local
+gradients are added at 1/nproc, and the buffers are summed over the ranks. A chunk can so be reduced any number of
+times, complete or not: accumulation, late gradients and ranks that skip a branch all come out right.
+"""
+
+from collections import defaultdict
+
+import torch
+
+from elixir_planner.placement import state_dtype
+
+from .cache import Cache, Lease
+from .lanes import Lanes
+from .peers import Peers
+from .store import Slot, Store
+
+
+def piece_norms(store: Store, owned_grad: torch.Tensor, slots: list[Slot]) -> torch.Tensor:
+    pieces = [owned_grad[slot.piece] for slot in slots]
+    return torch.stack(torch._foreach_norm(pieces, 2, dtype=state_dtype(store.dtype)))
+
+
+class Gradients:
+    def __init__(self, stores: list[Store], cache: Cache, lanes: Lanes, peers: Peers) -> None:
+        self._stores, self._cache, self._lanes, self._peers = stores, cache, lanes, peers
+        self.scale = 1.0  # The loss scale of everything held.
+        self.open_buffers: dict[int, Lease] = {}
+        self._unwritten: dict[int, set[Slot]] = {}  # Parts of open buffers that hold nothing yet.
+        self._live: set[int] = set()  # Chunks whose shard holds a sum.
+        self.waiting: dict[int, list[tuple[Slot, torch.Tensor, float]]] = defaultdict(list)  # For a closed buffer.
+        self.waiting_bytes = 0
+        self.wants_norms = False
+        self.norms: dict[int, torch.Tensor] = {}  # Of the pieces that went to the host, taken on the way.
+        self.downloaded_bytes = 0
+
+    def open(self, store: Store, offset_bytes: int) -> None:
+        if store.index not in self.open_buffers:
+            live, owned, summed = store.index in self._live, store.owned, store.grad
+            if store.whole_grad is None:
+                lease, after = self._cache.take(store, offset_bytes)
+                lane = self._lanes.upload
+            else:
+                lease, after, lane = Lease(store.whole_grad), [], self._lanes.compute
+            whole, shard = lease.tensor, self._shard(store)
+
+            def prepare() -> None:
+                if live:
+                    whole[: shard.start].zero_()
+                    whole[shard.stop :].zero_()
+                    if store.whole_grad is None:
+                        whole[owned].copy_(summed, non_blocking=True)
+                elif store.whole_grad is None:
+                    whole.zero_()
+
+            # The last update may still be reading the shard that this buffer is, or will be reduced into.
+            lease.filled = lane.run(prepare, [*after, store.reduced, *store.updated, self._lanes.settled])
+            self.open_buffers[store.index] = lease
+            self._unwritten[store.index] = set() if live else set(store.slots)
+        for slot, grad, scale in self.waiting.pop(store.index, ()):
+            self.waiting_bytes -= grad.numel() * grad.element_size()
+            self.deposit(slot, grad, scale)
+
+    def _shard(self, store: Store) -> slice:
+        """This rank's share, even of a gradient that every rank keeps whole."""
+        numel = store.chunk.numel // self._peers.size
+        return slice(self._peers.rank * numel, (self._peers.rank + 1) * numel)
+
+    def deposit(self, slot: Slot, grad: torch.Tensor, scale: float) -> None:
+        """Add a local gradient that carries the loss scale `scale`."""
+        lease = self.open_buffers.get(slot.store.index)
+        if lease is None:
+            self.hold(slot, grad, scale)
+            return
+        target, share = slot.within(lease.ready(self._lanes.compute)), self.scale / scale / self._peers.size
+        grad = grad.detach() if grad.layout == torch.strided else grad.detach().to_dense()
+        unwritten = self._unwritten[slot.store.index]
+        if slot not in unwritten:
+            target.add_(grad, alpha=share)
+        elif share == 1:
+            target.copy_(grad)
+        else:
+            torch.mul(grad, share, out=target)
+        unwritten.discard(slot)
+
+    def hold(self, slot: Slot, grad: torch.Tensor, scale: float) -> None:
+        """Keep a gradient until its chunk's buffer next opens."""
+        self.waiting[slot.store.index].append((slot, grad, scale))
+        self.waiting_bytes += grad.numel() * grad.element_size()
+
+    def reduce(self, store: Store) -> None:
+        lanes, peers = self._lanes, self._peers
+        lease = self.open_buffers.pop(store.index)
+        whole = lease.tensor
+        for slot in self._unwritten.pop(store.index):
+            if store.whole_grad is not None:
+                whole[slot.span].zero_()
+        mine, summed, after = whole[store.owned], store.grad, [lease.filled, lanes.compute.mark()]
+        if store.is_sharded:
+            after = [lanes.network.run(lambda: peers.reduce_scatter(mine, whole), after)]
+        elif peers.size > 1:
+            after = [lanes.network.run(lambda: peers.all_reduce(whole), after)]
+        self.norms.pop(store.index, None)
+        if store.whole_grad is None:
+            to_host = store.placement.grads == "host"
+            self.downloaded_bytes += summed.nbytes * to_host
+
+            def put_away() -> None:
+                if to_host and self.wants_norms:
+                    self.norms[store.index] = piece_norms(store, mine, store.slots)
+                summed.copy_(mine, non_blocking=True)
+
+            after = [lanes.download.run(put_away, after)]
+            del self._cache.leases[store.index]
+        lease.used = store.reduced = after[-1]
+        self._live.add(store.index)
+
+    def reduce_open(self) -> None:
+        """Finish what `no_sync` left. The same buffers are open on every rank."""
+        for index in sorted(self.open_buffers):
+            self.reduce(self._stores[index])
+
+    def clear(self, slots: list[Slot]) -> None:
+        for slot in slots:
+            slot.has_grad = False
+        for store in {slot.store for slot in slots}:
+            if not any(slot.has_grad for slot in store.slots):
+                self._live.discard(store.index)
+                self.open_buffers.pop(store.index, None)
+                continue
+            store.settle()
+            self.norms.pop(store.index, None)
+            for slot in store.slots:
+                if not slot.has_grad:
+                    store.grad[slot.piece].zero_()
+                    if store.whole_grad is not None:
+                        store.whole_grad[slot.span].zero_()
+            self._lanes.settled = self._lanes.compute.mark()

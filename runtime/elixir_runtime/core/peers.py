@@ -1,0 +1,111 @@
+"""The other ranks: a private group for tensors on the device, and one for small messages on the CPU."""
+
+import uuid
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from elixir_planner.errors import ElixirError
+
+# torch 2.14 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Copying collectives then work for every dtype."""
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+class Peers:
+    """The groups are private, so that our collectives never pair up with the user's."""
+
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout_seconds: float) -> None:
+        self.timeout_seconds = timeout_seconds
+        self.rank, self.size = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
+        if self.size == 1:
+            return
+        timeout = timedelta(seconds=timeout_seconds)
+        self._ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+        token = torch.frombuffer(bytearray(uuid.uuid4().bytes), dtype=torch.uint8)
+        token = token if "gloo" in dist.get_backend(group) else token.to(device)
+        dist.broadcast(token, self._ranks[0], group=group)
+        self.store = dist.PrefixStore(
+            f"elixir/{bytes(token.tolist()).hex()}", dist.distributed_c10d._get_default_store()
+        )
+        # Unregistered, so that it outlives `destroy_process_group` on a rank that others still read from.
+        self._control: Any = dist.ProcessGroupGloo(
+            dist.PrefixStore("control", self.store), self.rank, self.size, timeout
+        )  # type: ignore[attr-defined]
+        self._data: Any = dist.new_group(
+            self._ranks,
+            timeout,
+            backend="nccl" if device.type == "cuda" else "gloo",
+            use_local_synchronization=self.size != dist.get_world_size(),
+        )
+
+    def _finish(self, work: Any, doing: str) -> None:
+        try:
+            work.wait()
+        except RuntimeError as error:
+            raise self._lost(doing) from error
+
+    def _lost(self, doing: str) -> ElixirError:
+        return ElixirError(
+            f"rank {self.rank} lost the other ranks while {doing}: one has died, or has not made the same call within "
+            f"{self.timeout_seconds:g} s. Look at their logs, and make every rank run the same backward passes, "
+            "steps and edits. ElixirModule(..., timeout=seconds) waits longer"
+        )
+
+    def exchange(self, mine: torch.Tensor, doing: str) -> torch.Tensor:
+        """Every rank's small CPU tensor, stacked."""
+        if self.size == 1:
+            return mine.unsqueeze(0)
+        rows = [torch.empty_like(mine) for _ in range(self.size)]
+        self._finish(self._control.allgather([rows], [mine]), doing)
+        return torch.stack(rows)
+
+    def share(self, tensor: torch.Tensor, source: int, doing: str) -> None:
+        """Fill a contiguous CPU tensor from one rank."""
+        if self.size > 1 and tensor.numel():
+            options = dist.BroadcastOptions()
+            options.rootRank = source
+            self._finish(self._control.broadcast([as_bytes(tensor)], options), doing)
+
+    def share_text(self, text: str, source: int, doing: str) -> str:
+        data = bytearray(text.encode())
+        length = torch.tensor([len(data)], device="cpu")
+        self.share(length, source, doing)
+        data = data if self.rank == source else bytearray(int(length))
+        if data:
+            self.share(torch.frombuffer(data, dtype=torch.uint8), source, doing)
+        return data.decode()
+
+    def _collective(self, doing: str, collective: Any, *args: Any) -> None:
+        try:
+            collective(*args, group=self._data)
+        except RuntimeError as error:
+            raise self._lost(doing) from error
+
+    def all_gather(self, whole: torch.Tensor, shard: torch.Tensor) -> None:
+        self._collective("gathering weights", _all_gather, as_bytes(whole), as_bytes(shard))
+
+    def reduce_scatter(self, shard: torch.Tensor, whole: torch.Tensor) -> None:
+        self._collective("reducing gradients", _reduce_scatter, _as_real(shard), _as_real(whole))
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        self._collective("reducing gradients", dist.all_reduce, _as_real(tensor))
+
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        self._collective("copying rank 0's tensors", dist.broadcast, as_bytes(tensor), self._ranks[0])
+
+    def close(self) -> None:
+        if self.size > 1 and dist.is_initialized():
+            dist.destroy_process_group(self._data)
+        self._data = self._control = None

@@ -1,0 +1,71 @@
+"""Says which of a plan's assumptions a run has broken."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from elixir_planner.structures import tensors_in
+from elixir_planner.units import format_bytes
+
+from .core.engine import Engine
+
+
+class Diagnosis:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._planned_numel = sum(map(math.prod, engine.plan.input_shapes))
+        self._larger: list[tuple[int, ...]] | None = None
+        self.forwards_in_flight = 0
+        self.baseline_bytes = 0  # What the process held on the device apart from the engine, when it was made.
+        if engine.device.type == "cuda":
+            self.baseline_bytes = torch.cuda.memory_allocated(engine.device) - engine.memory.held_bytes["device"]
+
+    def see_input(self, inp: Any) -> None:
+        if not torch.is_grad_enabled():
+            return
+        self.forwards_in_flight += 1
+        tensors = tensors_in(inp)
+        # Another number of tensors means that a step_fn made the model's arguments from the sample.
+        comparable = len(tensors) <= len(self._engine.plan.input_shapes) and self._larger is None
+        if comparable and sum(tensor.numel() for tensor in tensors) > self._planned_numel:
+            self._larger = [tuple(tensor.shape) for tensor in tensors]
+            warnings.warn(
+                f"{self._describe_input()}. The result is right, but memory may run out: search with the largest batch",
+                stacklevel=2,
+            )
+
+    def _describe_input(self) -> str:
+        return f"an input of shapes {self._larger} is larger than the plan's {list(self._engine.plan.input_shapes)}"
+
+    def causes(self) -> list[str]:
+        engine, plan, found = self._engine, self._engine.plan, []
+        if self._larger:
+            found.append(f"{self._describe_input()}: search with the largest batch")
+        if self.forwards_in_flight > sum(each.phase == "forward" for each in plan.passes):
+            found.append("several forward passes ran without a backward: use no_grad(), or describe them in step_fn")
+        if self.baseline_bytes > plan.predicted.reserve_bytes // 4:
+            found.append(
+                f"other tensors held {format_bytes(self.baseline_bytes)} at wrapping: lower device_memory by that"
+            )
+        if engine.device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(engine.device)
+            allowed = int(total * torch.cuda.get_per_process_memory_fraction(engine.device))
+            usable = min(free + torch.cuda.memory_reserved(engine.device), allowed)
+            if usable < plan.predicted.device_bytes + plan.predicted.reserve_bytes:
+                found.append(f"this process can have only {format_bytes(usable)} of the card: search with that budget")
+        if engine.executor.counts["late_reductions"] or any("assumed" in note for note in plan.notes):
+            found.append("the step depends on its data and may have left the traced path: lower device_memory for room")
+        return found or ["the loop holds tensors that the traced step did not: describe it in step_fn, or free them"]
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            predicted = format_bytes(self._engine.plan.predicted.device_bytes)
+            error.add_note("\n- ".join([f"The plan predicted {predicted}. What differs from it:", *self.causes()]))
+            raise

@@ -1,0 +1,235 @@
+"""`ElixirModule`: a model that runs by a plan."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.plan import Plan
+from elixir_planner.step import call_model, cast_dtype, loss_of
+from elixir_planner.structures import map_tensors
+
+from . import state_dicts
+from .activations.blocks import Blocks
+from .diagnosis import Diagnosis
+from .initialise import initialise
+from .startup import start_engine
+from .update.scaling import LossScale
+
+
+class _Hook:
+    """A hook on the user's model that does not follow it into a copy or a pickle."""
+
+    def __init__(self, function: Callable[..., Any] | None = None) -> None:
+        self._function = function
+
+    def __reduce__(self) -> Any:
+        return _Hook, ()
+
+    @torch.compiler.disable
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args) if self._function else None
+
+
+class ElixirModule(nn.Module):
+    """Trains `model` by `plan`, with the gradients that DDP would give.
+
+    The model's parameters are taken over in place, starting from rank 0's values. A model on the meta device is
+    initialised by its own code. Attributes and methods that this class lacks, such as `generate`, are the model's.
+
+    Args:
+        group: The data-parallel ranks. Default: all of them.
+        prefetch: False finishes every transfer and update before computing on. The result has the same bits.
+        timeout: Seconds to wait for another rank before raising.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        group: dist.ProcessGroup | None = None,
+        *,
+        prefetch: bool = True,
+        timeout: float = 600.0,
+    ) -> None:
+        super().__init__()
+        with torch.inference_mode(False):
+            self._engine = engine = start_engine(model, plan, group, prefetch, timeout)
+            self.module, self.plan, self.training = model, engine.plan, model.training
+            with engine.agreement.lock:
+                initialise(engine, engine.unfilled)
+                engine.buffers.sync()
+            self._blocks = Blocks(engine)
+        self._loss_scale = LossScale(any(c.trainable and c.dtype == "float16" for c in engine.plan.chunks))
+        self._diagnosis = Diagnosis(engine)
+        self._hooks = [
+            model.register_forward_pre_hook(_Hook(self._before_forward), prepend=True, with_kwargs=True),
+            model.register_forward_hook(_Hook(self._after_forward), always_call=True),
+        ]
+        engine.lanes.synchronize()
+
+    def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._engine.enter_forward()
+        self._diagnosis.see_input((args, kwargs))
+        return self._to_device((args, kwargs), self.plan.precision)
+
+    def _after_forward(self, *_: Any) -> None:
+        self._blocks.let_go()
+        self._engine.leave_forward()
+
+    def _to_device(self, value: Any, precision: str | None) -> Any:
+        device = self._engine.device
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            # CUDA has read pageable memory by the time the call returns. Pinned memory it may read later, after the
+            # caller has reused it, so that copy blocks.
+            safe = device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned()
+            return tensor.to(device, non_blocking=safe).to(cast_dtype(tensor, precision))
+
+        return map_tensors(value, move)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        engine = self._engine
+        with self._diagnosis.explaining():
+            with engine.agreement.lock:
+                if engine.buffers.due:
+                    engine.rest()
+                    engine.buffers.sync()
+                engine.buffers.due = torch.is_grad_enabled() and engine.backward.syncing
+            return self.module(*args, **kwargs)
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        """`loss.backward(**kwargs)`, with loss scaling if there are fp16 weights."""
+        backward, scale = self._engine.backward, self._loss_scale.value
+        backward.loss_scale = scale
+        try:
+            with self._diagnosis.explaining():
+                (loss.float() * scale if self._loss_scale.enabled else loss).backward(**kwargs)
+        finally:
+            backward.loss_scale = 1.0
+
+    def forward_backward(
+        self, inp: Any, target: Any = None, loss_fn: Callable[..., torch.Tensor] | None = None
+    ) -> torch.Tensor:
+        """Run one batch, and return its loss: `loss_fn(output, target)`, or the model's own."""
+        output = call_model(self, inp)
+        if loss_fn is None and target is not None:
+            raise ElixirError("forward_backward got a target but no loss_fn. Pass both, or put the labels in inp")
+        arguments = () if target is None else (self._to_device(target, None),)
+        loss = loss_of(output) if loss_fn is None else loss_fn(output, *arguments)
+        self.backward(loss)
+        return loss.detach()
+
+    @property
+    def data_rank(self) -> int:
+        """Which of the `data_world_size` parts of the data this rank should load."""
+        return self._engine.peers.rank
+
+    @property
+    def data_world_size(self) -> int:
+        return self._engine.peers.size
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Put off averaging, for chunks whose whole gradient stays on the device. The result is the same."""
+        backward = self._engine.backward
+        before, backward.syncing = backward.syncing, False
+        try:
+            yield
+        finally:
+            backward.syncing = before
+
+    def synchronize(self) -> None:
+        """Wait for the updates and transfers that are still under way. Needed only for timing."""
+        self._engine.lanes.synchronize()
+
+    def state_dict(
+        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False, from_param: bool = False
+    ) -> Any:  # type: ignore[override]
+        """Whole tensors on the CPU under the model's own keys: fp32 masters for 16-bit weights that have them."""
+        values = self.gradients() if from_param else state_dicts.gather_weights(self._engine)
+        if destination is None and not prefix:
+            return values
+        destination = OrderedDict() if destination is None else destination
+        destination.update({prefix + key: value for key, value in values.items()})
+        return destination
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> _IncompatibleKeys:
+        """Every rank calls this with the same whole tensors. Values are always copied, whatever `assign` says."""
+        return state_dicts.load_weights(self._engine, state_dict, strict)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+        """Inside another module: give the keys from `state_dict()` back the level that it left out."""
+        for key in [key for key in state_dict if key.startswith(prefix)]:
+            state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """The whole, averaged, unscaled gradient of each parameter that has one, on the CPU."""
+        return state_dicts.gather_gradients(self._engine)
+
+    def memory_stats(self) -> dict[str, int]:
+        """Measured bytes beside the plan's, and counts of what has moved. See docs/reference.md."""
+        engine = self._engine
+        if engine.closed:
+            raise ElixirError("this ElixirModule is closed. Call memory_stats() before close()")
+        peak, held = engine.memory.held_bytes["device"], engine.memory.held_bytes
+        if engine.device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated(engine.device) - self._diagnosis.baseline_bytes
+        return {
+            "device_bytes": peak,
+            "predicted_device_bytes": self.plan.predicted.device_bytes,
+            "host_bytes": held["host"] * self.plan.ranks_per_host,
+            "predicted_host_bytes": self.plan.predicted.host_bytes,
+            "held_device_bytes": held["device"],
+            "pinned_bytes": engine.memory.pinned_bytes,
+            "uploaded_weight_bytes": engine.weights.uploaded_bytes,
+            "offloaded_gradient_bytes": engine.gradients.downloaded_bytes,
+            "offloaded_activation_bytes": self._blocks.moved_bytes,
+            "evictions": engine.weights.cache.evictions,
+            **{key: engine.executor.counts[key] for key in ("fetches", "prefetches", "misses", "late_reductions")},
+        }
+
+    def close(self) -> None:
+        """Give all memory back. The weights go with it, so take `state_dict()` first. Every rank calls this."""
+        if not self._engine.closed:
+            self._blocks.close()
+            for hook in self._hooks:
+                hook.remove()
+            self._engine.close()
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return self.module.named_parameters(*args, **kwargs)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        return self.module.named_buffers(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("__"):
+                raise
+            return getattr(self.module, name)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "ElixirModule":
+        for dtype in {store.dtype for store in self._engine.stores}:
+            probe = torch.empty(0, dtype=dtype, device=self._engine.device)
+            if ((moved := fn(probe)).dtype, moved.device) != (probe.dtype, probe.device):
+                raise ElixirError("the plan decides devices and dtypes. Drop this call, or pass precision= to search()")
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """An ordinary copy of the wrapped model, whole on the device, as an EMA needs."""
+        return copy.deepcopy(self.module, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise ElixirError("an ElixirModule cannot be pickled. Save model.state_dict(), or use save_checkpoint()")

@@ -1,0 +1,198 @@
+"""`ElixirOptimizer`: the user's optimizer, applied to each shard where it lives."""
+
+import json
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from elixir_planner import optimizers
+from elixir_planner.errors import ElixirError
+
+from .core.access import STATE
+from .core.store import Slot
+from .module import ElixirModule
+from .update import adam
+from .update.updater import Updater
+
+
+def _refuse_step(optimizer: Optimizer, *_: Any) -> None:
+    raise ElixirError(
+        f"this {type(optimizer).__name__} is wrapped, and its state is sharded. Call step() on the ElixirOptimizer"
+    )
+
+
+class ElixirOptimizer(Optimizer):
+    """Wraps any element-wise torch optimizer, built before or after the model was wrapped.
+
+    The two share their parameter groups, so a scheduler may be given either.
+
+    Args:
+        max_norm: Clip the 2-norm of all of this optimizer's gradients to it, like `clip_grad_norm_`.
+
+    Attributes:
+        grad_norm: The norm before clipping in the last step, if it was needed: a tensor on the device.
+        step_was_skipped: Whether the last step was dropped because fp16 gradients overflowed.
+    """
+
+    def __init__(self, model: ElixirModule, optimizer: Optimizer, *, max_norm: float | None = None) -> None:
+        if not isinstance(model, ElixirModule):
+            raise ElixirError(
+                f"ElixirOptimizer needs the ElixirModule, not a {type(model).__name__}. Wrap the model first"
+            )
+        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, ElixirOptimizer):
+            raise ElixirError("pass a plain optimizer instance, such as torch.optim.AdamW(model.parameters())")
+        if max_norm is not None and not (isinstance(max_norm, numbers.Real) and max_norm > 0):
+            raise ElixirError(f"max_norm must be a positive number, or None for no clipping, not {max_norm!r}")
+        self.optimizer, self.max_norm = optimizer, max_norm
+        self.grad_norm: torch.Tensor | None = None
+        self.step_was_skipped = False
+        self._model, self._engine = model, model._engine
+        self._slots = {id(slot.parameter): slot for slot in self._engine.slots}
+        self._keys = [self._check_group(group) for group in optimizer.param_groups]
+        self._ready = False
+        super().__init__([{"params": []}], optimizer.defaults)
+        self._ready, self.param_groups = True, optimizer.param_groups
+        self._updater = Updater(self._engine)
+        with self._engine.agreement.lock, model._diagnosis.explaining():
+            self._engine.rest()
+            for group, keys in zip(self.param_groups, self._keys, strict=True):
+                self._adopt(group, keys)
+        self._engine.gradients.wants_norms |= max_norm is not None or model._loss_scale.enabled
+        optimizer.register_step_pre_hook(_refuse_step)
+
+    def _check_group(self, group: dict[str, Any]) -> tuple[str, ...]:
+        kind, planned = type(self.optimizer), self._engine.plan.optimizer
+        for parameter in group["params"]:
+            if id(parameter) not in self._slots:
+                raise ElixirError(
+                    f"the optimizer has a tensor of shape {tuple(parameter.shape)} that is not a parameter of the "
+                    "wrapped model. Build it from model.parameters(), and give other tensors an optimizer of their own"
+                )
+        keys = optimizers.state_keys(kind, group)
+        if len(keys) > planned.state_slots:
+            raise ElixirError(
+                f"the plan is for {planned.name}, with room for {planned.state_slots} state tensors per weight, "
+                f"but this {kind.__name__} keeps {len(keys)}. Pass it to search() as optimizer="
+            )
+        return keys
+
+    def _trained(self, group: dict[str, Any]) -> list[Slot]:
+        return [slot for p in group["params"] if (slot := self._slots[id(p)]).store.chunk.trainable]
+
+    def _adopt(self, group: dict[str, Any], keys: tuple[str, ...]) -> None:
+        """Make room for a group's state, and take over any that the optimizer already has."""
+        for slot in self._trained(group):
+            slot.store.grow_state(len(keys))
+            slot.state_keys = keys
+            self._set_state(slot, self.optimizer.state.pop(slot.parameter, {}))
+            if adam.hyperparameters(type(self.optimizer), group, 1):
+                on_host = slot.store.placement.update == "host"
+                adam.find_kernel(torch.device("cpu") if on_host else self._engine.device, slot.store.dtype)
+        self._engine.lanes.synchronize()
+
+    def _set_state(self, slot: Slot, state: dict[str, Any]) -> None:
+        started = bool(state) and all(state.get(key) is not None for key in slot.state_keys)
+        for number, key in enumerate(slot.state_keys):
+            if started:
+                self._engine.access.put(slot, STATE + number, slot.flattened(state[key].detach()))
+            elif slot.steps:
+                self._engine.access.write_piece(slot, STATE + number, torch.zeros(()))
+        slot.steps = int(state.get("step", 1)) if started else 0
+        slot.scalars = {key: value for key, value in state.items() if key not in slot.state_keys} if slot.steps else {}
+        if adam.hyperparameters(type(self.optimizer), self.optimizer.defaults, 1):
+            slot.scalars = {}  # Adam's only scalar is the step count.
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not self._ready:  # The base class's constructor insists on one group.
+            return
+        self.optimizer.add_param_group(param_group)
+        try:
+            self._keys.append(self._check_group(self.param_groups[-1]))
+        except ElixirError:
+            self.param_groups.pop()
+            raise
+        with self._engine.agreement.lock:
+            self._adopt(self.param_groups[-1], self._keys[-1])
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Queue the update and return. Each weight's next use waits for its own part only."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        engine, scale = self._engine, self._model._loss_scale
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler on it would warn otherwise.
+        self._model._diagnosis.forwards_in_flight = 0
+        with engine.agreement.lock, torch.no_grad(), self._model._diagnosis.explaining():
+            engine.rest()
+            engine.backward.settle()
+            engine.buffers.forget()
+            groups = {s: n for n, group in enumerate(self.param_groups) for s in self._trained(group) if s.has_grad}
+            self._updater.fence()
+            factor = torch.full((), 1 / engine.gradients.scale, dtype=torch.float64, device=engine.device)
+            if self.max_norm is not None or scale.enabled:
+                norm = self._updater.grad_norm(set(groups))
+                self.grad_norm = norm.float()
+                if self.max_norm is not None:
+                    factor *= (self.max_norm / (norm + 1e-6)).clamp(max=1.0)
+                if scale.enabled:
+                    self.step_was_skipped = not norm.isfinite()
+                    scale.record(self.step_was_skipped)
+            if not self.step_was_skipped:
+                self._updater.update(self.optimizer, groups, factor)
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        with self._engine.agreement.lock:
+            self._engine.backward.recover()
+        super().zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state as the plain optimizer would give it, in whole tensors on the CPU. Every rank calls this."""
+        engine = self._engine
+        with engine.agreement.lock:
+            engine.meet()
+            engine.lanes.synchronize()
+            packed = self.optimizer.state_dict()
+            for group, numbers_ in zip(self.param_groups, packed["param_groups"], strict=True):
+                for parameter, number in zip(group["params"], numbers_["params"], strict=True):
+                    slot = self._slots[id(parameter)]
+                    if slot.steps:
+                        tensors = {key: engine.access.read(slot, STATE + n) for n, key in enumerate(slot.state_keys)}
+                        packed["state"][number] = {**self._scalars(slot), **tensors}
+            return packed
+
+    def _scalars(self, slot: Slot) -> dict[str, Any]:
+        """Only ranks that own a piece of a parameter have run the optimizer on it."""
+        if isinstance(self.optimizer, torch.optim.Adam) and not slot.scalars:
+            return {"step": torch.tensor(float(slot.steps))}
+        owner = slot.offset // slot.store.owned_numel
+        listed = {k: [v.item(), True] if torch.is_tensor(v) else [v, False] for k, v in slot.scalars.items()}
+        listed = json.loads(self._engine.peers.share_text(json.dumps(listed), owner, "saving the optimizer"))
+        return {key: torch.tensor(value) if is_tensor else value for key, (value, is_tensor) in listed.items()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Every rank calls this with the same state, from this class or from the plain optimizer."""
+        saved_groups = state_dict["param_groups"]
+        if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in self.param_groups]:
+            raise ElixirError("the saved parameter groups differ in number or size. Build the optimizer as it was then")
+        states = []
+        for group, saved, keys in zip(self.param_groups, saved_groups, self._keys, strict=True):
+            for parameter, number in zip(group["params"], saved["params"], strict=True):
+                slot, state = self._slots[id(parameter)], state_dict["state"].get(number, {})
+                if state and any(getattr(state.get(key), "shape", None) != parameter.shape for key in keys):
+                    raise ElixirError(
+                        f"the saved state of {slot.name} is for another optimizer or shape: it needs {keys}"
+                    )
+                states.append((slot, state))
+        with self._engine.agreement.lock, torch.no_grad():
+            self._engine.meet()
+            for slot, state in states:
+                if slot.store.chunk.trainable:
+                    self._set_state(slot, state)
+            for group, saved in zip(self.param_groups, saved_groups, strict=True):
+                group.update({key: value for key, value in saved.items() if key != "params"})
+            self._engine.meet()

@@ -1,0 +1,57 @@
+"""Checks a model, a plan and the ranks against each other, before anything is allocated."""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from elixir_planner import records
+from elixir_planner.errors import ElixirError
+from elixir_planner.plan import FORMAT_VERSION, Plan
+
+from .core.binding import check_match
+from .core.engine import Engine
+from .core.peers import Peers
+from .helpers import gpu_device, init_distributed
+
+
+def start_engine(
+    model: nn.Module, plan: Plan, group: dist.ProcessGroup | None, overlap: bool, timeout: float
+) -> Engine:
+    if not isinstance(plan, Plan):
+        raise ElixirError(f"the plan must come from search() or Plan.load(path), and is a {type(plan).__name__}")
+    if not timeout > 0:
+        raise ElixirError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if isinstance(model, nn.Module) and any(getattr(p, "_is_planned", False) for p in model.parameters()):
+        raise ElixirError("this model has been wrapped before. Build it again, and load the old one's state_dict()")
+    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        init_distributed()
+    size = dist.get_world_size(group) if dist.is_initialized() else 1
+    if size != plan.nproc:
+        raise ElixirError(
+            f"the plan is for nproc={plan.nproc}, but the world size is {size}. "
+            f"Search with nproc={size}, or start with `torchrun --nproc-per-node {plan.nproc}`"
+        )
+    device = gpu_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    peers = Peers(group, device, timeout)
+    if size > 1:  # Ranks that searched with different amounts of free memory have different plans.
+        plan = records.from_json(Plan, peers.share_text(plan.to_json(), 0, "wrapping the model"), FORMAT_VERSION)
+    _check_everywhere(model, plan, peers)
+    return Engine(model, plan, peers, device, overlap)
+
+
+def _check_everywhere(model: nn.Module, plan: Plan, peers: Peers) -> None:
+    problem = ""
+    try:
+        check_match(model, plan)
+    except ElixirError as error:
+        problem = str(error)
+    failed = peers.exchange(torch.tensor([bool(problem)], dtype=torch.uint8, device="cpu"), "wrapping the model")
+    if failed.any():
+        rank = int(failed.argmax())
+        problem = peers.share_text(problem, rank, "wrapping the model")
+        peers.close()
+        raise ElixirError(problem if failed.all() else f"on rank {rank}, {problem}")

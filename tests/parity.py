@@ -1,0 +1,130 @@
+"""Runs one training loop twice, under DDP and under a plan, and compares what it saw."""
+
+import copy
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import models
+from elixir_planner import InfeasibleError, search
+from elixir_planner.placement import Placement
+from elixir_planner.problem import Choice, Problem
+from elixir_planner.searching import prepare
+from elixir_planner.solve import layouts, pinned
+from elixir_planner.structures import map_tensors
+from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, seed_all
+
+OFFLOADED = Placement(3, "host", "host", "host", "host")
+
+
+def world():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def least_bytes(model, inp, nproc, **options):
+    with pytest.raises(InfeasibleError) as refusal:
+        search(model, inp, nproc, device_memory=1, **options)
+    return refusal.value.min_device_bytes
+
+
+def tightest(model, inp, **options):
+    options = {"solver": "greedy", **options}
+    return search(model, inp, world(), device_memory=least_bytes(model, inp, world(), **options), **options)
+
+
+def roomiest(model, inp, **options):
+    return search(model, inp, world(), solver="greedy", **options)
+
+
+def placed(placement=OFFLOADED, mode="keep", depth=1):
+    """Makes plans with every chunk and block set by hand. A function as `placement` is given each chunk."""
+
+    def make(model, inp, **options):
+        job, budget = prepare(model, inp, world(), **options)
+        placements = (lambda chunk: pinned(placement(chunk))(chunk)) if callable(placement) else pinned(placement)
+        problem = Problem(job, list(layouts(job))[-1], depth, placements)
+        modes = {block: mode if mode in offered else "keep" for block, offered in problem.modes.items()}
+        return problem.plan(Choice((0,) * len(problem.chunks), modes), budget)
+
+    return make
+
+
+def adamw(parameters):
+    # Some gradients are zero but for rounding (a key's bias), and Adam's default epsilon would blow that noise up.
+    return torch.optim.AdamW(parameters, lr=1e-2, eps=1e-3, weight_decay=0.1)
+
+
+@dataclass
+class Run:
+    """What a loop is given. `model` is DDP or an ElixirModule, and `inner` the model that it wraps."""
+
+    model: torch.nn.Module
+    inner: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    max_norm: float | None
+    seen: list = field(default_factory=list)
+
+    @property
+    def is_elixir(self):
+        return isinstance(self.model, ElixirModule)
+
+    def __call__(self, inp, **kwargs):
+        inp = map_tensors(inp, lambda tensor: tensor.to(gpu_device()))
+        output = self.model(**inp, **kwargs) if isinstance(inp, dict) else self.model(inp, **kwargs)
+        return getattr(output, "loss", output)
+
+    def see(self, value):
+        self.seen.append(map_tensors(value, lambda tensor: tensor.detach().cpu().clone()))
+
+    def see_gradients(self):
+        named = self.inner.named_parameters()
+        self.see(self.model.gradients() if self.is_elixir else {n: p.grad for n, p in named if p.grad is not None})
+
+    def step(self):
+        self.see_gradients()
+        if self.max_norm and not self.is_elixir:
+            torch.nn.utils.clip_grad_norm_(self.inner.parameters(), self.max_norm)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.see(dict((self.model if self.is_elixir else self.inner).state_dict()))
+
+
+def plain_loop(batch=models.features, steps=3):
+    def loop(run):
+        for step in range(steps):
+            loss = run(batch(step))
+            loss.backward()
+            run.see(loss)
+            run.step()
+
+    return loop
+
+
+def compare(build, loop=None, sample=None, plans=(tightest, roomiest), optimizer=adamw, max_norm=None, **options):
+    """Returns the ElixirModule of each plan, for further checks."""
+    loop, sample = loop or plain_loop(), models.features() if sample is None else sample
+
+    def fresh():
+        seed_all(models.rank())  # Ranks start from different weights, and both wrappers take rank 0's.
+        return build()
+
+    inner = fresh().to(gpu_device())
+    wrapped = DistributedDataParallel(inner, find_unused_parameters=options.pop("find_unused", True))
+    reference = Run(wrapped, inner, optimizer(inner.parameters()), max_norm)
+    seed_all(7 + models.rank())
+    loop(reference)
+    assert reference.seen
+    results = []
+    for make_plan in plans:
+        inner = fresh()
+        plain = optimizer(inner.parameters())
+        model = ElixirModule(inner, make_plan(inner, copy.deepcopy(sample), optimizer=plain, **options))
+        run = Run(model, inner, ElixirOptimizer(model, plain, max_norm=max_norm), max_norm)
+        seed_all(7 + models.rank())
+        loop(run)
+        torch.testing.assert_close(run.seen, reference.seen, msg=lambda text, plan=model.plan: f"{text}\n{plan}")
+        results.append(model)
+    return results

@@ -1,0 +1,8 @@
+"""Imported once by the fork server, so that each rank starts in a moment."""
+
+import pytest  # noqa: F401
+import torch._dynamo  # noqa: F401
+import torchvision  # noqa: F401
+from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
+
+import elixir_runtime  # noqa: F401
