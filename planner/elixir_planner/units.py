@@ -56,6 +56,14 @@ def parse_count(value: object, option: str, least: int, most: int) -> int:
     return int(value)
 
 
+def parse_seconds(text: str, option: str) -> float:
+    """Read a duration, such as "30", "30s" or "2 min"."""
+    match = re.fullmatch(r"([0-9]{1,9}\.?[0-9]*|\.[0-9]+)\s*(?:s|secs?|seconds?|(m|mins?|minutes?))?", tidy(text))
+    if match is None:
+        raise ElixirError(f"{option} must be a time such as 30, 0.5s or 2min, not {text[:100]!r}")
+    return float(match[1]) * (60 if match[2] else 1)
+
+
 def parse_choice(value: object, option: str, choices: Mapping[str, T]) -> T:
     """Look a name up, whatever its case and spacing."""
     key = tidy(str(value)).removeprefix("torch.")

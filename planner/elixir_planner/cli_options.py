@@ -1,0 +1,59 @@
+"""The command-line options that describe a job. `elixir-plan` and `elixir-run` share them."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from .errors import ElixirError
+from .plan import MAX_NPROC
+from .units import parse_count, parse_seconds
+
+MAX_BATCH = 2**24
+_KEYWORDS = (
+    *("nproc", "device_memory", "host_memory", "hardware", "precision", "optimizer"),
+    *("accumulation", "solver", "time_limit", "zero", "recompute"),
+)
+
+
+def option_type(parse: Callable[..., Any], *arguments: Any) -> Callable[[str], Any]:
+    """Let argparse show a parser's own message."""
+
+    def convert(text: str) -> Any:
+        try:
+            return parse(text, "it", *arguments)
+        except ElixirError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def add_search_options(parser: argparse.ArgumentParser) -> None:
+    """Add `model`, `batch` and `seq`, which are for `load_model`, and the options behind `search_keywords`."""
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="torchvision:NAME, hf:NAME_OR_FOLDER, or file.py:function or package.module:function returning "
+        "(model, inp); try elixir_planner.demo:gpt",
+    )
+    size = option_type(parse_count, 1, MAX_BATCH)
+    add = parser.add_argument_group("the job").add_argument
+    add("--nproc", type=option_type(parse_count, 1, MAX_NPROC), default=1, metavar="N", help="devices (default: 1)")
+    add("--batch", type=size, metavar="B", help="samples per device in one micro-batch")
+    add("--seq", type=size, metavar="S", help="sequence length")
+    add("--precision", metavar="NAME", help="bf16, fp16 or fp32 (default: the model's own dtypes)")
+    add("--optimizer", metavar="NAME", help="a name from torch.optim (default: adamw)")
+    add("--accumulation", type=size, metavar="K", help="micro-batches per update (default: 1)")
+    add = parser.add_argument_group("the machine").add_argument
+    add("--device-memory", metavar="SIZE", help="per device, such as 24GiB or 80%% (default: what is free)")
+    add("--host-memory", metavar="SIZE", help="per host (default: what is free)")
+    add("--hardware", metavar="PROFILE", help="a name from `elixir-plan profiles`, or a path (default: this machine)")
+    add = parser.add_argument_group("the search").add_argument
+    add("--solver", metavar="NAME", help="ilp (default) or greedy")
+    add("--time-limit", type=option_type(parse_seconds), metavar="SECONDS", help="for the ILP (default: 60)")
+    add("--zero", type=option_type(parse_count, 0, 3), metavar="LEVEL", help="pin ZeRO level 0 to 3")
+    add("--no-recompute", dest="recompute", action="store_const", const=False, help="forbid added recomputation")
+
+
+def search_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for `search(model, inp, ...)`. An option that is None is left to `search`'s own default."""
+    return {name: value for name in _KEYWORDS if (value := getattr(args, name)) is not None}
