@@ -9,7 +9,7 @@ from .plan import Chunk
 
 # AdamW on a bf16 weight reads and writes its master and two moments, and reads its gradient.
 # A profile's update rates are for that; other dtypes and optimizers scale by their bytes.
-_REFERENCE_UPDATE_BYTES = 26
+UPDATE_BYTES = 26
 _WATCHED_LAUNCHES = 12  # Host time to intercept one weight's uses in a micro-batch, in operator launches.
 _DEPOSIT_LAUNCHES = 3
 _TRANSFER_LAUNCHES = 40
@@ -79,7 +79,7 @@ class Cluster:
         owned_numel = chunk.numel if p.zero == 0 else chunk.numel // nproc
         state_bytes = owned_numel * state_element_bytes(dtype, self.state_slots)
         touched = 2 * state_bytes + 3 * owned_numel * dtype.itemsize
-        work = touched / _REFERENCE_UPDATE_BYTES
+        work = touched / UPDATE_BYTES
         parked = shard_bytes * (p.grads == "host")
         norm_seconds = owned_numel * dtype.itemsize / hardware.memory_bandwidth
         if p.update == "host":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from .costs import Cluster
+from .costs import UPDATE_BYTES, Cluster
 from .errors import ElixirError
 from .layout import segments_of
 from .optimizers import OptimizerSpec
@@ -75,6 +75,6 @@ class Job:
         spilled = max(state_bytes / cluster.nproc - budget.device_bytes, 0)
         resident = state_bytes / cluster.nproc - spilled
         host = 2 * spilled * cluster.ranks_per_host / cluster.hardware.host_bandwidth
-        device = 2 * resident / max(cluster.hardware.memory_bandwidth, 26 * cluster.hardware.device_update_rate)
+        device = 2 * resident / max(cluster.hardware.memory_bandwidth, UPDATE_BYTES * cluster.hardware.device_update_rate)
         serial = self.accumulation * compute + max(device, host - forward)
         return max(serial, 2 * cluster.collective_seconds(trained_bytes), self.accumulation * self.launch_seconds)

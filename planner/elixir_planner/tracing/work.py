@@ -106,6 +106,10 @@ def seconds_of(op: Op, hardware: Hardware) -> float:
     return hardware.kernel_seconds + max(op.flops / flops, op.moved_bytes / bandwidth)
 
 
+def launches_of(op: Op) -> float:
+    """The host's effort to issue the operator. A view launches no kernel."""
+    return 0.25 if op.kind == "view" else 1.0
+
+
 def launch_seconds_of(op: Op, hardware: Hardware) -> float:
-    """The host's time to issue the operator. A view launches no kernel."""
-    return hardware.launch_seconds * (0.25 if op.kind == "view" else 1.0)
+    return hardware.launch_seconds * launches_of(op)

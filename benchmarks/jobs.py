@@ -1,0 +1,91 @@
+"""The jobs on which predictions are checked. `fitted` marks those that the cost model was tuned on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from workloads import WORKLOADS, Batch, Classifier, Llama
+
+META, HOST = torch.device("meta"), torch.device("cpu")
+Built = tuple[nn.Module, Batch]
+
+
+@dataclass(frozen=True)
+class Job:
+    build: Callable[[], Built]
+    budget: str  # "least" is the smallest that the search accepts.
+    fitted: bool = False
+
+
+def _workload(name: str) -> Callable[[], Built]:
+    model = WORKLOADS[name].model
+    device, dtype = (META, torch.bfloat16) if isinstance(model, Llama) else (HOST, torch.float32)
+    return lambda: (model.build(device, dtype), model.batch(HOST))
+
+
+def _transformer(name: str, vocabulary: int, shape: tuple[int, int], **sizes: Any) -> Callable[[], Built]:
+    def build() -> Built:
+        import transformers
+
+        kind, tokens = getattr(transformers, name), torch.randint(1, vocabulary, shape)
+        with META:
+            model = kind(kind.config_class(vocab_size=vocabulary, use_cache=False, **sizes))
+        return model.train(), {"input_ids": tokens, "labels": tokens}
+
+    return build
+
+
+def _vit() -> Built:
+    from transformers import ViTConfig, ViTForImageClassification
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+    with META:
+        model = ViTForImageClassification(ViTConfig(num_labels=1000, **sizes))
+    images = torch.randn(128, 3, 224, 224, dtype=torch.bfloat16)
+    return model.train(), {"pixel_values": images, "labels": torch.randint(1000, (128,))}
+
+
+def _resnet152() -> Built:
+    from torchvision.models import resnet152
+
+    with META:
+        model = Classifier(resnet152().to(memory_format=torch.channels_last))
+    images = torch.randn(256, 224, 224, 3, dtype=torch.bfloat16).permute(0, 3, 1, 2)
+    return model, {"images": images, "labels": torch.randint(1000, (256,))}
+
+
+def _lora() -> Built:
+    from peft import LoraConfig, get_peft_model
+
+    base, batch = _workload("large")()
+    return get_peft_model(base, LoraConfig(r=16, target_modules=["q_proj", "v_proj"])), batch
+
+
+_GPT2 = _transformer("GPT2LMHeadModel", 50257, (8, 1024), n_embd=3072, n_layer=32, n_head=24)
+_LARGE = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
+_BERT = _transformer("BertForMaskedLM", 30522, (64, 512), **_LARGE)
+_T5_SIZES = {"d_model": 1024, "d_ff": 4096, "num_layers": 24, "num_heads": 16, "decoder_start_token_id": 0}
+_T5 = _transformer("T5ForConditionalGeneration", 32128, (32, 512), **_T5_SIZES)
+_OPT_SIZES = {"hidden_size": 2048, "ffn_dim": 8192, "num_hidden_layers": 24, "num_attention_heads": 32}
+_OPT = _transformer("OPTForCausalLM", 50272, (8, 2048), **_OPT_SIZES)
+
+JOBS = {
+    "fits": Job(_workload("fits"), "76GiB", fitted=True),
+    "capped": Job(_workload("capped"), "24GiB", fitted=True),
+    "streamed": Job(_workload("streamed"), "8GiB", fitted=True),
+    "large": Job(_workload("large"), "76GiB", fitted=True),
+    "gpt2-3072x32": Job(_GPT2, "40GiB", fitted=True),
+    "bert-large": Job(_BERT, "76GiB", fitted=True),
+    "t5-large": Job(_T5, "24GiB", fitted=True),
+    "resnet50": Job(_workload("resnet50"), "76GiB", fitted=True),
+    "fits-least": Job(_workload("fits"), "least", fitted=True),
+    "vit-large": Job(_vit, "16GiB"),
+    "lora-6.7b": Job(_lora, "16GiB"),
+    "opt-1.3b": Job(_OPT, "24GiB"),
+    "resnet152": Job(_resnet152, "12GiB"),
+    "bert-large-least": Job(_BERT, "least"),
+}
