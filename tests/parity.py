@@ -18,6 +18,14 @@ from elixir_planner.structures import map_tensors
 from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, seed_all
 
 OFFLOADED = Placement(3, "host", "host", "host", "host")
+ROUTES = {
+    "resident": Placement(0),
+    "sharded": Placement(3),
+    "streamed state": Placement(1, state="host"),
+    "host update": Placement(2, grads="host", state="host", update="host"),
+    "streamed": Placement(3, "host", "host", "host"),
+    "offloaded": OFFLOADED,
+}
 
 
 def world():
@@ -55,6 +63,32 @@ def placed(placement=OFFLOADED, mode="keep", depth=1):
 def adamw(parameters):
     # Some gradients are zero but for rounding (a key's bias), and Adam's default epsilon would blow that noise up.
     return torch.optim.AdamW(parameters, lr=1e-2, eps=1e-3, weight_decay=0.1)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=1e-2, momentum=0.9)
+
+
+def by_turns(*placements):
+    """For `placed`: neighbouring chunks get different placements."""
+    given = {}
+    return lambda chunk: given.setdefault(chunk.members[0].name, placements[len(given) % len(placements)])
+
+
+def mixed(model, inp, **options):
+    """A prefetching plan in which plain, sharded, streamed and host-updated chunks alternate."""
+    turns = by_turns(Placement(3), Placement(0), ROUTES["streamed"], Placement(1), ROUTES["host update"])
+    return placed(turns)(model, inp, **options)
+
+
+def wrap(build, make_plan, sample=None, optimizer=adamw, max_norm=None, wrapping=None, **options):
+    """The same model on every rank, wrapped, and its optimizer."""
+    seed_all(0)
+    inner = build()
+    plain = optimizer(inner.parameters())
+    plan = make_plan(inner, models.features() if sample is None else sample, optimizer=plain, **options)
+    model = ElixirModule(inner, plan, **wrapping or {})
+    return model, ElixirOptimizer(model, plain, max_norm=max_norm)
 
 
 @dataclass

@@ -1,5 +1,9 @@
 """Runs a test function on several ranks, each in a process of its own."""
 
+import atexit
+import functools
+import gc
+import importlib
 import multiprocessing
 import os
 import tempfile
@@ -16,7 +20,7 @@ _CONTEXT.set_forkserver_preload(["preload"])
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
 
 
-def _main(function, args, rank, size, folder, pipe):
+def _main(rank, size, folder, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     torch.set_num_threads(1)
     backend = "gloo"
@@ -26,38 +30,98 @@ def _main(function, args, rank, size, folder, pipe):
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cudnn.deterministic = True
         backend = "cpu:gloo,cuda:nccl"
-    try:
-        dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
-        pipe.send((True, function(*args)))
-    except BaseException:
-        pipe.send((False, traceback.format_exc()))
-    pipe.recv()  # Stay alive, since the others may still be talking to this rank.
+    gc.freeze()  # Collections then skip everything that was imported.
+    while True:  # Stay alive after a result, since the others may still be talking to this rank.
+        try:
+            function, args = pipe.recv()
+        except EOFError:
+            return
+        try:
+            if not dist.is_initialized():
+                dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
+            pipe.send((True, function(*args)))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))
+
+
+class _Ranks:
+    def __init__(self, size):
+        self._folder, self._pipes, self._processes = tempfile.TemporaryDirectory(), {}, []
+        for rank in range(size):
+            ours, theirs = _CONTEXT.Pipe()
+            self._processes.append(_CONTEXT.Process(target=_main, args=(rank, size, self._folder.name, theirs)))
+            self._processes[-1].start()
+            theirs.close()
+            self._pipes[ours] = rank
+
+    def run(self, function, args, timeout, may_die=()):
+        pipes, results, deadline = self._pipes, {}, time.monotonic() + timeout
+        for pipe in pipes:
+            pipe.send((function, args))
+        while waiting := [pipe for pipe, rank in pipes.items() if rank not in results]:
+            ready = wait(waiting, deadline - time.monotonic())
+            assert ready, f"ranks {[pipes[pipe] for pipe in waiting]} hang"
+            for pipe in ready:
+                try:
+                    passed, value = pipe.recv()
+                except (EOFError, ConnectionError):
+                    passed, value = pipes[pipe] in may_die, "it died"
+                assert passed, f"rank {pipes[pipe]} failed: {value}"
+                results[pipes[pipe]] = value
+        return [results[rank] for rank in range(len(pipes))]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()
 
 
 def run_ranks(size, function, *args, timeout=200, may_die=()):
     """Each rank's result, which must not hold tensors. Fails with the first rank's traceback."""
-    with tempfile.TemporaryDirectory() as folder:
-        pipes, processes, results = {}, [], {}
-        for rank in range(size):
-            ours, theirs = _CONTEXT.Pipe()
-            processes.append(_CONTEXT.Process(target=_main, args=(function, args, rank, size, folder, theirs)))
-            processes[-1].start()
-            theirs.close()
-            pipes[ours] = rank
-        deadline = time.monotonic() + timeout
-        try:
-            while waiting := [pipe for pipe, rank in pipes.items() if rank not in results]:
-                ready = wait(waiting, deadline - time.monotonic())
-                assert ready, f"ranks {[pipes[pipe] for pipe in waiting]} hang"
-                for pipe in ready:
-                    try:
-                        passed, value = pipe.recv()
-                    except EOFError:
-                        passed, value = pipes[pipe] in may_die, "it died"
-                    assert passed, f"rank {pipes[pipe]} failed: {value}"
-                    results[pipes[pipe]] = value
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
-        return [results[rank] for rank in range(size)]
+    ranks = _Ranks(size)
+    try:
+        return ranks.run(function, args, timeout, may_die)
+    finally:
+        ranks.close()
+
+
+_shared = {}
+
+
+@atexit.register
+def _close_shared():
+    while _shared:
+        _shared.popitem()[1].close()
+
+
+def _run_test(module, name, kwargs):
+    getattr(importlib.import_module(module), name).__wrapped__(**kwargs)
+
+
+def _tidy():
+    """A model that a test left open keeps its process group."""
+    gc.collect()
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
+
+
+def on_ranks(*sizes, timeout=120):
+    """Runs a test's body at each world size. Tests share these ranks, which saves starting CUDA for each."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(**kwargs):
+            for size in sizes:
+                ranks = _shared[size] = _shared.get(size) or _Ranks(size)
+                try:
+                    ranks.run(_run_test, (test.__module__, test.__name__, kwargs), timeout)
+                    ranks.run(_tidy, (), timeout)
+                except BaseException:
+                    _shared.pop(size).close()
+                    raise
+
+        return run
+
+    return decorate
