@@ -156,6 +156,6 @@ class Plan:
         validate(self)
 
     def __str__(self) -> str:
-        from .summary import summarize
+        from .report.summary import summarize
 
         return summarize(self)

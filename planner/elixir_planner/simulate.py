@@ -151,10 +151,9 @@ class _MicroBatch:
         self.draining.append((start, start + self.work.chunk_bytes[action.index], done))
 
 
-def simulate(plan: Plan) -> tuple[float, list[Span]]:
-    """The step time of a finished plan, and what runs on each lane during its first micro-batch."""
+def workload_of(plan: Plan) -> Workload:
     cluster = Cluster(plan.hardware, plan.nproc, plan.ranks_per_host, plan.optimizer.state_slots)
-    work = Workload(
+    return Workload(
         plan.passes,
         [chunk.size_bytes for chunk in plan.chunks],
         [cluster.costs(chunk) for chunk in plan.chunks],
@@ -162,6 +161,10 @@ def simulate(plan: Plan) -> tuple[float, list[Span]]:
         plan.predicted.launch_seconds,
         plan.accumulation,
     )
-    watch = Stopwatch(keep=True)
+
+
+def simulate(plan: Plan) -> tuple[float, list[Span]]:
+    """The step time of a finished plan, and what runs on each lane during its first micro-batch."""
+    work, watch = workload_of(plan), Stopwatch(keep=True)
     _MicroBatch(work, watch, first=True).run()
     return step_seconds(work, Stopwatch()), watch.spans

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from .placement import Placement
-from .plan import Plan
-from .units import format_bytes, format_seconds
+from ..placement import Placement
+from ..plan import Plan
+from ..units import format_bytes, format_seconds
 
 
 def describe_placement(placement: Placement, trainable: bool, nproc: int) -> str:

@@ -1,0 +1,1 @@
+"""A plan for people: the summary, the explanation and the HTML page."""
