@@ -107,11 +107,12 @@ def footprint(
     owned_numel = numel if p.zero == 0 else numel // nproc
     weights = whole // nproc if p.zero == 3 else whole
     grads = trainable * (whole // nproc if p.zero >= 2 else whole)
-    state = trainable * owned_numel * state_element_bytes(dtype, state_slots)
+    element_bytes = state_element_bytes(dtype, state_slots) if trainable else 0  # float8 has no state dtype.
+    state = owned_numel * element_bytes
     # The CPU needs its own copy of weights that otherwise stay on the device.
     mirror = trainable * (p.update == "host" and p.weights == "device") * whole // nproc
     staged = dtype.itemsize * ((p.weights == "host") + (p.grads == "host"))
-    staged += state_element_bytes(dtype, state_slots) * (p.state == "host")
+    staged += element_bytes * (p.state == "host")
     return Footprint(
         device_weights=weights * (p.weights == "device"),
         device_grads=grads * (p.grads == "device"),
