@@ -1,9 +1,19 @@
 """Checks that a plan is safe to run, whether a search made it or a person edited it."""
 
+import bisect
+
+import torch
+
 from .errors import ElixirError
 from .placement import ALIGN_BYTES, ALIGN_NUMEL, STAGING_LANES, dtype_named
 from .plan import MAX_CHUNKS, MAX_NPROC, Action, Chunk, Pass, Plan
 from .units import format_bytes
+
+MAX_ACCUMULATION = 2**20
+MAX_STATE_SLOTS = 64
+MAX_DIMENSIONS = 64
+MAX_CHUNK_NUMEL = 2**48
+_TRAINABLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
 
 def _require(condition: object, problem: str) -> None:
@@ -15,41 +25,51 @@ def validate(plan: Plan) -> None:
     _require(1 <= plan.nproc <= MAX_NPROC, f"nproc must be from 1 to {MAX_NPROC:,}, not {plan.nproc}")
     _require(1 <= plan.ranks_per_host <= plan.nproc, "ranks_per_host must be from 1 to nproc")
     _require(len(plan.chunks) <= MAX_CHUNKS, f"it has more than the limit of {MAX_CHUNKS:,} chunks")
-    _require(plan.accumulation >= 1, "accumulation must be at least 1")
+    _require(plan.chunks, "it has no chunks")
+    _require(1 <= plan.accumulation <= MAX_ACCUMULATION, f"accumulation must be from 1 to {MAX_ACCUMULATION:,}")
+    _require(plan.optimizer.state_slots <= MAX_STATE_SLOTS, f"state_slots must be at most {MAX_STATE_SLOTS}")
     _require(plan.tile_numel and plan.tile_numel % ALIGN_NUMEL == 0, f"tile_numel is no multiple of {ALIGN_NUMEL}")
     names = [member.name for chunk in plan.chunks for member in chunk.members]
     _require(len(set(names)) == len(names), "a parameter is listed twice")
+    _require(len({block.name for block in plan.blocks}) == len(plan.blocks), "a block is listed twice")
     for index, chunk in enumerate(plan.chunks):
         _check_chunk(plan, index, chunk)
     _check_memory(plan)
     replay = _Replay(plan)
     for each in plan.passes:
         replay.run(each)
-    _require(not replay.weights, "a fetched chunk is never released")
+    _require(not replay.weights.present, "a fetched chunk is never released")
     _require(len(replay.fetched) == len(plan.chunks), "a chunk is never fetched")
 
 
 def _check_chunk(plan: Plan, index: int, chunk: Chunk) -> None:
     dtype = dtype_named(chunk.dtype)
     _require(chunk.members, f"chunk {index} is empty")
-    _require(dtype.is_floating_point or dtype.is_complex or not chunk.trainable, f"chunk {index} trains integers")
+    _require(dtype in _TRAINABLE or not chunk.trainable, f"chunk {index} trains {chunk.dtype}, which must be frozen")
+    _require(chunk.numel <= MAX_CHUNK_NUMEL, f"chunk {index} has more than the limit of 2**48 elements")
     _require(
         chunk.numel and chunk.numel % (plan.nproc * ALIGN_NUMEL) == 0,
         f"chunk {index} does not split into nproc={plan.nproc} aligned shards",
     )
     end = 0
     for member in chunk.members:
-        _require(member.offset >= end and member.offset % ALIGN_NUMEL == 0, f"{member.name} is misplaced")
+        name = member.name[:200]
+        _require(len(member.shape) <= MAX_DIMENSIONS, f"{name} has more than {MAX_DIMENSIONS} dimensions")
+        _require(member.offset >= end and member.offset % ALIGN_NUMEL == 0, f"{name} is misplaced")
         end = member.offset + member.numel
     _require(end <= chunk.numel, f"chunk {index} is too small for its parameters")
     staged = chunk.footprint(plan.nproc, plan.optimizer.state_slots).staged_element_bytes
     _require(staged * plan.tile_numel * STAGING_LANES <= plan.staging_bytes, f"chunk {index} needs more staging")
+    # A gradient that comes outside the schedule is given the start of the cache, so every one must fit there.
+    if chunk.trainable and chunk.placement.caches_grads(plan.nproc):
+        _require(chunk.size_bytes <= plan.grad_cache_bytes, f"chunk {index} does not fit the gradient cache")
 
 
 def _check_memory(plan: Plan) -> None:
+    _require(plan.predicted.activation_bytes, "it has no activation curve")
     prints = [chunk.footprint(plan.nproc, plan.optimizer.state_slots) for chunk in plan.chunks]
     device = sum(each.device_bytes for each in prints) + plan.buffer_bytes + plan.staging_bytes
-    device += plan.weight_cache_bytes + plan.grad_cache_bytes + max(plan.predicted.activation_bytes, default=0)
+    device += plan.weight_cache_bytes + plan.grad_cache_bytes + max(plan.predicted.activation_bytes)
     host = sum(each.host_bytes for each in prints) + sum(block.host_bytes for block in plan.blocks)
     _require(device == plan.predicted.device_bytes, f"it needs {format_bytes(device)} per device, not as predicted")
     _require(host * plan.ranks_per_host <= plan.predicted.host_bytes, "it needs more host memory than predicted")
@@ -57,13 +77,38 @@ def _check_memory(plan: Plan) -> None:
     _require(plan.predicted.host_bytes <= plan.host_budget_bytes, "it exceeds its host budget")
 
 
+class _Cache:
+    """The chunks that are present. `taken` has the byte ranges of those that go through the cache, in order."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self.size_bytes = size_bytes
+        self.present: dict[int, tuple[int, int] | None] = {}
+        self.taken: list[tuple[int, int]] = []
+
+    def add(self, action: Action, size_bytes: int, cached: bool) -> None:
+        what = f"the {action.kind} of chunk {action.index}"
+        _require(action.index not in self.present, f"{what} is repeated")
+        start, stop = span = action.offset_bytes, action.offset_bytes + size_bytes
+        self.present[action.index] = span if cached else None
+        if cached:
+            _require(start % ALIGN_BYTES == 0 and stop <= self.size_bytes, f"{what} does not fit its cache")
+            at = bisect.bisect(self.taken, span)
+            clash = any(start < high and low < stop for low, high in self.taken[max(at - 1, 0) : at + 1])
+            _require(not clash, f"{what} overwrites a chunk in use")
+            self.taken.insert(at, span)
+
+    def remove(self, action: Action) -> None:
+        _require(action.index in self.present, f"{action.kind} of absent chunk {action.index}")
+        if span := self.present.pop(action.index):
+            del self.taken[bisect.bisect_left(self.taken, span)]
+
+
 class _Replay:
     """Follows which chunks are present, and where, through the schedule."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.weights: dict[int, range] = {}
-        self.grads: dict[int, range] = {}
+        self.weights, self.grads = _Cache(plan.weight_cache_bytes), _Cache(plan.grad_cache_bytes)
         self.fetched: set[int] = set()
 
     def run(self, each: Pass) -> None:
@@ -72,35 +117,20 @@ class _Replay:
         for action in each.actions:
             if action.kind == "compute":
                 stage = each.stages[action.index]
-                _require(self.weights.keys() >= set(stage.uses), f"stage {action.index} uses an absent chunk")
-                _require(self.grads.keys() >= set(stage.grads), f"stage {action.index} has no gradient buffer")
+                _require(self.weights.present.keys() >= set(stage.uses), f"stage {action.index} uses an absent chunk")
+                _require(self.grads.present.keys() >= set(stage.grads), f"stage {action.index} has no gradient buffer")
             else:
                 _require(action.index < len(self.plan.chunks), f"there is no chunk {action.index}")
                 self._move(action, each)
-        _require(not self.grads, "a gradient is never reduced")
+        _require(not self.grads.present, "a gradient is never reduced")
 
     def _move(self, action: Action, each: Pass) -> None:
         plan, chunk = self.plan, self.plan.chunks[action.index]
         if action.kind == "fetch":
             self.fetched.add(action.index)
-            self._place(action, self.weights, chunk.placement.caches_weights(plan.nproc), plan.weight_cache_bytes)
+            self.weights.add(action, chunk.size_bytes, chunk.placement.caches_weights(plan.nproc))
         elif action.kind == "open":
-            _require(
-                chunk.trainable and each.phase == "backward",
-                f"chunk {action.index} can have no gradient here",
-            )
-            self._place(action, self.grads, chunk.placement.caches_grads(plan.nproc), plan.grad_cache_bytes)
+            _require(chunk.trainable and each.phase == "backward", f"chunk {action.index} can have no gradient here")
+            self.grads.add(action, chunk.size_bytes, chunk.placement.caches_grads(plan.nproc))
         else:
-            present = self.weights if action.kind == "release" else self.grads
-            _require(present.pop(action.index, None) is not None, f"{action.kind} of absent chunk {action.index}")
-
-    def _place(self, action: Action, present: dict[int, range], cached: bool, cache_bytes: int) -> None:
-        what = f"the {action.kind} of chunk {action.index}"
-        _require(action.index not in present, f"{what} is repeated")
-        span = range(0)
-        if cached:
-            span = range(action.offset_bytes, action.offset_bytes + self.plan.chunks[action.index].size_bytes)
-            _require(span.start % ALIGN_BYTES == 0 and span.stop <= cache_bytes, f"{what} does not fit its cache")
-            clash = any(span.start < other.stop and other.start < span.stop for other in present.values())
-            _require(not clash, f"{what} overwrites a chunk in use")
-        present[action.index] = span
+            (self.weights if action.kind == "release" else self.grads).remove(action)
