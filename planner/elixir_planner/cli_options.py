@@ -7,6 +7,7 @@ from typing import Any
 from .errors import ElixirError
 from .plan import MAX_NPROC
 from .units import parse_count, parse_seconds
+from .validate import MAX_ACCUMULATION
 
 MAX_BATCH = 2**24
 _KEYWORDS = (
@@ -27,8 +28,13 @@ def option_type(parse: Callable[..., Any], *arguments: Any) -> Callable[[str], A
     return convert
 
 
-def add_search_options(parser: argparse.ArgumentParser) -> None:
-    """Add `model`, `batch` and `seq`, which are for `load_model`, and the options behind `search_keywords`."""
+def add_search_options(parser: argparse.ArgumentParser, *, lists: bool = False) -> None:
+    """Add `model`, `batch` and `seq`, which are for `load_model`, and the options behind `search_keywords`.
+
+    With `lists`, `nproc` and `device_memory` are lists of text, left for the caller to read.
+    """
+    many: dict[str, Any] = {"nargs": "+", "action": "extend"} if lists else {}
+    one: dict[str, Any] = {"type": option_type(parse_count, 1, MAX_NPROC), "default": 1}
     parser.add_argument(
         "model",
         metavar="MODEL",
@@ -37,14 +43,15 @@ def add_search_options(parser: argparse.ArgumentParser) -> None:
     )
     size = option_type(parse_count, 1, MAX_BATCH)
     add = parser.add_argument_group("the job").add_argument
-    add("--nproc", type=option_type(parse_count, 1, MAX_NPROC), default=1, metavar="N", help="devices (default: 1)")
+    add("--nproc", metavar="N", help="devices (default: 1)", **(many or one))
     add("--batch", type=size, metavar="B", help="samples per device in one micro-batch")
     add("--seq", type=size, metavar="S", help="sequence length")
     add("--precision", metavar="NAME", help="bf16, fp16 or fp32 (default: the model's own dtypes)")
     add("--optimizer", metavar="NAME", help="a name from torch.optim (default: adamw)")
-    add("--accumulation", type=size, metavar="K", help="micro-batches per update (default: 1)")
+    passes = option_type(parse_count, 1, MAX_ACCUMULATION)
+    add("--accumulation", type=passes, metavar="K", help="micro-batches per update (default: 1)")
     add = parser.add_argument_group("the machine").add_argument
-    add("--device-memory", metavar="SIZE", help="per device, such as 24GiB or 80%% (default: what is free)")
+    add("--device-memory", metavar="SIZE", help="per device, such as 24GiB or 80%% (default: what is free)", **many)
     add("--host-memory", metavar="SIZE", help="per host (default: what is free)")
     add("--hardware", metavar="PROFILE", help="a name from `elixir-plan profiles`, or a path (default: this machine)")
     add = parser.add_argument_group("the search").add_argument

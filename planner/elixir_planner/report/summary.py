@@ -20,12 +20,17 @@ def describe_placement(placement: Placement, trainable: bool, nproc: int) -> str
     return ", ".join(words)
 
 
-def table(rows: Sequence[tuple[str, ...]], indent: str = "  ") -> list[str]:
-    """The first column is text, the others are figures."""
+def printable(text: str) -> str:
+    """Show control characters as escapes, so that text from a file cannot drive the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+
+
+def table(rows: Sequence[tuple[str, ...]], indent: str = "  ", text_columns: int = 0) -> list[str]:
+    """The first column and the last `text_columns` are words. The others are figures."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        (indent + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])).rstrip() for row in rows
-    ]
+    figures = range(1, len(widths) - text_columns)
+    cells = ([(str.rjust if i in figures else str.ljust)(cell, widths[i]) for i, cell in enumerate(r)] for r in rows)
+    return [(indent + "  ".join(row)).rstrip() for row in cells]
 
 
 def format_count(count: int) -> str:
@@ -35,27 +40,36 @@ def format_count(count: int) -> str:
     )
 
 
-def summarize(plan: Plan) -> str:
-    predicted = plan.predicted
+def headline(plan: Plan) -> str:
+    numel = sum(member.numel for chunk in plan.chunks for member in chunk.members)
+    return f"Plan for {format_count(numel)} parameters on {plan.nproc} x {plan.hardware.name}"
+
+
+def placement_rows(plan: Plan) -> list[tuple[str, ...]]:
     chunks, numel = Counter[str](), Counter[str]()
     for chunk in plan.chunks:
         text = describe_placement(chunk.placement, chunk.trainable, plan.nproc)
         chunks[text] += 1
         numel[text] += sum(member.numel for member in chunk.members)
-    modes = Counter(block.mode for block in plan.blocks)
+    rows = [(text, str(count), format_count(numel[text])) for text, count in chunks.items()]
+    return [("Placement", "chunks", "parameters"), *rows]
+
+
+def describe_blocks(plan: Plan) -> str:
+    return ", ".join(f"{count} {mode}" for mode, count in Counter(block.mode for block in plan.blocks).items())
+
+
+def summarize(plan: Plan) -> str:
+    predicted = plan.predicted
     lines = [
-        f"Plan for {format_count(numel.total())} parameters on {plan.nproc} x {plan.hardware.name} "
-        f"({plan.hardware.source} profile), {plan.precision or 'own dtypes'}, {plan.optimizer.name}",
+        f"{headline(plan)} ({plan.hardware.source} profile), {plan.precision or 'own dtypes'}, {plan.optimizer.name}",
         f"Predicted step: {format_seconds(predicted.step_seconds)}"
         + f" for {plan.accumulation} micro-batches" * (plan.accumulation > 1),
         f"Device memory: {format_bytes(predicted.device_bytes)} + {format_bytes(predicted.reserve_bytes)} reserve, "
         f"of {format_bytes(plan.device_budget_bytes)}",
         f"Host memory: {format_bytes(predicted.host_bytes)} of {format_bytes(plan.host_budget_bytes)}",
-        *table(
-            [("Placement", "chunks", "parameters")]
-            + [(text, str(count), format_count(numel[text])) for text, count in chunks.items()]
-        ),
+        *table(placement_rows(plan)),
     ]
-    if modes:
-        lines.append("Activations of blocks: " + ", ".join(f"{count} {mode}" for mode, count in modes.items()))
-    return "\n".join(lines + [f"Note: {note}" for note in plan.notes])
+    if plan.blocks:
+        lines.append(f"Activations of blocks: {describe_blocks(plan)}")
+    return printable("\n".join(lines + [f"Note: {note}" for note in plan.notes]))

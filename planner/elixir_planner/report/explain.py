@@ -1,0 +1,149 @@
+"""The explanation of a plan, as sentences and tables. The terminal and the HTML page show the same ones."""
+
+import dataclasses
+import math
+import textwrap
+from dataclasses import dataclass, field
+
+from ..hardware import Hardware
+from ..plan import Baseline, Plan
+from ..units import format_bytes, format_seconds
+from .memory import memory_rows
+from .summary import printable, summarize, table
+from .timing import LANES, Timing, timing_of
+
+_REMEDIES = {
+    "upload": "More device memory, or a larger batch per transfer, would help.",
+    "download": "More device memory, or a larger batch per transfer, would help.",
+    "network": "A larger batch, more device memory or a faster interconnect would help.",
+    "cpu": "More accumulation, more device memory or more cores would help.",
+    "shared": "More accumulation or more device memory would help.",
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    """The first row is the table's header. Its last `text_columns` columns are words and not figures."""
+
+    title: str
+    sentences: list[str]
+    rows: list[tuple[str, ...]] = field(default_factory=list)
+    text_columns: int = 0
+
+
+def _size(size_bytes: int) -> str:
+    return format_bytes(size_bytes) if size_bytes else "-"
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole else "-"
+
+
+def memory_section(plan: Plan) -> Section:
+    predicted, ranks = plan.predicted, plan.ranks_per_host
+    device_left = plan.device_budget_bytes - predicted.device_bytes - predicted.reserve_bytes
+    rows = [
+        *memory_rows(plan),
+        ("predicted peak", predicted.device_bytes, predicted.host_bytes),
+        ("reserve for the allocator", predicted.reserve_bytes, 0),
+        ("unused", device_left, plan.host_budget_bytes - predicted.host_bytes),
+        ("budget", plan.device_budget_bytes, plan.host_budget_bytes),
+    ]
+    header = ("", "per device", f"per host of {ranks}" if ranks > 1 else "on the host")
+    return Section("Memory", [], [header, *((name, _size(device), _size(host)) for name, device, host in rows)])
+
+
+def _bottleneck(timing: Timing) -> str:
+    step, waiting = timing.step_seconds, share(timing.waiting_seconds, timing.step_seconds)
+    if timing.bottleneck == "launch":
+        return (
+            f"Bottleneck: the host's launch rate. Issuing the operators takes {format_seconds(step)}, and the device "
+            f"runs them in {format_seconds(timing.busy_seconds['compute'])}. A larger batch would help."
+        )
+    if timing.bottleneck != "compute":
+        lane = timing.bottleneck
+        return f"Bottleneck: {LANES[lane]}. The device waits for {waiting} of the step. {_REMEDIES[lane]}"
+    text = f"Bottleneck: device compute, busy for {share(timing.busy_seconds['compute'], step)} of the step."
+    if timing.awaited and waiting != "0%":
+        text += f" In the rest it waits, mostly for {LANES[timing.awaited]}."
+    return text
+
+
+def time_section(plan: Plan, timing: Timing) -> Section:
+    predicted, step = plan.predicted, timing.step_seconds
+    sentences = [_bottleneck(timing)]
+    if predicted.bound_seconds:
+        sentences.append(
+            f"The step is {max(predicted.step_seconds / predicted.bound_seconds - 1, 0):.0%} above the lower bound of "
+            f"{format_seconds(predicted.bound_seconds)}, which no placement can beat within these budgets."
+        )
+    if not math.isclose(step, predicted.step_seconds, rel_tol=0.01):
+        sentences.append(
+            f"The plan records {format_seconds(predicted.step_seconds)} but simulates at {format_seconds(step)}: "
+            "it was edited, or made by another release."
+        )
+    busy = [(LANES[lane], seconds) for lane, seconds in timing.busy_seconds.items()]
+    busy.insert(1, ("  of which the update", timing.update_seconds))
+    busy.append(("launching operators", timing.launch_seconds))
+    rows = [(name, format_seconds(seconds), share(seconds, step)) for name, seconds in busy if seconds]
+    return Section("Time", sentences, [("lanes, side by side", "busy", "of the step"), *rows])
+
+
+def _verdict(plan: Plan, baseline: Baseline) -> str:
+    if baseline.fits:
+        step = plan.predicted.step_seconds
+        return f"{baseline.step_seconds / step:.2f}x this plan's time" if step else "fits"
+    excess = {
+        "device": baseline.device_bytes - plan.device_budget_bytes,
+        "host": baseline.host_bytes - plan.host_budget_bytes,
+    }
+    over = [f"{format_bytes(size)} over on the {tier}" for tier, size in excess.items() if size > 0]
+    return "does not fit" + (f": {', '.join(over)}" if over else "")
+
+
+def baseline_section(plan: Plan) -> Section:
+    title, predicted = "Classic placements", plan.predicted
+    if not plan.baselines:
+        return Section(title, ["This plan records none. A plan from search() does."])
+    needed = predicted.device_bytes + predicted.reserve_bytes
+    rows = [
+        ("", "device", "host", "step", ""),
+        ("this plan", _size(needed), _size(predicted.host_bytes), format_seconds(predicted.step_seconds), ""),
+    ]
+    for each in plan.baselines:
+        step = format_seconds(each.step_seconds) if each.fits else "-"
+        rows.append((each.name, _size(each.device_bytes), _size(each.host_bytes), step, _verdict(plan, each)))
+    sentence = "Each is simulated, and recomputes or offloads activations as it needs. Sizes include the reserve."
+    return Section(title, [sentence], rows, text_columns=1)
+
+
+def explain(plan: Plan) -> str:
+    lines = [summarize(plan)]
+    for section in (memory_section(plan), time_section(plan, timing_of(plan)), baseline_section(plan)):
+        lines += ["", section.title]
+        for sentence in section.sentences:
+            lines += textwrap.wrap(sentence, 110, initial_indent="  ", subsequent_indent="  ")
+        lines += table(section.rows, text_columns=section.text_columns)
+    return printable("\n".join(lines))
+
+
+def _profile_value(name: str, value: object) -> str:
+    if isinstance(value, int | float):
+        if name.endswith("_bytes"):
+            return format_bytes(value)
+        for suffix, scale, unit in (
+            ("_flops", 1e12, "TFLOP/s"),
+            ("_bandwidth", 1e9, "GB/s"),
+            ("_rate", 1e9, "billion parameters/s"),
+            ("_seconds", 1e-6, "microseconds"),
+        ):
+            if name.endswith(suffix):
+                return f"{value / scale:.4g} {unit}"
+    return str(value)
+
+
+def explain_profile(profile: Hardware) -> str:
+    values = dataclasses.asdict(profile)
+    title = "Profile {} ({}, {}): {}".format(*(values.pop(key) for key in ("name", "kind", "source", "description")))
+    rows = [(name, _profile_value(name, value)) for name, value in values.items()]
+    return printable("\n".join([title, *table(rows, text_columns=1)]))
