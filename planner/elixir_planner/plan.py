@@ -124,7 +124,7 @@ class Plan:
     optimizer: OptimizerSpec
     hardware: Hardware
     input_shapes: tuple[tuple[int, ...], ...]
-    chunks: tuple[Chunk, ...]
+    chunks: tuple[Chunk, ...] = field(metadata={"most": MAX_CHUNKS})
     passes: tuple[Pass, ...]
     blocks: tuple[Block, ...]
     weight_cache_bytes: int

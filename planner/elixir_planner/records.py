@@ -89,17 +89,17 @@ def read_any(versions: Mapping[type, int], path: FilePath, remedy: str) -> Any:
             data = file.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
         raise ElixirError(f"cannot read {path}: {_reason(error)}. Check the path, or {remedy}") from error
-    kind = next(iter(versions))
+    kinds = list(versions)
     try:
         if len(data) > MAX_FILE_BYTES:
             raise ElixirError(f"it is larger than the limit of {format_bytes(MAX_FILE_BYTES)}")
         document = _parse(data)
         kind = max(versions, key=lambda each: len(_hints(each).keys() & document.keys()))
+        kinds = [kind]
         return _build(kind, document, versions[kind])
     except ElixirError as error:
-        raise ElixirError(
-            f"{path} is not a usable {kind.__name__.lower()} file: {error}. Fix it, or {remedy}"
-        ) from None
+        name = " or ".join(each.__name__.lower() for each in kinds)
+        raise ElixirError(f"{path} is not a usable {name} file: {error}. Fix it, or {remedy}") from None
 
 
 def from_json(kind: type[T], data: bytes | str, version: int) -> T:
@@ -151,6 +151,8 @@ def _syntax_problem(error: json.JSONDecodeError) -> str:
         cause = "it is cut off"
     elif rest.startswith(("//", "/*", "#")):
         cause = "JSON allows no comments"
+    elif rest.startswith("```"):
+        cause = "it still has a Markdown code fence"
     elif re.match(r",\s*[]}]", before[-1:] + rest) or re.match(r",\s*[]}]", rest):
         cause = "JSON allows no comma before a closing bracket"
     elif rest[0] in "'“”‘’":
@@ -174,22 +176,18 @@ def _build(kind: type, document: dict[str, Any], version: int) -> Any:
     if found != version:
         advice = "; a newer elixir-planner wrote it" if found > version else ""
         raise ElixirError(f"its format_version is {found} and this release reads {version}{advice}")
-    if not _hints(kind).keys() & document.keys():
+    if 4 * len(_hints(kind).keys() & document.keys()) < len(document):
         raise ElixirError("it holds something else")
     return _decode(kind, document, kind.__name__.lower())
 
 
 _hints = functools.cache(typing.get_type_hints)
+_fields = functools.cache(dataclasses.fields)
 
 
 @functools.cache
 def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
     return typing.get_origin(kind), typing.get_args(kind)
-
-
-@functools.cache
-def _required(kind: Any) -> list[str]:
-    return [f.name for f in dataclasses.fields(kind) if f.default is f.default_factory is dataclasses.MISSING]
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
@@ -240,9 +238,12 @@ def _decode_record(kind: Any, value: dict[str, Any], where: str) -> Any:
         if key not in hints:
             near = difflib.get_close_matches(key[:60].lower(), [name for name in hints if name not in value], 1)
             raise ElixirError(f"{where} has the unknown key {key[:60]!r}" + "".join(f" (for {n!r}?)" for n in near))
-    for name in _required(kind):
-        if name not in value:
-            raise ElixirError(f"{where} lacks {name!r}")
+    for field in _fields(kind):
+        if field.name not in value and field.default is field.default_factory is dataclasses.MISSING:
+            raise ElixirError(f"{where} lacks {field.name!r}")
+        most, items = field.metadata.get("most"), value.get(field.name)
+        if most and isinstance(items, list) and len(items) > most:
+            raise ElixirError(f"{where} has more than the limit of {most:,} {field.name}")
     fields = {key: _decode(hints[key], item, f"{where}.{key}") for key, item in value.items()}
     try:
         return kind(**fields)

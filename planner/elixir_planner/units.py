@@ -24,26 +24,31 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip().strip("\ufeff\u200b\"'“”‘’").strip().lower()
 
 
+def _shown(value: object) -> str:
+    """Short enough for a message. Python refuses to print a whole number of thousands of digits."""
+    return "a huge number" if isinstance(value, int) and abs(value) > 10**99 else repr(value)[:100]
+
+
 def parse_bytes(value: int | float | str, option: str, whole_bytes: int) -> int:
     """Read a memory size. A percentage is of `whole_bytes`."""
     advice = 'give bytes or text such as "24GiB", "24 GB" or "80%"'
     amount: float
     if isinstance(value, str):
         if "," in value:
-            raise ElixirError(f"{option}={value!r} is ambiguous: write it without a comma, as in '1.5GiB'")
+            raise ElixirError(f"{option}={_shown(value)} is ambiguous: write it without a comma, as in '1.5GiB'")
         match = _SIZE.fullmatch(tidy(value)) if len(value) < 100 else None
         if match is None or match[2] not in {*_UNITS, "%"}:
-            raise ElixirError(f"{option}={value[:100]!r} is not a memory size: {advice}")
+            raise ElixirError(f"{option}={_shown(value)} is not a memory size: {advice}")
         amount = float(match[1].replace("_", ""))
         if match[2] == "%" and amount > 100:
-            raise ElixirError(f"{option}={value!r} is more than all of the memory: give at most 100%")
+            raise ElixirError(f"{option}={_shown(value)} is more than all of the memory: give at most 100%")
         amount *= whole_bytes / 100 if match[2] == "%" else _UNITS[match[2]]
     elif isinstance(value, numbers.Real) and not isinstance(value, bool):
         amount = value
     else:
-        raise ElixirError(f"{option}={value!r} is not a memory size: {advice}")
+        raise ElixirError(f"{option}={_shown(value)} is not a memory size: {advice}")
     if not 0 <= amount < 2**62 or 0 < amount < 1:
-        raise ElixirError(f"{option}={value!r} is not a usable number of bytes: {advice}")
+        raise ElixirError(f"{option}={_shown(value)} is not a usable number of bytes: {advice}")
     return int(amount)
 
 
@@ -52,7 +57,7 @@ def parse_count(value: object, option: str, least: int, most: int) -> int:
     if isinstance(value, str) and re.fullmatch(r"[0-9]{1,18}", tidy(value)):
         value = int(tidy(value))
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        raise ElixirError(f"{option} must be a whole number from {least} to {most:,}, not {value!r}")
+        raise ElixirError(f"{option} must be a whole number from {least} to {most:,}, not {_shown(value)}")
     return int(value)
 
 

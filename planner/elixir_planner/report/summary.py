@@ -1,11 +1,14 @@
 """A plan in words: the short form that `print(plan)` gives."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 
 from ..placement import Placement
 from ..plan import Plan
 from ..units import format_bytes, format_seconds
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def describe_placement(placement: Placement, trainable: bool, nproc: int) -> str:
@@ -22,7 +25,7 @@ def describe_placement(placement: Placement, trainable: bool, nproc: int) -> str
 
 def printable(text: str) -> str:
     """Show control characters as escapes, so that text from a file cannot drive the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in text)
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def table(rows: Sequence[tuple[str, ...]], indent: str = "  ", text_columns: int = 0) -> list[str]:
