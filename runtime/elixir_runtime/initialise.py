@@ -8,6 +8,7 @@ from elixir_planner.errors import ElixirError
 from .core.access import WEIGHT
 from .core.engine import Engine
 from .core.store import Slot
+from .storage.adapters import reset_adapters
 
 
 def _blank(dtype: torch.dtype) -> float:
@@ -66,6 +67,7 @@ def initialise(engine: Engine, slots: list[Slot]) -> None:
             if device.type == "cuda":
                 torch.cuda.manual_seed(int(seed))
             _run_initialisers(module)
+            reset_adapters(module)
     finally:
         for registry, name, held in hidden:
             registry[name] = held

@@ -1,6 +1,7 @@
 """`ElixirModule`: a model that runs by a plan."""
 
 import copy
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +22,8 @@ from .activations.blocks import Blocks
 from .diagnosis import Diagnosis
 from .initialise import initialise
 from .startup import start_engine
+from .storage import export
+from .storage.pretrained import Pretrained
 from .update.scaling import LossScale
 
 
@@ -47,6 +50,7 @@ class ElixirModule(nn.Module):
     Args:
         group: The data-parallel ranks. Default: all of them.
         prefetch: False finishes every transfer and update before computing on. The result has the same bits.
+        weights: A folder of safetensors or a hub name, to fill the model from. See docs/checkpoints.md.
         timeout: Seconds to wait for another rank before raising.
     """
 
@@ -57,14 +61,16 @@ class ElixirModule(nn.Module):
         group: dist.ProcessGroup | None = None,
         *,
         prefetch: bool = True,
+        weights: str | os.PathLike[str] | None = None,
         timeout: float = 600.0,
     ) -> None:
         super().__init__()
         with torch.inference_mode(False):
-            self._engine = engine = start_engine(model, plan, group, prefetch, timeout)
+            pretrained = Pretrained(model, weights)
+            self._engine = engine = start_engine(model, plan, group, prefetch, timeout, pretrained.check)
             self.module, self.plan, self.training = model, engine.plan, model.training
             with engine.agreement.lock:
-                initialise(engine, engine.unfilled)
+                initialise(engine, pretrained.fill(engine))
                 engine.buffers.sync()
             self._blocks = Blocks(engine)
         self._loss_scale = LossScale(any(c.trainable and c.dtype == "float16" for c in engine.plan.chunks))
@@ -171,6 +177,19 @@ class ElixirModule(nn.Module):
         """Inside another module: give the keys from `state_dict()` back the level that it left out."""
         for key in [key for key in state_dict if key.startswith(prefix)]:
             state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+
+    def save_pretrained(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        max_shard_size: int | str = "5GB",
+        dtype: torch.dtype | str | None = None,
+    ) -> None:
+        """Export the model, or its PEFT adapters, as safetensors. Every rank calls this, and rank 0 writes.
+
+        Without `dtype`, weights are written as `state_dict()` gives them. A failure leaves the folder as it was.
+        """
+        export.save_pretrained(self._engine, directory, max_shard_size, dtype)
 
     def gradients(self) -> dict[str, torch.Tensor]:
         """The whole, averaged, unscaled gradient of each parameter that has one, on the CPU."""

@@ -1,6 +1,7 @@
 """Checks a model, a plan and the ranks against each other, before anything is allocated."""
 
 import os
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -17,8 +18,14 @@ from .helpers import gpu_device, init_distributed
 
 
 def start_engine(
-    model: nn.Module, plan: Plan, group: dist.ProcessGroup | None, overlap: bool, timeout: float
+    model: nn.Module,
+    plan: Plan,
+    group: dist.ProcessGroup | None,
+    overlap: bool,
+    timeout: float,
+    check: Callable[[], None],
 ) -> Engine:
+    """`check` is one more reason to refuse, on every rank, while the model is still untouched."""
     if not isinstance(plan, Plan):
         raise ElixirError(f"the plan must come from search() or Plan.load(path), and is a {type(plan).__name__}")
     if not timeout > 0:
@@ -39,14 +46,15 @@ def start_engine(
     peers = Peers(group, device, timeout)
     if size > 1:  # Ranks that searched with different amounts of free memory have different plans.
         plan = records.from_json(Plan, peers.share_text(plan.to_json(), 0, "wrapping the model"), FORMAT_VERSION)
-    _check_everywhere(model, plan, peers)
+    _check_everywhere(model, plan, peers, check)
     return Engine(model, plan, peers, device, overlap)
 
 
-def _check_everywhere(model: nn.Module, plan: Plan, peers: Peers) -> None:
+def _check_everywhere(model: nn.Module, plan: Plan, peers: Peers, check: Callable[[], None]) -> None:
     problem = ""
     try:
         check_match(model, plan)
+        check()
     except ElixirError as error:
         problem = str(error)
     failed = peers.exchange(torch.tensor([bool(problem)], dtype=torch.uint8, device="cpu"), "wrapping the model")

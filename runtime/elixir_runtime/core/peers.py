@@ -1,5 +1,6 @@
 """The other ranks: a private group for tensors on the device, and one for small messages on the CPU."""
 
+import copy
 import uuid
 from datetime import timedelta
 from typing import Any
@@ -27,7 +28,7 @@ class Peers:
     """The groups are private, so that our collectives never pair up with the user's."""
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout_seconds: float) -> None:
-        self.timeout_seconds = timeout_seconds
+        self.timeout_seconds, self.are_lost = timeout_seconds, False
         self.rank, self.size = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
         if self.size == 1:
             return
@@ -50,6 +51,14 @@ class Peers:
             use_local_synchronization=self.size != dist.get_world_size(),
         )
 
+    def side_channel(self, name: str) -> "Peers":
+        """The same ranks, for another thread's small messages. Every rank calls this with the same new name."""
+        side = copy.copy(self)
+        if self.size > 1:
+            store, timeout = dist.PrefixStore(name, self.store), timedelta(seconds=self.timeout_seconds)
+            side._control, side._data = dist.ProcessGroupGloo(store, self.rank, self.size, timeout), None
+        return side
+
     def _finish(self, work: Any, doing: str) -> None:
         try:
             work.wait()
@@ -57,6 +66,7 @@ class Peers:
             raise self._lost(doing) from error
 
     def _lost(self, doing: str) -> ElixirError:
+        self.are_lost = True
         return ElixirError(
             f"rank {self.rank} lost the other ranks while {doing}: one has died, or has not made the same call within "
             f"{self.timeout_seconds:g} s. Look at their logs, and make every rank run the same backward passes, "

@@ -1,0 +1,1 @@
+"""Moves weights between the shards and files: pretrained folders, checkpoints and exports."""

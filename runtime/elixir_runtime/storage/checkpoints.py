@@ -1,0 +1,196 @@
+"""`save_checkpoint` and `load_checkpoint`: everything needed to resume, under any plan and on any number of ranks."""
+
+import contextlib
+import json
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from elixir_planner import machine
+from elixir_planner.errors import ElixirError
+from elixir_planner.placement import dtype_name
+from elixir_planner.units import format_bytes
+
+from ..core.engine import Engine
+from ..core.memory import trim_heap
+from ..core.peers import Peers
+from ..module import ElixirModule
+from ..optimizer import ElixirOptimizer
+from . import contents, manifest
+from .parts import Part
+from .together import folder_named, gather_text, together
+
+if TYPE_CHECKING:
+    from .backend import SavePlanner
+
+_THREAD = "elixir-checkpoint"
+
+
+def _check_arguments(model: Any, optimizer: Any, extra: Any) -> Mapping[str, Any]:
+    if not isinstance(model, ElixirModule):
+        raise ElixirError(f"the second argument must be the ElixirModule, not a {type(model).__name__}")
+    if optimizer is not None and (not isinstance(optimizer, ElixirOptimizer) or optimizer._engine is not model._engine):
+        raise ElixirError(f"the optimizer must be this model's ElixirOptimizer, and is a {type(optimizer).__name__}")
+    if extra is not None and not (isinstance(extra, Mapping) and all(isinstance(key, str) for key in extra)):
+        raise ElixirError('extra must map names to values, as in extra={"scheduler": scheduler, "step": step}')
+    for key, value in (extra or {}).items():
+        if isinstance(value, ElixirModule | ElixirOptimizer):
+            raise ElixirError(f"the extra {key!r} is an {type(value).__name__}. Give it a checkpoint of its own")
+    return extra or {}
+
+
+def _meet(engine: Engine) -> None:
+    """Background saves finish first: a later save would delete their files, and a load should see them."""
+    for thread in threading.enumerate():
+        if thread.name == _THREAD and thread is not threading.current_thread():
+            thread.join()
+    engine.meet()
+    engine.lanes.synchronize()
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    model: ElixirModule,
+    optimizer: ElixirOptimizer | None = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    background: bool = False,
+) -> Future[None] | None:
+    """Save into the folder `path`. Every rank calls this. Until it is complete, the checkpoint that was there stays.
+
+    Args:
+        extra: Names for plain data, tensors, and objects with `state_dict` and `load_state_dict`. Each is taken
+            from the lowest rank that passes its name.
+        background: Copy the state to host memory, and write it while training goes on. The `result()` of the
+            returned future waits for that, and raises if it failed.
+    """
+    from .backend import SavePlanner  # torch.distributed.checkpoint is slow to import.
+
+    extra = _check_arguments(model, optimizer, extra)
+    folder, engine, peers = folder_named(path), model._engine, model._engine.peers
+    doing = f"saving a checkpoint to {folder}"
+    with engine.agreement.lock, torch.no_grad():
+        _meet(engine)
+        data = peers.share_text(manifest.new_data_name(), 0, doing)
+        earlier = gather_text(peers, json.dumps(list(extra)), doing)[: peers.rank]
+        taken = {key for text in earlier for key in json.loads(text)}
+        with together(peers, doing):
+            parts, values = contents.collect(model, optimizer, {k: v for k, v in extra.items() if k not in taken})
+            planner = SavePlanner(parts)
+            if peers.rank == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                manifest.sweep(folder)
+        listed = {key: {"dtype": dtype_name(part.meta.dtype), "shape": part.meta.shape} for key, part in parts.items()}
+        share = {"tensors": listed, "values": values}
+        if background and _has_room(engine, parts, doing):
+            with together(peers, doing):
+                planner.copy_all()
+            side = peers.side_channel(data)
+            return _in_background(lambda: _write(side, folder, data, planner, share, doing))
+        _write(peers, folder, data, planner, share, doing)
+    return _in_background(lambda: None) if background else None
+
+
+def _has_room(engine: Engine, parts: Mapping[str, Part], doing: str) -> bool:
+    size_bytes = sum((part.span.stop - part.span.start) * part.meta.itemsize for part in parts.values())
+    mine = torch.tensor([size_bytes * engine.plan.ranks_per_host, machine.host_memory()[0]], device="cpu")
+    for needed_bytes, free_bytes in engine.peers.exchange(mine, doing).tolist():
+        if needed_bytes > free_bytes:
+            warnings.warn(
+                f"a background save needs {format_bytes(needed_bytes)} of host memory for its copy, and "
+                f"{format_bytes(free_bytes)} is free. Training waits for this save instead",
+                stacklevel=3,
+            )
+            return False
+    return True
+
+
+def _in_background(work: Callable[[], None]) -> Future[None]:
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()  # One rank alone must not call it off.
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            future.set_exception(error)
+            warnings.warn(f"a background save failed: {error}", stacklevel=1)  # Nobody may ever ask the future.
+        else:
+            future.set_result(None)
+
+    threading.Thread(target=run, name=_THREAD, daemon=False).start()  # The interpreter waits for it at exit.
+    return future
+
+
+def _write(peers: Peers, folder: Path, data: str, planner: "SavePlanner", share: dict[str, Any], doing: str) -> None:
+    from .backend import Writer
+
+    try:
+        writer = Writer(folder / data, peers.rank)
+        with together(peers, doing):
+            writer.save(planner)
+        texts = gather_text(peers, json.dumps({**share, "boxes": writer.boxes}), doing)
+        with together(peers, doing):
+            if peers.rank == 0:
+                manifest.commit(folder, {"data": data, "world_size": peers.size, **_merge(texts)})
+                manifest.sweep(folder)
+    except BaseException:
+        if peers.rank == 0:
+            manifest.sweep(folder)
+        raise
+    finally:
+        planner.drop_copies()
+        trim_heap()
+
+
+def _merge(texts: list[str]) -> manifest.Manifest:
+    tensors: dict[str, Any] = {}
+    values: dict[str, Any] = {}
+    for share in map(json.loads, texts):
+        values.update(share["values"])
+        for key, listed in share["tensors"].items():
+            tensors.setdefault(key, {**listed, "boxes": []})["boxes"] += share["boxes"].get(key, [])
+    return {"values": values, "tensors": tensors}
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    model: ElixirModule,
+    optimizer: ElixirOptimizer | None = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Resume from the folder `path`. Every rank calls this. All of it is checked before anything is changed.
+
+    Objects in `extra` get their saved state, and its other entries are ignored. Returns the rest of the saved extras.
+    """
+    from .backend import CheckpointReader, LoadPlanner
+
+    extra = _check_arguments(model, optimizer, extra)
+    folder, engine, peers = folder_named(path), model._engine, model._engine.peers
+    doing = f"loading the checkpoint at {folder}"
+    with engine.agreement.lock, torch.no_grad(), contextlib.ExitStack() as cleanup:
+        _meet(engine)
+        with together(peers, doing):
+            reader = cleanup.enter_context(contextlib.closing(CheckpointReader(folder)))
+            restoration = contents.Restoration(reader.manifest, model, optimizer, extra)
+            reader.load(LoadPlanner(restoration.loose, reader.metadata))
+            reader.verify(planner := LoadPlanner(restoration.sharded, reader.metadata))
+        if len(set(gather_text(peers, reader.manifest["data"], doing))) > 1:
+            raise ElixirError(f"the ranks found different checkpoints at {folder}. Give all of them one shared folder")
+        with contextlib.ExitStack() as undo:
+            with together(peers, doing):
+                restoration.restore_objects(undo)
+            undo.pop_all()
+        with together(peers, doing):
+            restoration.restore_values()
+            reader.load(planner)
+            engine.lanes.synchronize()
+    trim_heap()
+    return restoration.extra

@@ -1,0 +1,209 @@
+"""What a checkpoint takes from a running job, and how it is checked and put back."""
+
+import contextlib
+import random
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.placement import dtype_named
+
+from ..core.access import STATE, WEIGHT
+from ..core.engine import Engine
+from ..core.store import Slot
+from . import values
+from .manifest import Manifest
+from .parts import Part, outdate, part_to_load, part_to_save, whole_part
+
+if TYPE_CHECKING:
+    from ..module import ElixirModule
+    from ..optimizer import ElixirOptimizer
+
+_SCALE_FIELDS = ("scale", "good_steps", "skipped_steps")
+
+
+def _is_stateful(value: Any) -> bool:
+    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+
+
+def _other_state(engine: Engine) -> dict[str, Any]:
+    """Persistent buffers, and whatever else the model puts into its state dict."""
+    parameters = {id(slot.parameter) for slot in engine.slots}
+    return {key: v for key, v in engine.module.state_dict(keep_vars=True).items() if id(v) not in parameters}
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "cpu": torch.get_rng_state()}
+    return {**state, "cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else state
+
+
+def _set_random_state(device: torch.device, state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)
+
+
+def _group_names(optimizer: "ElixirOptimizer") -> list[list[str]]:
+    return [sorted(optimizer._slots[id(p)].name for p in group["params"]) for group in optimizer.param_groups]
+
+
+def _trained(optimizer: "ElixirOptimizer") -> list[Slot]:
+    return [slot for group in optimizer.param_groups for slot in optimizer._trained(group)]
+
+
+def collect(
+    model: "ElixirModule", optimizer: "ElixirOptimizer | None", extra: Mapping[str, Any]
+) -> tuple[dict[str, Part], dict[str, Any]]:
+    """This rank's share: its parts of tensors, and encoded values. No two ranks have a value under the same key."""
+    engine, rank = model._engine, model._engine.peers.rank
+    parts = {f"model/{slot.name}": part_to_save(engine, slot, WEIGHT) for slot in engine.slots}
+    found: dict[str, Any] = {f"random/{rank}": _random_state(engine.device)}
+    found.update({f"extra/{key}": value.state_dict() if _is_stateful(value) else value for key, value in extra.items()})
+    if rank == 0:  # Its buffers are the ones that the next forward pass would give to all.
+        found.update({f"model/{key}": value for key, value in _other_state(engine).items()})
+        found["parameters"] = [slot.name for slot in engine.slots]
+        if model._loss_scale.enabled:
+            found["loss_scale"] = {name: getattr(model._loss_scale, name) for name in _SCALE_FIELDS}
+    if optimizer is not None:
+        for slot in (slot for slot in _trained(optimizer) if slot.steps):
+            for number, key in enumerate(slot.state_keys):
+                parts[f"optimizer/{slot.name}/{key}"] = part_to_save(engine, slot, STATE + number)
+            span = parts[f"model/{slot.name}"].span
+            if span.start == 0 < span.stop:  # Only ranks that own a piece have run the optimizer on it.
+                found[f"optimizer/{slot.name}"] = {"steps": slot.steps, "scalars": slot.scalars}
+        if rank == 0:
+            groups = zip(optimizer.param_groups, _group_names(optimizer), strict=True)
+            found["optimizer"] = {
+                "class": type(optimizer.optimizer).__name__,
+                "groups": [{**group, "params": names} for group, names in groups],
+            }
+    tensors: dict[str, torch.Tensor] = {}
+    encoded = {key: values.encode(value, key, tensors) for key, value in found.items()}
+    parts.update({key: whole_part(tensor) for key, tensor in tensors.items()})
+    return parts, encoded
+
+
+def _other_model(problem: str) -> ElixirError:
+    return ElixirError(f"the checkpoint is for another model: {problem}. Build the model as it was when it was saved")
+
+
+def _other_optimizer(problem: str) -> ElixirError:
+    return ElixirError(
+        f"the checkpoint is for another optimizer: {problem}. "
+        "Build the optimizer as it was, or leave it out to load the weights alone"
+    )
+
+
+class Restoration:
+    """Making one checks the checkpoint against the job, and changes nothing.
+
+    Reading `loose` fills the tensors inside the saved values. Reading `sharded` overwrites the model.
+    """
+
+    def __init__(
+        self, manifest: Manifest, model: "ElixirModule", optimizer: "ElixirOptimizer | None", extra: Mapping[str, Any]
+    ) -> None:
+        self._model, self._engine, self._optimizer = model, model._engine, optimizer
+        self._tensors, self._encoded = manifest["tensors"], manifest["values"]
+        self.loose: dict[str, Part] = {}
+        self.sharded: dict[str, Part] = {}
+        self._buffers = self._match_model()
+        self._groups, self._histories = self._match_optimizer(optimizer) if optimizer is not None else ([], {})
+        self._random = self._value(f"random/{self._engine.peers.rank}")
+        self._loss_scale = self._value("loss_scale") or {}
+        self.extra = {key[6:]: self._value(key) for key in self._encoded if key.startswith("extra/")}
+        self._objects = {key: value for key, value in extra.items() if _is_stateful(value)}
+        for key in self._objects.keys() - self.extra.keys():
+            raise ElixirError(f"the checkpoint has no extra {key!r}, only {sorted(self.extra)}. Leave it out of extra=")
+
+    def _value(self, key: str) -> Any:
+        def tensor_at(name: str) -> torch.Tensor:
+            listed = self._tensors[name]
+            tensor = torch.empty(listed["shape"], dtype=dtype_named(listed["dtype"]), device="cpu")
+            self.loose[name] = whole_part(tensor)
+            return tensor
+
+        return values.decode(self._encoded.get(key), tensor_at)
+
+    def _check_tensor(self, name: str, own: torch.Tensor) -> None:
+        listed = self._tensors.get(f"model/{name}")
+        if listed is None or tuple(listed["shape"]) != own.shape:
+            raise _other_model(f"{name} has shape {tuple(own.shape)}, and {listed and tuple(listed['shape'])} there")
+        dtype = dtype_named(listed["dtype"])
+        if dtype != own.dtype and not (dtype.is_floating_point and own.is_floating_point()):
+            raise _other_model(f"{name} is {own.dtype}, and {dtype} there")
+
+    def _match_model(self) -> dict[str, Any]:
+        engine, others = self._engine, _other_state(self._engine)
+        saved = {*self._value("parameters"), *(key[6:] for key in self._encoded if key.startswith("model/"))}
+        own = {*(slot.name for slot in engine.slots), *others}
+        if own != saved:
+            raise _other_model(f"it lacks {min(own - saved)}" if own - saved else f"it also has {min(saved - own)}")
+        for slot in engine.slots:
+            self._check_tensor(slot.name, slot.meta)
+            self.sharded[f"model/{slot.name}"] = part_to_load(engine, slot, WEIGHT)
+        for key, value in others.items():
+            if isinstance(value, torch.Tensor) and not key.endswith("_extra_state"):
+                self._check_tensor(key, value)
+        return {key: self._value(f"model/{key}") for key in others}
+
+    def _match_optimizer(self, optimizer: "ElixirOptimizer") -> tuple[list[dict[str, Any]], dict[Slot, Any]]:
+        saved, kind = self._value("optimizer"), type(optimizer.optimizer).__name__
+        if saved is None:
+            raise ElixirError("the checkpoint was saved without an optimizer. Leave it out to load the weights alone")
+        if saved["class"] != kind:
+            raise _other_optimizer(f"it holds the state of {saved['class']}, not of {kind}")
+        if len(saved["groups"]) != len(optimizer.param_groups):
+            raise _other_optimizer(f"it has {len(saved['groups'])} parameter groups, not {len(optimizer.param_groups)}")
+        for number, (group, names) in enumerate(zip(saved["groups"], _group_names(optimizer), strict=True)):
+            if differing := set(group.pop("params")) ^ set(names):
+                raise _other_optimizer(f"{min(differing)} is in group {number} of only one of the two")
+            group.pop("param_names", None)
+            if (keys := optimizer._check_group({**group, "params": []})) != optimizer._keys[number]:
+                raise _other_optimizer(f"group {number} keeps {keys} there, and {optimizer._keys[number]} here")
+        histories = {slot: self._value(f"optimizer/{slot.name}") for slot in _trained(optimizer)}
+        for slot in (slot for slot, history in histories.items() if history):
+            for number, key in enumerate(slot.state_keys):
+                self.sharded[f"optimizer/{slot.name}/{key}"] = part_to_load(self._engine, slot, STATE + number)
+        return saved["groups"], histories
+
+    def restore_objects(self, undo: contextlib.ExitStack) -> None:
+        """The user's own code may refuse a state, so it runs before the model changes."""
+        for key, holder in self._objects.items():
+            undo.callback(_try_loading, holder, holder.state_dict())
+            try:
+                holder.load_state_dict(self.extra.pop(key))
+            except Exception as error:
+                raise ElixirError(
+                    f"the extra {key!r} refused its saved state ({type(error).__name__}: {error}). "
+                    "Build it as it was, or leave it out of extra="
+                ) from error
+
+    def restore_values(self) -> None:
+        """All but `sharded`, which must be read next."""
+        engine = self._engine
+        engine.module.load_state_dict(self._buffers, strict=False)
+        for slot in engine.slots:
+            outdate(engine, slot)
+        if self._optimizer is not None:
+            for group, saved in zip(self._optimizer.param_groups, self._groups, strict=True):
+                group.update(saved)
+            for slot, history in self._histories.items():
+                if history:
+                    slot.steps, slot.scalars = history["steps"], history["scalars"]
+                else:
+                    self._optimizer._set_state(slot, {})
+        for name in self._loss_scale.keys() & _SCALE_FIELDS:
+            setattr(self._model._loss_scale, name, self._loss_scale[name])
+        if self._random is not None:  # A rank that the saved run did not have keeps its own.
+            _set_random_state(engine.device, self._random)
+
+
+def _try_loading(holder: Any, state: Any) -> None:
+    with contextlib.suppress(Exception):
+        holder.load_state_dict(state)
