@@ -6,15 +6,20 @@ threshold), the operator runs on made-up numbers.
 """
 
 import logging
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
+
+from .guesses import Guesses
 
 MAX_REAL_NUMEL = 2**24
 _NEEDS_VALUES = (
@@ -46,6 +51,17 @@ def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list
     )
 
 
+def _run_wider(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], error: RuntimeError) -> Any:
+    """The CPU lacks some 16-bit kernels that the plan's device may have."""
+    halves = [t for t in tensors_of(*args, *kwargs.values()) if t.dtype in (torch.float16, torch.bfloat16)]
+    if not halves or "not implemented for" not in str(error) or func._schema.is_mutable:
+        raise error
+    dtype = halves[0].dtype
+    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == dtype else t, (args, kwargs))
+    result = func(*args, **kwargs)
+    return pytree.tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.dtype == torch.float32 else t, result)
+
+
 @contextmanager
 def quiet_fakes() -> Iterator[None]:
     """Fake tensors log a traceback for every error, even those that are handled here or raised anyway."""
@@ -53,18 +69,37 @@ def quiet_fakes() -> Iterator[None]:
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*create_unbacked_symint")  # From torchvision's shape rules.
+            yield
     finally:
         logger.setLevel(level)
 
 
 class Fakes:
-    def __init__(self) -> None:
+    def __init__(self, guesses: Guesses) -> None:
+        self.guesses = guesses
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self._generator = torch.Generator().manual_seed(0)
         self._spoiled: Any = WeakIdKeyDictionary()  # Real storages into which fake values were written.
-        self._guessed: Any = WeakIdKeyDictionary()  # Real storages that derive from made-up numbers.
-        self.assumed: set[str] = set()  # Operators whose made-up result reached Python or decided a shape.
+
+    def spoil(self, tensor: torch.Tensor) -> None:
+        """Never read or write this real tensor's values."""
+        self._spoiled[tensor.untyped_storage()] = True
+
+    @contextmanager
+    def exporting(self) -> Iterator[None]:
+        """Let fake tensors go to NumPy, as a detector's matching by SciPy needs, and to lists in one go."""
+
+        def values(tensor: torch.Tensor, name: str) -> torch.Tensor:
+            self.guesses.note_read(name, "weights")
+            with _disable_current_modes():
+                return self.guesses.value_for(tensor, name)
+
+        with (
+            mock.patch.object(FakeTensor, "numpy", lambda tensor, force=False: values(tensor, "numpy").numpy()),
+            mock.patch.object(FakeTensor, "tolist", lambda tensor: values(tensor, "tolist").tolist()),
+        ):
+            yield
 
     def empty(self, shape: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
         return FakeTensor(self._mode, torch.empty_strided(shape, stride, dtype=dtype, device="meta"), _CPU)
@@ -75,7 +110,10 @@ class Fakes:
     def twin(self, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor that behaves like this one but shares no storage with it."""
         if self._is_real(tensor) and not (tensor.is_floating_point() and tensor.numel() > 2**16):
-            return tensor.detach().clone()
+            copy = tensor.detach().clone()
+            if origin := self.guesses.origin_of([tensor]):
+                self.guesses.mark([copy], origin)
+            return copy
         return self.like(tensor)
 
     def _is_real(self, tensor: torch.Tensor) -> bool:
@@ -94,27 +132,27 @@ class Fakes:
         if func.is_view and not isinstance(args[0], FakeTensor) and args[0].device == _CPU:
             return func(*args, **kwargs)
         if inputs and all(map(self._is_real, inputs)):
-            guessed = any(t.layout == torch.strided and t.untyped_storage() in self._guessed for t in inputs)
-            return self._run_real(func, args, kwargs, guessed)
+            return self._run_real(func, args, kwargs, inputs)
         if name in _DECISIONS and small and not func._schema.is_mutable:
             return self._run_made_up(func, args, kwargs)
         try:
             result = self._run_fake(func, args, kwargs)
         except _NEEDS_VALUES:
-            self.assumed.add(name)
+            self.guesses.note_read(name, "weights")
             return self._run_made_up(func, args, kwargs)
         if not inputs and all(tensor.numel() <= MAX_REAL_NUMEL for tensor in tensors_of(result)):
-            return func(*args, **kwargs)
+            return self._run_real(func, args, kwargs, inputs)
         return result
 
-    def _run_real(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], guessed: bool) -> Any:
-        result = func(*args, **kwargs)
-        if guessed:
-            if {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags):
-                self.assumed.add(func.overloadpacket.__name__)
-            for tensor in tensors_of(result):
-                if tensor.layout == torch.strided:
-                    self._guessed[tensor.untyped_storage()] = True
+    def _run_real(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[torch.Tensor] | None
+    ) -> Any:
+        """`inputs` is None if the arguments were made up."""
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            result = _run_wider(func, args, kwargs, error)
+        self.guesses.follow(func, inputs or tensors_of(*args), tensors_of(result), made_up=inputs is None)
         return result
 
     def _run_fake(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -133,7 +171,7 @@ class Fakes:
             result = self._meta(func, fake_args, fake_kwargs)
         for tensor in written:
             if not isinstance(tensor, FakeTensor):
-                self._spoiled[tensor.untyped_storage()] = True
+                self.spoil(tensor)
         return pytree.tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), result) if written else result
 
     def _meta(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -143,16 +181,11 @@ class Fakes:
 
     def _run_made_up(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def made_up(tensor: torch.Tensor) -> torch.Tensor:
-            if self._is_real(tensor):
-                return tensor
-            if tensor.is_floating_point():  # In (0, 1): valid as a score, a probability and a size.
-                return torch.rand(tensor.shape, generator=self._generator).clamp_(0.01, 0.99).to(tensor.dtype)
-            # A large mask selects everything, which is the worst case; a lone flag reports nothing unusual.
-            return torch.full(tensor.shape, tensor.dtype == torch.bool and tensor.numel() > 1, dtype=tensor.dtype)
+            return tensor if self._is_real(tensor) else self.guesses.value_for(tensor, func.overloadpacket.__name__)
 
         written = written_by(func, args, kwargs)
         real_args, real_kwargs = pytree.tree_map_only(torch.Tensor, made_up, (args, kwargs))
-        result = self._run_real(func, real_args, real_kwargs, guessed=True)
+        result = self._run_real(func, real_args, real_kwargs, None)
         if written:
             return written[0]
         # Large float results go back to being fake, so that nothing expensive is computed from them.

@@ -46,15 +46,41 @@ class Recorder(TorchDispatchMode):
         self._model_calls = 0
         self._pass_key: object = None
         self._paused = False
+        self._originals: dict[int, int] = {}
+        self._outsiders: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
+        self._hooks: list[Any] = []
         # Autograd numbers its nodes as it makes them, so a node's number tells which call made it.
         self._node_numbers, self._node_calls = [0], [0]
         trace.calls.append(Call("", 0, 0, False, (), (), 0))
 
-    def add_weight(self, index: int, weight: torch.Tensor) -> None:
-        self._weights[weight.untyped_storage()] = index
-        self.add_buffer(weight)
-        if weight.requires_grad:
-            weight.register_post_accumulate_grad_hook(lambda tensor: self._on_gradient(index, tensor))
+    def add_weight(self, index: int, fake: torch.Tensor, original: torch.Tensor) -> None:
+        """A step may still reach the original, through a closure or an optimizer. That counts as the same weight."""
+        self._weights[fake.untyped_storage()] = self._originals[id(original)] = index
+        self.add_buffer(fake)
+        self.add_buffer(original)
+        self.fakes.spoil(original)
+        if fake.requires_grad:
+            fake.register_post_accumulate_grad_hook(lambda tensor: self._on_gradient(index, tensor))
+            self._borrow(original)
+
+    def _borrow(self, leaf: torch.Tensor) -> None:
+        """Set aside the gradient of a tensor that outlives the trace."""
+        if id(leaf) not in self._outsiders:
+            self._outsiders[id(leaf)] = leaf, leaf.grad
+            leaf.grad = None
+
+    def _on_outsider(self, leaf: torch.Tensor) -> None:
+        self._borrow(leaf)
+        if (index := self._originals.pop(id(leaf), None)) is not None:
+            self._weights[leaf.untyped_storage()] = index
+            if leaf.requires_grad:
+                self._hooks.append(leaf.register_post_accumulate_grad_hook(lambda t: self._on_gradient(index, t)))
+
+    def give_back(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for leaf, grad in self._outsiders.values():
+            leaf.grad = grad
 
     def add_buffer(self, buffer: torch.Tensor) -> None:
         if buffer.layout == torch.strided:
@@ -82,6 +108,9 @@ class Recorder(TorchDispatchMode):
         inputs = tensors_of(*args, *kwargs.values())
         if func.namespace == "c10d":  # The step's own collective: there are no peers, and no values to send.
             return _skip_collective(func, args)
+        for tensor in inputs:
+            if type(tensor) is nn.Parameter:
+                self._on_outsider(tensor)
         args = self.mixing.align(func, args, inputs)
         result = self.fakes.run(func, args, kwargs)
         outputs = tensors_of(result)

@@ -2,8 +2,8 @@
 
 import gc
 import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,20 @@ import torch
 from torch import nn
 
 from ..errors import ElixirError
-from ..placement import ALIGN_BYTES
 from ..step import StepFn, call_model, cast_dtype, loss_of
 from ..structures import ModuleState, map_tensors, snapshot, tensors_in
-from ..units import round_up
-from .fakes import MAX_REAL_NUMEL, Fakes, quiet_fakes
+from .fakes import Fakes, quiet_fakes
+from .guesses import Guesses
 from .kernels import gpu_kernels
 from .recorder import Recorder
+from .swapping import KeepsOwnDtype, stand_in, swap_tensors
 from .trace import Op, Trace, Weight
 
+_HIGH_DRAW, _LOW_DRAW = 1 - 2**-8, 2**-24
 
-def weights_of(model: nn.Module, precision: str | None) -> list[Weight]:
-    """Each parameter once, under its first name."""
+
+def weights_of(model: nn.Module, precision: str | None, uncast: Container[str] = ()) -> list[Weight]:
+    """Each parameter once, under its first name. Those in `uncast` keep their dtype whatever `precision` is."""
     if not isinstance(model, nn.Module):
         raise ElixirError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     weights = []
@@ -34,7 +36,8 @@ def weights_of(model: nn.Module, precision: str | None) -> list[Weight]:
                 f"{name} is a {type(parameter).__name__} ({parameter.layout}), which cannot be cut into flat shards. "
                 "Use a model with ordinary dense parameters: not quantised, and not wrapped already"
             )
-        weights.append(Weight(name, tuple(parameter.shape), cast_dtype(parameter, precision), parameter.requires_grad))
+        dtype = cast_dtype(parameter, None if name in uncast else precision)
+        weights.append(Weight(name, tuple(parameter.shape), dtype, parameter.requires_grad))
     if not weights:
         raise ElixirError("the model has no parameters, so there is nothing to place")
     return weights
@@ -43,15 +46,13 @@ def weights_of(model: nn.Module, precision: str | None) -> list[Weight]:
 def untraced(model: nn.Module, precision: str | None) -> Trace:
     """Without a sample input, assume that weights are used in the order in which they were registered."""
     trace = Trace(weights_of(model, precision), passes=[("forward", False), ("backward", False)])
-    Recorder(trace, Fakes())
+    Recorder(trace, Fakes(Guesses(_HIGH_DRAW)))
     trace.ops = [Op("use", 0, 0, uses=(index,)) for index in range(len(trace.weights))]
     for index, weight in reversed(list(enumerate(trace.weights))):
         trace.ops.append(Op("use", 0, 1, uses=(index,), grads=(index,) * weight.trainable))
     trace.buffer_bytes = sum(buffer.numel() * buffer.element_size() for buffer in model.buffers())
-    for (
-        name,
-        _,
-    ) in model.named_buffers():  # Without a trace, guess that a layer's buffers meet that layer's weights.
+    # Without a trace, guess that a layer's buffers meet that layer's weights.
+    for name, _ in model.named_buffers():
         if precision and any(True for _ in model.get_submodule(name.rpartition(".")[0]).parameters(recurse=False)):
             trace.cast_buffers.add(name)
     trace.notes.append("No sample input was traced: the predictions leave out activations and compute.")
@@ -59,34 +60,67 @@ def untraced(model: nn.Module, precision: str | None) -> Trace:
 
 
 def trace_step(model: nn.Module, inp: Any, step_fn: StepFn | None, precision: str | None, gpu: bool) -> Trace:
-    """Buffers keep their dtype at first. If some turn out to need the cast, the step is traced again with it."""
-    cast_buffers: set[str] = set()
+    """A model that skips layers at random is traced with the draws under which it skips fewer."""
+    trace, guesses = _trace_with(_HIGH_DRAW, model, inp, step_fn, precision, gpu)
+    if guesses.reads["chance"] and _unused(trace):
+        other, _ = _trace_with(_LOW_DRAW, model, inp, step_fn, precision, gpu)
+        trace = other if len(_unused(other)) < len(_unused(trace)) else trace
+    if unused := _unused(trace):
+        trace.notes.append(
+            f"The sample did not use {unused[0]}{f' and {len(unused) - 1} more' * (len(unused) > 1)}. "
+            "A step that does still trains correctly, and may need more memory for activations."
+        )
+    return trace
+
+
+def _unused(trace: Trace) -> list[str]:
+    used = {index for op in trace.ops for index in (*op.uses, *op.grads)}
+    return [weight.name for index, weight in enumerate(trace.weights) if index not in used]
+
+
+def _trace_with(
+    draw: float, model: nn.Module, inp: Any, step_fn: StepFn | None, precision: str | None, gpu: bool
+) -> tuple[Trace, Guesses]:
+    """At first `precision` casts every weight and no buffer. The step is traced again with each exception found."""
+    cast_buffers, uncast = set[str](), set[str]()
+    shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(inp))
     while True:
-        shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(inp))
-        trace = Trace(weights_of(model, precision), input_shapes=shapes, cast_buffers=cast_buffers)
-        clashing = _record(trace, model, inp, step_fn, precision, gpu)
-        if clashing <= cast_buffers:
-            return trace
-        cast_buffers = cast_buffers | clashing
+        trace = Trace(weights_of(model, precision, uncast), input_shapes=shapes, cast_buffers=cast_buffers)
+        recorder = Recorder(trace, Fakes(Guesses(draw)))
+        try:
+            _record(recorder, model, inp, step_fn, precision, gpu)
+        except KeepsOwnDtype as kept:
+            uncast |= kept.names
+            continue
+        except ElixirError:
+            if recorder.mixing.clashing <= cast_buffers:
+                raise
+        if recorder.mixing.clashing <= cast_buffers:
+            trace.notes += recorder.fakes.guesses.notes()
+            return trace, recorder.fakes.guesses
+        cast_buffers = cast_buffers | recorder.mixing.clashing
 
 
 def _record(
-    trace: Trace, model: nn.Module, inp: Any, step_fn: StepFn | None, precision: str | None, gpu: bool
-) -> set[str]:
-    fakes = Fakes()
-    recorder = Recorder(trace, fakes)
+    recorder: Recorder, model: nn.Module, inp: Any, step_fn: StepFn | None, precision: str | None, gpu: bool
+) -> None:
+    trace, fakes = recorder.trace, recorder.fakes
     with ExitStack() as stack:
+        stack.callback(recorder.give_back)
         stack.callback(ModuleState(model).restore)
         stack.enter_context(_repeatable())
         stack.enter_context(quiet_fakes())
+        stack.enter_context(fakes.exporting())
+        stack.enter_context(torch.device("cpu") if torch.get_default_device().type != "cpu" else nullcontext())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if gpu:
             stack.enter_context(gpu_kernels())
-        _swap_tensors(model, recorder, precision)
+        swap_tensors(model, recorder, precision)
         recorder.watch(model)
-        inp = map_tensors(snapshot(inp), lambda tensor: _stand_in(tensor, tensor.dtype, fakes))
+        inp = map_tensors(snapshot(inp), lambda tensor: stand_in(tensor, tensor.dtype, fakes))
+        fakes.guesses.mark(tensors_in(inp), "input")
         model.register_forward_pre_hook(
             lambda _, args, kwargs: map_tensors((args, kwargs), lambda t: t.to(cast_dtype(t, precision))),
             prepend=True,
@@ -97,22 +131,16 @@ def _record(
         try:
             with recorder, torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
                 _run_step(model, inp, step_fn, trace)
-        except ElixirError:
+        except (ElixirError, KeepsOwnDtype):
             raise
         except Exception as error:
-            if recorder.mixing.clashing:
-                return recorder.mixing.clashing
             raise ElixirError(
                 f"the step failed while being traced: {type(error).__name__}: {error}\n"
                 "Check that it runs on the plain model with this input. A tuple is passed as positional arguments "
                 "and a mapping as keywords; step_fn=lambda model, inp: ... calls the model in any other way"
+                + f". precision={precision!r} casts all weights and float inputs, unlike autocast"
+                * bool(precision)
             ) from error
-    if fakes.assumed:
-        trace.notes.append(
-            f"Control flow or shapes depend on values ({', '.join(sorted(fakes.assumed))}). The trace assumed "
-            "random ones, such as balanced routing. Other paths train correctly, at another speed and activation size."
-        )
-    return recorder.mixing.clashing
 
 
 def _run_step(model: nn.Module, inp: Any, step_fn: StepFn | None, trace: Trace) -> None:
@@ -128,46 +156,6 @@ def _run_step(model: nn.Module, inp: Any, step_fn: StepFn | None, trace: Trace) 
         if result is None:
             raise ElixirError("step_fn gave no weight a gradient and returned nothing. Return the loss from it")
         loss_of(result).backward()
-
-
-def _stand_in(tensor: torch.Tensor, dtype: torch.dtype, fakes: Fakes) -> torch.Tensor:
-    """A private copy on the CPU if its values may matter, else a fake."""
-    if tensor.is_meta or (tensor.is_floating_point() and tensor.numel() > MAX_REAL_NUMEL // 16):
-        if tensor.is_floating_point():
-            return fakes.like(tensor, dtype).requires_grad_(tensor.requires_grad)
-        return torch.zeros(tensor.shape, dtype=dtype, device="cpu")
-    return tensor.detach().to("cpu", dtype, copy=True).requires_grad_(tensor.requires_grad)
-
-
-def _swap_tensors(model: nn.Module, recorder: Recorder, precision: str | None) -> None:
-    trace, swapped = recorder.trace, dict[int, torch.Tensor]()
-    for index, (parameter, weight) in enumerate(zip(model.parameters(), trace.weights, strict=True)):
-        swapped[id(parameter)] = fake = nn.Parameter(recorder.fakes.like(parameter, weight.dtype), weight.trainable)
-        recorder.add_weight(index, fake)
-    for name, buffer in model.named_buffers():
-        wanted = cast_dtype(buffer, precision)
-        swapped[id(buffer)] = copy = _stand_in(
-            buffer, wanted if name in trace.cast_buffers else buffer.dtype, recorder.fakes
-        )
-        recorder.add_buffer(copy)
-        trace.buffer_bytes += round_up(copy.numel() * copy.element_size(), ALIGN_BYTES)
-        if copy.dtype != wanted:
-            recorder.mixing.add(name, copy, wanted)
-
-    def swap(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in swapped:
-            return swapped[id(tensor)]
-        if id(tensor._base) in swapped:
-            return swapped[id(tensor._base)].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return _stand_in(tensor, tensor.dtype, recorder.fakes)
-
-    for module in model.modules():
-        registries: tuple[Any, ...] = (module._parameters, module._buffers)
-        for registry in registries:
-            registry.update({name: swapped[id(held)] for name, held in registry.items() if held is not None})
-        for name, value in vars(module).items():  # Weights and views of them that a layer holds by itself.
-            if isinstance(value, torch.Tensor | list | tuple):
-                vars(module)[name] = map_tensors(value, swap)
 
 
 @contextmanager

@@ -13,8 +13,9 @@ from elixir_planner.structures import map_tensors
 from elixir_planner.tracing.tracer import weights_of
 
 from .access import WEIGHT
+from .sources import Source
 from .store import Slot, Store
-from .tensors import Source, StandIn, changed_in_kind
+from .tensors import StandIn
 
 if TYPE_CHECKING:
     from .engine import Engine
@@ -24,7 +25,9 @@ def check_match(module: nn.Module, plan: Plan) -> None:
     """Refuse a plan that was made for another model, naming the first difference."""
     planned = {member.name: (member, chunk) for chunk in plan.chunks for member in chunk.members}
     problem = None
-    for weight in weights_of(module, plan.precision):
+    # A weight that the model casts back in forward is planned in its own dtype.
+    uncast = {n for n, p in module.named_parameters() if n in planned and planned[n][1].dtype == dtype_name(p.dtype)}
+    for weight in weights_of(module, plan.precision, uncast):
         if weight.name not in planned:
             problem = f"it does not have {weight.name}"
             break
@@ -59,11 +62,18 @@ def make_slots(engine: "Engine") -> list[Slot]:
     return slots
 
 
+class _Planned:
+    """Marks a parameter as taken over. A pickled copy of the parameter is an ordinary one."""
+
+    def __reduce__(self) -> Any:
+        return bool, ()
+
+
 def _become(parameter: torch.Tensor, other: torch.Tensor) -> None:
     """Like `torch.utils.swap_tensors`, which refuses parameters that an RNN or an old graph refers to."""
     hooks, late_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     other.requires_grad_(parameter.requires_grad)
-    attributes = {**vars(parameter), **vars(other), "_is_param": True, "_is_planned": True}
+    attributes = {**vars(parameter), **vars(other), "_is_param": True, "_is_planned": _Planned()}
     parameter.__class__, other.__class__ = other.__class__, parameter.__class__
     parameter.__dict__ = attributes
     torch._C._swap_tensor_impl(parameter, other)
@@ -73,14 +83,8 @@ def _become(parameter: torch.Tensor, other: torch.Tensor) -> None:
         parameter._post_accumulate_grad_hooks = late_hooks
 
 
-def _alias(slot: Slot) -> torch.Tensor:
-    """Unlike a view, this has a version counter of its own, so writes to its neighbours do not upset autograd."""
-    assert slot.store.whole is not None
-    return slot.within(slot.store.whole).data
-
-
 def _stand_in(engine: "Engine", slot: Slot) -> StandIn:
-    return StandIn(Source(engine, slot.index, slot.name, WEIGHT), slot.meta)
+    return StandIn(Source(engine, slot, WEIGHT), slot.meta)
 
 
 def bind(engine: "Engine") -> None:
@@ -99,10 +103,8 @@ def bind(engine: "Engine") -> None:
     for slot, meta in zip(engine.slots, is_meta.tolist(), strict=True):
         if not meta:
             engine.access.put(slot, WEIGHT, _from_rank_zero(engine, slot))
-        _become(
-            slot.parameter,
-            nn.Parameter(_alias(slot), False) if slot.store.is_plain else _stand_in(engine, slot),
-        )
+        _become(slot.parameter, nn.Parameter(slot.alias(), False) if slot.store.is_plain else _stand_in(engine, slot))
+        slot.is_bound = True
     for attributes, name, slot, (shape, stride, offset) in views:
         with torch.enable_grad():
             attributes[name] = slot.parameter.as_strided(shape, stride, slot.parameter.storage_offset() + offset)
@@ -136,24 +138,26 @@ def _move_buffers(engine: "Engine") -> None:
     del originals
 
 
-def reclaim(engine: "Engine") -> None:
-    """Take back plain parameters that were pointed elsewhere, as `p.data = x` and cuDNN's RNNs do."""
-    for slot in engine.slots:
-        parameter, store = slot.parameter, slot.store
-        if not store.chunk.trainable and parameter.requires_grad:
+def check_frozen(engine: "Engine") -> None:
+    for slot in (slot for store in engine.stores if not store.chunk.trainable for slot in store.slots):
+        if slot.parameter.requires_grad:
             raise ElixirError(
                 f"{slot.name} was frozen when the plan was made, so it has no gradient or optimizer state. "
                 "Search with it trainable; you can then freeze and unfreeze it at any time"
             )
-        if store.is_plain and store.whole is not None and slot.span.stop > slot.span.start:
-            if parameter.data_ptr() != store.whole.data_ptr() + slot.offset * store.dtype.itemsize:
-                if (parameter.shape, parameter.dtype, parameter.device) != (
-                    slot.meta.shape,
-                    store.dtype,
-                    engine.device,
-                ):
-                    raise changed_in_kind(slot.name)
-                parameter.data = _alias(slot).copy_(parameter.data)
+
+
+def reclaim(engine: "Engine") -> None:
+    """Before an update: bring every weight home, and refuse any that the model has gained since it was wrapped."""
+    for slot in engine.slots:
+        slot.reclaim()
+    known = {id(slot.parameter) for slot in engine.slots}
+    for name, parameter in engine.module.named_parameters():
+        if id(parameter) not in known:
+            raise ElixirError(
+                f"{name} was added or replaced after the model was wrapped, so its gradient is not averaged. "
+                "Change the model before search() and wrapping"
+            )
 
 
 def unbind(engine: "Engine") -> None:
