@@ -138,7 +138,7 @@ def edited(document, path, value):
         (lambda plan: "[" + "{}," * 10_000_000, "limit of 2,000,000 values"),
         (lambda plan: '{"' + '\\"' * 1_000_000, "cut off"),
         (lambda plan: '{"format_version": ' + "9" * 1_000_000 + "}", "thousands of digits"),
-        (lambda plan: json.dumps(plan | {"chunks": plan["chunks"][-1:] * (MAX_CHUNKS + 1)}), "limit of 20,000 chunks"),
+        (lambda plan: json.dumps(plan | {"chunks": [{}] * (MAX_CHUNKS + 1)}), "limit of 20,000 chunks"),
         (lambda plan: json.dumps(plan | {"nproc": MAX_NPROC + 1}), "nproc must be from 1 to 65,536"),
         (lambda plan: json.dumps(plan | {"notes": ["x" * 1_000_000]}), r"notes\[0\] is longer than the limit"),
         (lambda plan: json.dumps(edited(plan, ("chunks", 0, "numel"), 2**62)), r"2\*\*48 elements"),

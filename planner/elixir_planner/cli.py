@@ -131,7 +131,7 @@ def _explain(args: argparse.Namespace) -> None:
 
 def _row(*cells: Any) -> None:
     """Rows appear as they are solved, so the columns have fixed widths. The last is free text."""
-    print("".join(f"{cell:>12}" for cell in cells[:-1]) + f"  {cells[-1]}", flush=True)
+    print("".join(f" {cell:>11}" for cell in cells[:-1]) + f"  {cells[-1]}", flush=True)
 
 
 def _outcome(trial: questions.Trial, batch: int | None) -> tuple[str, ...]:
@@ -146,7 +146,7 @@ def _outcome(trial: questions.Trial, batch: int | None) -> tuple[str, ...]:
     seconds = plan.predicted.step_seconds
     rate = batch * plan.nproc * plan.accumulation / seconds
     remark = f"blocks: {describe_blocks(plan)}" if plan.blocks else "fits"
-    return format_seconds(seconds), f"{rate:,.1f}", format_bytes(plan.predicted.host_bytes), remark
+    return format_seconds(seconds), f"{rate:,.{int(rate < 1000)}f}", format_bytes(plan.predicted.host_bytes), remark
 
 
 def _max_batch(args: argparse.Namespace) -> None:
@@ -162,7 +162,7 @@ def _max_batch(args: argparse.Namespace) -> None:
 
     found = questions.max_batch(
         lambda batch: load_model(args.model, batch, args.seq, meta=True),
-        args.batch or 1,
+        args.batch or 2,  # BatchNorm refuses a batch of 1.
         args.up_to,
         questions.Searcher(**search_keywords(args)),
         show,
