@@ -1,15 +1,18 @@
 """The command-line options that describe a job. `elixir-plan` and `elixir-run` share them."""
 
 import argparse
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from .errors import ElixirError
 from .plan import MAX_NPROC
+from .searching import search
 from .units import parse_count, parse_seconds
 from .validate import MAX_ACCUMULATION
 
 MAX_BATCH = 2**24
+DEFAULT_TIME_LIMIT: float = inspect.signature(search).parameters["time_limit"].default
 _KEYWORDS = (
     *("nproc", "device_memory", "host_memory", "hardware", "precision", "optimizer"),
     *("accumulation", "solver", "time_limit", "zero", "recompute"),
@@ -56,7 +59,8 @@ def add_search_options(parser: argparse.ArgumentParser, *, lists: bool = False) 
     add("--hardware", metavar="PROFILE", help="a name from `elixir-plan profiles`, or a path (default: this machine)")
     add = parser.add_argument_group("the search").add_argument
     add("--solver", metavar="NAME", help="ilp (default) or greedy")
-    add("--time-limit", type=option_type(parse_seconds), metavar="SECONDS", help="for the ILP (default: 60)")
+    seconds = option_type(parse_seconds)
+    add("--time-limit", type=seconds, metavar="SECONDS", help=f"for the ILP (default: {DEFAULT_TIME_LIMIT:g})")
     add("--zero", type=option_type(parse_count, 0, 3), metavar="LEVEL", help="pin ZeRO level 0 to 3")
     add("--no-recompute", dest="recompute", action="store_const", const=False, help="forbid added recomputation")
 

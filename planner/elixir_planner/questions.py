@@ -8,6 +8,7 @@ from torch import nn
 
 from . import machine
 from .budgets import Size, ranks_per_host, resolve_budget
+from .cli_options import DEFAULT_TIME_LIMIT
 from .errors import ElixirError, InfeasibleError
 from .hardware import Hardware
 from .job import Budget, Job
@@ -35,7 +36,7 @@ class Searcher:
         self,
         *,
         solver: str = "ilp",
-        time_limit: float = 60.0,
+        time_limit: float = DEFAULT_TIME_LIMIT,
         zero: int | None = None,
         recompute: bool | None = None,
         **job_keywords: Any,
