@@ -43,7 +43,7 @@ class Searcher:
     ) -> None:
         self.use_ilp = parse_choice(solver, "solver", {"ilp": True, "greedy": False})
         self.time_limit, self.zero = time_limit, zero
-        self.keywords = job_keywords | ({"modes": ("keep", "offload")} if recompute is False else {})
+        self.keywords: dict[str, Any] = job_keywords | ({"modes": ("keep", "offload")} if recompute is False else {})
 
     def solve(self, job: Job, budget: Budget, quickly: bool = False) -> Trial:
         """The solvers agree on what fits, so `quickly` changes only the step time."""
