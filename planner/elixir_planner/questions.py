@@ -58,8 +58,8 @@ def sweep(
     model: nn.Module, inp: Any, nprocs: Sequence[int], device_memories: Sequence[Size], searcher: Searcher
 ) -> Iterator[Trial]:
     """Every device count under every budget, from one trace: a rank's step does not depend on either."""
-    keywords = searcher.keywords
-    traced, _ = prepare(model, inp, **{**keywords, "nproc": nprocs[0], "device_memory": None})
+    keywords: dict[str, Any] = {**searcher.keywords, "nproc": nprocs[0], "device_memory": None}
+    traced, _ = prepare(model, inp, **keywords)
     hardware, is_local = traced.cluster.hardware, keywords.get("hardware") is None
     budgets = {  # All are read before the first is solved, so that a slip in the last costs no time.
         nproc: dict.fromkeys(
