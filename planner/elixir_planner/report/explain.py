@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import textwrap
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ..hardware import Hardware
 from ..plan import Baseline, Plan
@@ -27,7 +28,7 @@ class Section:
 
     title: str
     sentences: list[str]
-    rows: list[tuple[str, ...]] = field(default_factory=list)
+    rows: Sequence[tuple[str, ...]] = ()
     text_columns: int = 0
 
 
