@@ -15,9 +15,9 @@ from .problem import BUFFERS, Choice, Problem
 from .simulate import step_seconds
 
 # A node limit, unlike a time limit, ends the search at the same point on every machine.
-_MAX_NODES = 200
+_MAX_NODES = 30
 _EXACT_BINARIES = 64  # Up to this many, the program is solved to optimality.
-GAP = 0.005
+_GAP = 0.005
 
 
 class _Program:
@@ -138,7 +138,8 @@ class FastestProgram:
         program.lp += self._time >= step_seconds(work, _LinearClock(program))
         program.lp.setObjective(1.0 * self._time)
         self._limit(budget.device_bytes, budget.host_bytes)
-        self.gap = 0.0 if program.exact else GAP
+        self.is_exact = program.exact
+        self.gap = 0.0 if program.exact else _GAP
 
     def _limit(self, device_bytes: float, host_bytes: float) -> None:
         program = self._program
@@ -154,7 +155,9 @@ class FastestProgram:
 
     def solve(self, time_limit: float, below_seconds: float = float("inf")) -> Choice | None:
         """The best choice, if one is faster than `below_seconds`."""
-        options: dict[str, Any] = {} if self._program.exact else {"mip_max_nodes": _MAX_NODES}
+        options: dict[str, Any] = {"mip_allow_restart": False}
+        if not self.is_exact:
+            options["mip_max_nodes"] = _MAX_NODES
         if below_seconds < float("inf"):
             options["objective_bound"] = below_seconds / self._unit_seconds
         for attempt in range(1, 4):
@@ -176,7 +179,7 @@ def solve_smallest(problem: Problem, host_bytes: int) -> Choice | None:
     for margin in (-0.5, program.unit_bytes * 1e-3):
         if len(program.host):
             program.lp += program.host <= max(host_bytes - margin, 0) / program.unit_bytes
-        if not program.solve(float("inf"), 0.0, mip_max_nodes=10 * _MAX_NODES):
+        if not program.solve(float("inf"), 0.0, mip_max_nodes=100 * _MAX_NODES):
             break
         if problem.memory(choice := program.choice()).host_bytes <= host_bytes:
             return choice

@@ -69,7 +69,7 @@ def search(
     hardware: HardwareLike = None,
     accumulation: int = 1,
     solver: str = "ilp",
-    time_limit: float = 60.0,
+    time_limit: float = 30.0,
     zero: int | None = None,
     recompute: bool | None = None,
 ) -> Plan:

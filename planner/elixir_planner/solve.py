@@ -17,6 +17,7 @@ from .units import format_bytes
 
 _CHUNK_COUNTS = (8, 32, 128)
 _DEPTHS = (1, 2, 0)
+_MAX_LARGE_PROGRAMS = 2  # Each takes seconds, and the later ones rarely win.
 _UNLIMITED = 2**62
 _CLASSICS = {
     "DDP": Placement(0),
@@ -69,7 +70,11 @@ def _improve(problems: list[Problem], budget: Budget, best: Proposal, time_limit
         if time.monotonic() < deadline:
             program = FastestProgram(problem, budget)
             programs.append((program.bound_seconds(deadline - time.monotonic()), program))
+    large = 0
     for bound, program in sorted(programs, key=lambda entry: float(f"{entry[0]:.6g}")):
+        large += not program.is_exact
+        if large > _MAX_LARGE_PROGRAMS and not program.is_exact:
+            continue
         if bound < best.seconds * (1 - program.gap - 1e-9) and time.monotonic() < deadline:
             choice = program.solve(deadline - time.monotonic(), best.seconds * (1 - program.gap))
             best = _fastest([best, *_propose(program.problem, choice)])
