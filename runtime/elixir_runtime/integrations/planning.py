@@ -1,0 +1,91 @@
+"""The keywords that the integrations share: a ready plan, or what to search with."""
+
+import inspect
+import os
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+
+from elixir_planner import Plan, search
+from elixir_planner.errors import ElixirError, InfeasibleError
+from elixir_planner.step import StepFn
+
+from ..module import ElixirModule
+
+_SET_BY_THE_LOOP = {"model", "inp", "nproc", "optimizer", "accumulation"}
+_MODEL_PARALLEL = {"tensor", "pipeline", "microbatches"}
+SEARCH_OPTIONS = inspect.signature(search).parameters.keys() - _SET_BY_THE_LOOP - _MODEL_PARALLEL
+
+PlanLike = Plan | str | os.PathLike[str] | None
+Weights = str | os.PathLike[str] | None
+
+
+class Planning:
+    def __init__(self, owner: str, plan: PlanLike, weights: Weights, sample: Any, options: dict[str, Any]) -> None:
+        if refused := sorted(options.keys() & _MODEL_PARALLEL):
+            raise ElixirError(f"{owner} is data-parallel only. For {refused[0]}=, write a loop with forward_backward()")
+        if unknown := sorted(options.keys() - SEARCH_OPTIONS):
+            raise ElixirError(
+                f"{owner} has no option {unknown[0]}=. Its search options are {', '.join(sorted(SEARCH_OPTIONS))}; "
+                "the optimizer and the accumulation are the training loop's own"
+            )
+        if plan is not None and (unused := [*options, *["sample"] * (sample is not None)]):
+            raise ElixirError(f"{owner} got a ready plan, so {unused[0]}= would have no effect. Pass only one of them")
+        self._owner, self._weights, self._sample, self._options = owner, weights, sample, options
+        self.search_seconds = 0.0
+        self._plan = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
+        if not isinstance(self._plan, Plan | None):
+            raise ElixirError(f"plan must be a Plan or the path of one, not {type(plan).__name__}")
+
+    def wrap(
+        self,
+        model: nn.Module,
+        nproc: int,
+        precision: str | None,
+        find_sample: Callable[[], Any],
+        steps: Sequence[StepFn | None],
+        **settings: Any,
+    ) -> ElixirModule:
+        """`steps` are ways to run the sample, the most faithful first. `settings` go to the search."""
+        if any(getattr(parameter, "_is_planned", False) for parameter in model.parameters()):
+            raise ElixirError(f"this model has been wrapped before. Use the {self._owner} that did it, or a new model")
+        plan = self._plan
+        if plan is None:
+            started = time.perf_counter()
+            sample = find_sample() if self._sample is None else self._sample
+            plan = self._search(model, sample, nproc, steps, {"precision": precision, **settings})
+            self.search_seconds = time.perf_counter() - started
+        self.check_precision(plan, precision)
+        wrapped = ElixirModule(model, plan, weights=self._weights)
+        if wrapped.data_world_size != nproc:
+            wrapped.close()
+            raise ElixirError(f"{self._owner} is data-parallel only. Search without tensor= and pipeline=")
+        return wrapped
+
+    def check_precision(self, plan: Plan, precision: str | None) -> None:
+        if precision not in (None, plan.precision):
+            raise ElixirError(
+                f"{self._owner} is set to {precision}, but the plan has precision={plan.precision!r}. "
+                f'Search with precision="{precision}"'
+            )
+
+    def _search(
+        self, model: nn.Module, sample: Any, nproc: int, steps: Sequence[StepFn | None], settings: dict[str, Any]
+    ) -> Plan:
+        failures: list[ElixirError] = []
+        for step in [self._options["step_fn"]] if "step_fn" in self._options else steps:
+            try:
+                plan = search(model, sample, nproc, **{**settings, **self._options, "step_fn": step})
+            except InfeasibleError:
+                raise
+            except ElixirError as error:
+                failures.append(error)
+                continue
+            if failures:
+                reason = str(failures[0]).partition("\n")[0]
+                warnings.warn(f"the plan is for a simpler step, as {reason}. Describe yours in step_fn=", stacklevel=2)
+            return plan
+        raise failures[0]

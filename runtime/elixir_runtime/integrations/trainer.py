@@ -1,0 +1,141 @@
+"""`ElixirTrainer`: the Trainer of Transformers, with the model and the optimizer placed by a plan."""
+
+import inspect
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Trainer
+
+from elixir_planner.errors import ElixirError
+
+from ..module import ElixirModule
+from .planning import PlanLike, Planning, Weights
+from .samples import generators_kept, longest_batch
+from .trainer_parts import ElixirAccelerator, check_arguments, precision_of, widen_outputs
+from .trainer_saving import SavingTrainer
+
+
+class ElixirTrainer(SavingTrainer):
+    """Takes the Trainer's arguments. It plans and wraps the model when it first trains, evaluates or saves.
+
+    Args:
+        plan: A `Plan` or the path of one. Default: search for one.
+        weights: A safetensors folder or a hub name that fills a model on the meta device.
+        sample: The batch to plan for. Default: the longest that the training data can give.
+        **kwargs: Besides the Trainer's own, options of `search`, such as `device_memory`.
+    """
+
+    def __init__(
+        self, *args: Any, plan: PlanLike = None, weights: Weights = None, sample: Any = None, **kwargs: Any
+    ) -> None:
+        known = inspect.signature(super().__init__).parameters.keys() | inspect.signature(Trainer).parameters.keys()
+        options = {key: kwargs.pop(key) for key in list(kwargs) if key not in known}
+        self._planning = Planning("ElixirTrainer", plan, weights, sample, options)
+        self._elixir: ElixirModule | None = None
+        super().__init__(*args, **kwargs)
+        if isinstance(self.model, ElixirModule):
+            raise ElixirError("ElixirTrainer wraps the model itself. Pass the plain model, and the plan as plan=")
+
+    def create_accelerator_and_postprocess(self) -> None:
+        check_arguments(self.args)
+        super().create_accelerator_and_postprocess()
+        ElixirAccelerator.adopt(self.accelerator)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """The plan places the weights."""
+
+    @property
+    def elixir(self) -> ElixirModule:
+        """The wrapper around `model`, with `plan` and `memory_stats()`. All ranks must first ask for it together."""
+        return self._wrapped()
+
+    def _wrapped(self, loader: Any = None) -> ElixirModule:
+        """`loader` is what to plan from if there is no training data."""
+        if self._elixir is not None and self._elixir.module is not self.model:  # `model_init` has made a new one.
+            self._elixir.close()
+            self._elixir = None
+        if self._elixir is None:
+            self._elixir = self.accelerator.elixir = self._wrap(loader)
+        self.model_wrapped = self._elixir
+        return self._elixir
+
+    def _wrap(self, loader: Any) -> ElixirModule:
+        args, precision = self.args, precision_of(self.args)
+        own_loss = type(self).compute_loss is not Trainer.compute_loss
+        steps: list[Any] = [partial(self._traced_step, type(self).compute_loss)]
+        steps += [partial(self._traced_step, Trainer.compute_loss)] * own_loss
+        self._enable_checkpointing()
+        dtypes = {parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()}
+        self._export_dtype = dtypes.pop() if len(dtypes) == 1 else None
+        widen = partial(widen_outputs, bool(own_loss or self.compute_loss_func or self.label_smoother))
+        hook = self.model.register_forward_hook(widen) if precision else None
+        try:
+            return self._planning.wrap(
+                self.model,
+                args.world_size,
+                precision,
+                partial(self._longest_batch, loader),
+                steps if self.train_dataset is not None else [None],  # Data to predict on may have no labels.
+                optimizer=self.create_optimizer(),
+                accumulation=args.gradient_accumulation_steps,
+            )
+        except BaseException:
+            if hook:
+                hook.remove()
+            raise
+
+    def _enable_checkpointing(self) -> None:
+        """`train()` does this too, but an earlier `evaluate()` must already plan for it."""
+        name = (
+            "activation_checkpointing" if hasattr(self.args, "activation_checkpointing") else "gradient_checkpointing"
+        )
+        if getattr(self.args, name) and not self.is_in_train:
+            options = dict(getattr(self.args, f"{name}_kwargs") or {})
+            own = {key: options.pop(key) for key in ("every_n_layers", "offload") if key in options}
+            enable = getattr(self.model, f"{name}_enable", None) or self.model.gradient_checkpointing_enable
+            enable(options or None, **own)
+
+    def _longest_batch(self, loader: Any) -> dict[str, Any]:
+        with generators_kept():
+            if self.train_dataset is not None:
+                loader = self.get_train_dataloader()
+            elif loader is None and self.eval_dataset is not None and not isinstance(self.eval_dataset, dict):
+                loader = self.get_eval_dataloader()
+        if loader is None:
+            raise ElixirError("ElixirTrainer has no data to plan from. Pass train_dataset=, sample= or plan=")
+        self._set_signature_columns_if_needed()
+        batch = dict(longest_batch(loader, self._signature_columns if self.args.remove_unused_columns else None))
+        if "labels" in batch and self.model_accepts_loss_kwargs:
+            batch["num_items_in_batch"] = torch.ones((), dtype=torch.long)  # As in training, so that sizes compare.
+        return batch
+
+    def _traced_step(self, compute_loss: Any, model: nn.Module, batch: Any) -> torch.Tensor:
+        inputs = dict(batch)
+        count = inputs.pop("num_items_in_batch", torch.ones((), dtype=torch.long) if "labels" in inputs else None)
+        return compute_loss(self, model.train(), inputs, num_items_in_batch=count)  # type: ignore[no-any-return]
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> ElixirModule:
+        # Infinity clips nothing, but gives the norm that the Trainer logs.
+        self.accelerator.max_norm = self.args.max_grad_norm if self.args.max_grad_norm > 0 else math.inf
+        return self._wrapped()
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        self._wrapped(dataloader)
+        return super().evaluation_loop(dataloader, *args, **kwargs)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        """Float inputs are cast to the plan's precision, in which a count of tokens would be rounded or overflow."""
+        count = super()._get_num_items_in_batch(batch_samples, device)
+        return count.long() if torch.is_tensor(count) else count
+
+    def _clip_grad_norm(self, model: nn.Module) -> None:
+        """The optimizer clips as part of its step."""
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
+        """The norm is known only after the step, and stays on the device until it is logged."""
+
+    def _maybe_log_save_evaluate(self, tr_loss: torch.Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(tr_loss, self.optimizer.grad_norm, *args, **kwargs)

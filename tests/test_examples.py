@@ -1,0 +1,38 @@
+"""Runs each example as its docstring says. tests/test_hosts.py runs the distributed one on two hosts."""
+
+import re
+import sys
+
+from safetensors.torch import load_file
+
+from fine_tuning import EXAMPLES, PRETRAINED, matches_ddp, pretrained_folder, run_together
+from ranks import run_ranks
+
+
+def python(*arguments):
+    return run_together([sys.executable, *arguments])[0]
+
+
+def test_plain_loop():
+    losses = [float(loss) for loss in re.findall(r"step \d+: loss (\S+)", python(EXAMPLES / "plain_loop.py"))]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_torchrun_on_one_host(tmp_path):
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2".split()
+    python(*launch, EXAMPLES / "distributed.py", tmp_path / "weights.pt")
+    run_ranks(2, matches_ddp, tmp_path / "weights.pt")
+
+
+def test_trainer(tmp_path):
+    output = python(EXAMPLES / "trainer.py", tmp_path, "--steps", 2, "--model", pretrained_folder())
+    assert 'The "with" statement' in output
+    assert {"config.json", "model.safetensors", "tokenizer.json"} <= {path.name for path in tmp_path.iterdir()}
+
+
+def test_lora_streams_its_base_from_the_hub(tmp_path):
+    pretrained_folder()
+    python(EXAMPLES / "lora.py", tmp_path, "--steps", 2)
+    assert PRETRAINED in (tmp_path / "adapter_config.json").read_text()
+    adapter = load_file(tmp_path / "adapter_model.safetensors")
+    assert adapter and all("lora_" in name and values.any() for name, values in adapter.items())
