@@ -6,6 +6,7 @@ threshold), the operator runs on made-up numbers.
 """
 
 import logging
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -177,7 +178,17 @@ class Fakes:
     def _meta(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func.overloadpacket.__name__ == "_grouped_mm":  # Its shape rule accepts bf16 only; its kernels, more.
             return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if func.overloadpacket.__name__ == "mkldnn_rnn_layer":  # Its shape rule leaves the saved gates and states out.
+            width = max(args[0].shape[-1], result[0].shape[-1])
+            numel = 5 * result[0].numel() + 12 * width * math.prod(result[0].shape[:-1])
+            result = *result[:3], torch.empty(numel * args[0].element_size(), dtype=torch.uint8)
+        if type(result) is tuple:  # A shape rule may return one tensor twice, but its cached answer has two.
+            result = tuple(
+                torch.empty_like(item) if isinstance(item, FakeTensor) and id(item) in map(id, result[:at]) else item
+                for at, item in enumerate(result)
+            )
+        return result
 
     def _run_made_up(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def made_up(tensor: torch.Tensor) -> torch.Tensor:

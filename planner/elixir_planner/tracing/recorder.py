@@ -45,6 +45,7 @@ class Recorder(TorchDispatchMode):
         self._model_depth = 0
         self._model_calls = 0
         self._pass_key: object = None
+        self._depositing_task: int | None = None  # Under `backward(inputs=...)`, only a gradient shows the phase.
         self._paused = False
         self._originals: dict[int, int] = {}
         self._outsiders: dict[int, tuple[torch.Tensor, torch.Tensor | None]] = {}
@@ -135,7 +136,7 @@ class Recorder(TorchDispatchMode):
                 call.replayable = False
 
     def _on_gradient(self, index: int, weight: torch.Tensor) -> None:
-        size = weight.numel() * weight.element_size()
+        size, self._depositing_task = weight.numel() * weight.element_size(), torch._C._current_graph_task_id()
         call = self.trace.ops[-1].call if self.trace.ops else 0
         self.trace.ops.append(Op("deposit", call, self._current_pass(), "dense", 0, 2 * size, grads=(index,)))
         weight.grad = None
@@ -150,7 +151,8 @@ class Recorder(TorchDispatchMode):
 
     def _current_pass(self) -> int:
         # `autograd.grad` makes no `.grad`, so it belongs to the forward computation around it.
-        phase: Phase = "backward" if in_backward() and torch.autograd._is_checkpoint_valid() else "forward"
+        deposits = torch.autograd._is_checkpoint_valid() or torch._C._current_graph_task_id() == self._depositing_task
+        phase: Phase = "backward" if in_backward() and deposits else "forward"
         loose = phase == "forward" and not self._model_depth
         key = (phase, loose, self._model_calls)
         if key != self._pass_key:
