@@ -48,6 +48,15 @@ class Stack(nn.Module):
         return self.head(x).square().mean()
 
 
+class Routed(Stack):
+    """Runs the blocks that `path` lists."""
+
+    def forward(self, x, path=None):
+        for index in range(len(self.blocks)) if path is None else path:
+            x = self.blocks[index](x)
+        return self.head(x).square().mean()
+
+
 def gpt2(**options):
     from transformers import GPT2Config, GPT2LMHeadModel
 

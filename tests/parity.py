@@ -1,7 +1,10 @@
 """Runs one training loop twice, under DDP and under a plan, and compares what it saw."""
 
+import contextlib
 import copy
+import itertools
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 import torch
@@ -81,12 +84,26 @@ def mixed(model, inp, **options):
     return placed(turns)(model, inp, **options)
 
 
+PLANS = (tightest, mixed)
+_plans = {}
+
+
+def _plan_for(build, make_plan, inner, sample, optimizer, plain, options):
+    """Searching takes longer than training, so tests of one model and the usual sample share their plans."""
+    if sample is not None:
+        return make_plan(inner, copy.deepcopy(sample), optimizer=plain, **options)
+    key = (build, make_plan, optimizer, repr(options), *filter(callable, options.values()))
+    if key not in _plans:
+        _plans[key] = make_plan(inner, models.features(), optimizer=plain, **options)
+    return _plans[key]
+
+
 def wrap(build, make_plan, sample=None, optimizer=adamw, max_norm=None, wrapping=None, **options):
     """The same model on every rank, wrapped, and its optimizer."""
     seed_all(0)
     inner = build()
     plain = optimizer(inner.parameters())
-    plan = make_plan(inner, models.features() if sample is None else sample, optimizer=plain, **options)
+    plan = _plan_for(build, make_plan, inner, sample, optimizer, plain, options)
     model = ElixirModule(inner, plan, **wrapping or {})
     return model, ElixirOptimizer(model, plain, max_norm=max_norm)
 
@@ -113,7 +130,15 @@ class Run:
     def see(self, value):
         self.seen.append(map_tensors(value, lambda tensor: tensor.detach().cpu().clone()))
 
+    def average(self):
+        if isinstance(self.model, Averaged):
+            self.model.average()
+
+    def see_weights(self):
+        self.see(dict((self.model if self.is_elixir else self.inner).state_dict()))
+
     def see_gradients(self):
+        self.average()
         named = self.inner.named_parameters()
         self.see(self.model.gradients() if self.is_elixir else {n: p.grad for n, p in named if p.grad is not None})
 
@@ -123,7 +148,33 @@ class Run:
             torch.nn.utils.clip_grad_norm_(self.inner.parameters(), self.max_norm)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.see(dict((self.model if self.is_elixir else self.inner).state_dict()))
+        self.see_weights()
+
+
+class Averaged(torch.nn.Module):
+    """A reference for loops that DDP refuses or gets wrong: `average` does by hand what DDP is meant to do."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module = module
+        for tensor in module.state_dict().values():
+            dist.broadcast(tensor, 0)
+
+    def forward(self, *args, **kwargs):
+        return self.module(*args, **kwargs)
+
+    def no_sync(self):
+        return contextlib.nullcontext()
+
+    @torch.no_grad()
+    def average(self):
+        parameters = list(self.module.parameters())
+        used = torch.tensor([parameter.grad is not None for parameter in parameters], dtype=torch.int32)
+        dist.all_reduce(used)
+        for parameter in itertools.compress(parameters, used.tolist()):
+            grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            dist.all_reduce(grad := grad / world())
+            parameter.grad = grad
 
 
 def plain_loop(batch=models.features, steps=3):
@@ -139,14 +190,15 @@ def plain_loop(batch=models.features, steps=3):
 
 def compare(build, loop=None, sample=None, plans=(tightest, roomiest), optimizer=adamw, max_norm=None, **options):
     """Returns the ElixirModule of each plan, for further checks."""
-    loop, sample = loop or plain_loop(), models.features() if sample is None else sample
+    loop = loop or plain_loop()
 
     def fresh():
         seed_all(models.rank())  # Ranks start from different weights, and both wrappers take rank 0's.
         return build()
 
     inner = fresh().to(gpu_device())
-    wrapped = DistributedDataParallel(inner, find_unused_parameters=options.pop("find_unused", True))
+    ddp = partial(DistributedDataParallel, find_unused_parameters=options.pop("find_unused", True))
+    wrapped = options.pop("reference", ddp)(inner)
     reference = Run(wrapped, inner, optimizer(inner.parameters()), max_norm)
     seed_all(7 + models.rank())
     loop(reference)
@@ -155,7 +207,7 @@ def compare(build, loop=None, sample=None, plans=(tightest, roomiest), optimizer
     for make_plan in plans:
         inner = fresh()
         plain = optimizer(inner.parameters())
-        model = ElixirModule(inner, make_plan(inner, copy.deepcopy(sample), optimizer=plain, **options))
+        model = ElixirModule(inner, _plan_for(build, make_plan, inner, sample, optimizer, plain, options))
         run = Run(model, inner, ElixirOptimizer(model, plain, max_norm=max_norm), max_norm)
         seed_all(7 + models.rank())
         loop(run)

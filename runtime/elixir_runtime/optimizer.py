@@ -24,6 +24,13 @@ def _refuse_step(optimizer: Optimizer, *_: Any) -> None:
     )
 
 
+def _refuse_state(optimizer: Optimizer, *_: Any) -> None:
+    raise ElixirError(
+        f"this {type(optimizer).__name__} is wrapped, and its state is sharded. "
+        "Call state_dict() and load_state_dict() on the ElixirOptimizer"
+    )
+
+
 class ElixirOptimizer(Optimizer):
     """Wraps any element-wise torch optimizer, built before or after the model was wrapped.
 
@@ -52,7 +59,7 @@ class ElixirOptimizer(Optimizer):
         self._model, self._engine = model, model._engine
         self._slots = {id(slot.parameter): slot for slot in self._engine.slots}
         self._keys = [self._check_group(group) for group in optimizer.param_groups]
-        self._ready = False
+        self._ready, self._token = False, object()
         super().__init__([{"params": []}], optimizer.defaults)
         self._ready, self.param_groups = True, optimizer.param_groups
         self._updater = Updater(self._engine)
@@ -62,6 +69,8 @@ class ElixirOptimizer(Optimizer):
                 self._adopt(group, keys)
         self._engine.gradients.wants_norms |= max_norm is not None or model._loss_scale.enabled
         optimizer.register_step_pre_hook(_refuse_step)
+        optimizer.register_state_dict_pre_hook(_refuse_state)
+        optimizer.register_load_state_dict_pre_hook(_refuse_state)
 
     def _check_group(self, group: dict[str, Any]) -> tuple[str, ...]:
         kind, planned = type(self.optimizer), self._engine.plan.optimizer
@@ -84,9 +93,10 @@ class ElixirOptimizer(Optimizer):
 
     def _adopt(self, group: dict[str, Any], keys: tuple[str, ...]) -> None:
         """Make room for a group's state, and take over any that the optimizer already has."""
+        self._engine.lanes.synchronize()  # An earlier optimizer's update may still be under way.
         for slot in self._trained(group):
             slot.store.grow_state(len(keys))
-            slot.state_keys = keys
+            slot.state_keys, slot.optimizer = keys, self._token
             self._set_state(slot, self.optimizer.state.pop(slot.parameter, {}))
             if adam.hyperparameters(type(self.optimizer), group, 1):
                 on_host = slot.store.placement.update == "host"
@@ -95,12 +105,13 @@ class ElixirOptimizer(Optimizer):
 
     def _set_state(self, slot: Slot, state: dict[str, Any]) -> None:
         started = bool(state) and all(state.get(key) is not None for key in slot.state_keys)
-        for number, key in enumerate(slot.state_keys):
-            if started:
-                self._engine.access.put(slot, STATE + number, slot.flattened(state[key].detach()))
+        steps = int(state.get("step", 1)) if started else 0
+        for number in range(len(slot.store.state)):
+            if steps and number < len(slot.state_keys):
+                self._engine.access.put(slot, STATE + number, slot.flattened(state[slot.state_keys[number]].detach()))
             elif slot.steps:
                 self._engine.access.write_piece(slot, STATE + number, torch.zeros(()))
-        slot.steps = int(state.get("step", 1)) if started else 0
+        slot.steps = steps
         slot.scalars = {key: value for key, value in state.items() if key not in slot.state_keys} if slot.steps else {}
         if adam.hyperparameters(type(self.optimizer), self.optimizer.defaults, 1):
             slot.scalars = {}  # Adam's only scalar is the step count.
@@ -110,12 +121,17 @@ class ElixirOptimizer(Optimizer):
             return
         self.optimizer.add_param_group(param_group)
         try:
-            self._keys.append(self._check_group(self.param_groups[-1]))
+            self._adopt_new_groups()
         except ElixirError:
             self.param_groups.pop()
             raise
-        with self._engine.agreement.lock:
-            self._adopt(self.param_groups[-1], self._keys[-1])
+
+    def _adopt_new_groups(self) -> None:
+        """They may have been added to the wrapped optimizer."""
+        for group in self.param_groups[len(self._keys) :]:
+            self._keys.append(self._check_group(group))
+            with self._engine.agreement.lock:
+                self._adopt(group, self._keys[-1])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Queue the update and return. Each weight's next use waits for its own part only."""
@@ -127,10 +143,14 @@ class ElixirOptimizer(Optimizer):
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler on it would warn otherwise.
         self._model._diagnosis.forwards_in_flight = 0
         with engine.agreement.lock, torch.no_grad(), self._model._diagnosis.explaining():
-            engine.rest()
-            engine.backward.settle()
-            engine.buffers.forget()
+            engine.prepare_update()
+            self._adopt_new_groups()
             groups = {s: n for n, group in enumerate(self.param_groups) for s in self._trained(group) if s.has_grad}
+            if taken := [slot.name for slot in groups if slot.optimizer is not self._token]:
+                raise ElixirError(
+                    f"a newer ElixirOptimizer has taken over {taken[0]}, and the plan has room for one state. "
+                    "Give each parameter to one optimizer"
+                )
             self._updater.fence()
             factor = torch.full((), 1 / engine.gradients.scale, dtype=torch.float64, device=engine.device)
             if self.max_norm is not None or scale.enabled:
@@ -156,20 +176,27 @@ class ElixirOptimizer(Optimizer):
         with engine.agreement.lock:
             engine.meet()
             engine.lanes.synchronize()
-            packed = self.optimizer.state_dict()
+            self._adopt_new_groups()
+            packed = super().state_dict()
+            started = [slot for group in self.param_groups for slot in self._trained(group) if slot.steps]
+            read = [
+                engine.access.read_all([slot for slot in started if n < len(slot.state_keys)], STATE + n)
+                for n in range(max(map(len, self._keys)))
+            ]
             for group, numbers_ in zip(self.param_groups, packed["param_groups"], strict=True):
                 for parameter, number in zip(group["params"], numbers_["params"], strict=True):
                     slot = self._slots[id(parameter)]
                     if slot.steps:
-                        tensors = {key: engine.access.read(slot, STATE + n) for n, key in enumerate(slot.state_keys)}
-                        packed["state"][number] = {**self._scalars(slot), **tensors}
+                        tensors = {key: read[n][slot] for n, key in enumerate(slot.state_keys)}
+                        if state := {**self._scalars(slot), **tensors}:
+                            packed["state"][number] = state
             return packed
 
     def _scalars(self, slot: Slot) -> dict[str, Any]:
         """Only ranks that own a piece of a parameter have run the optimizer on it."""
-        if isinstance(self.optimizer, torch.optim.Adam) and not slot.scalars:
+        if type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW):
             return {"step": torch.tensor(float(slot.steps))}
-        owner = slot.offset // slot.store.owned_numel
+        owner = min(slot.offset // slot.store.owned_numel, self._engine.peers.size - 1)
         listed = {k: [v.item(), True] if torch.is_tensor(v) else [v, False] for k, v in slot.scalars.items()}
         listed = json.loads(self._engine.peers.share_text(json.dumps(listed), owner, "saving the optimizer"))
         return {key: torch.tensor(value) if is_tensor else value for key, (value, is_tensor) in listed.items()}
@@ -190,6 +217,7 @@ class ElixirOptimizer(Optimizer):
                 states.append((slot, state))
         with self._engine.agreement.lock, torch.no_grad():
             self._engine.meet()
+            self._engine.lanes.synchronize()
             for slot, state in states:
                 if slot.store.chunk.trainable:
                     self._set_state(slot, state)

@@ -17,10 +17,10 @@ def gather_weights(engine: Engine) -> dict[str, Any]:
     with engine.agreement.lock:
         engine.rest()
         slots = {id(slot.parameter): slot for slot in engine.slots}
-        values, copies = engine.module.state_dict(keep_vars=True), {}
+        values = engine.module.state_dict(keep_vars=True)
+        listed = [slots[id(value)] for value in values.values() if id(value) in slots]
+        copies = {id(slot.parameter): copy for slot, copy in engine.access.read_all(listed, WEIGHT).items()}
         for key, value in list(values.items()):
-            if id(value) in slots and id(value) not in copies:
-                copies[id(value)] = engine.access.read(slots[id(value)], WEIGHT)
             if isinstance(value, torch.Tensor):
                 values[key] = copies[id(value)] if id(value) in copies else value.detach().to("cpu", copy=True)
         return values
@@ -29,12 +29,13 @@ def gather_weights(engine: Engine) -> dict[str, Any]:
 def gather_gradients(engine: Engine) -> dict[str, torch.Tensor]:
     with engine.agreement.lock:
         engine.rest()
-        slots, result = {slot.name: slot for slot in engine.slots}, {}
-        for name, parameter in engine.module.named_parameters():
-            if (grad := parameter.grad) is not None:
-                is_ours = grad is engine.backward.stand_ins.get(slots[name])
-                result[name] = engine.access.read(slots[name], GRAD) if is_ours else grad.detach().to("cpu", copy=True)
-        return result
+        ours = [slot for slot, stand_in in engine.backward.stand_ins.items() if slot.parameter.grad is stand_in]
+        read = {id(slot.parameter): grad for slot, grad in engine.access.read_all(ours, GRAD).items()}
+        return {
+            name: read[id(parameter)] if id(parameter) in read else parameter.grad.detach().to("cpu", copy=True)
+            for name, parameter in engine.module.named_parameters()
+            if parameter.grad is not None
+        }
 
 
 def load_weights(engine: Engine, given: Mapping[str, Any], strict: bool) -> _IncompatibleKeys:

@@ -1,5 +1,7 @@
 """Reads and writes one parameter's whole weight, gradient or optimizer state, wherever its pieces are."""
 
+from typing import Any
+
 import torch
 
 from elixir_planner.placement import state_dtype
@@ -14,6 +16,7 @@ from .weights import Weights
 
 # What to read or write. The numbers from STATE on are the optimizer's tensors.
 WEIGHT, GRAD, STATE = 0, 1, 2
+_WHOLE_CHUNK = 1  # In a wish to read: not only this parameter, but all that share its chunk.
 _TILE_NUMEL = 2**22  # Bounds the temporaries of converting masters.
 
 
@@ -66,6 +69,9 @@ class Access:
         if slot.short is not None:
             bits, short = out.view(torch.int32), slot.short.to(out.device)
             bits[short] += (bits[short] & 0xFFFF) == 0x7FFF
+        if slot.has_strayed():
+            values = slot.flattened(slot.parameter.detach())[slot.part].to(out.device)
+            out.copy_(torch.where(out.to(store.dtype) == values, out, values))
 
     def write_piece(self, slot: Slot, what: int, piece: torch.Tensor) -> None:
         """Replace this rank's own elements. Every rank must do so for the same parameter."""
@@ -78,6 +84,7 @@ class Access:
         elif what >= STATE:
             store.state[what - STATE][slot.piece].copy_(piece)
         else:
+            slot.reclaim()
             self._write_weights(slot, piece)
             self._weights.outdate(store)
         store.updated = [self._lanes.compute.mark()]
@@ -110,21 +117,46 @@ class Access:
                 self.read_piece(slot, what, flat)
             return slot.shaped(flat)
 
+    def read_all(self, slots: list[Slot], what: int) -> dict[Slot, torch.Tensor]:
+        """`read` for many parameters, with one exchange for each chunk."""
+        found: dict[Slot, torch.Tensor] = {}
+        wanted = set(slots)
+        with self._agreement.lock, torch.no_grad():
+            for store in dict.fromkeys(slot.store for slot in slots):
+                chosen = [slot for slot in store.slots if slot in wanted]
+                if store.is_sharded and len(chosen) > 1:
+                    self._executor.leave_schedule()
+                    whole = self._agreement.ask(Wish(Kind.READ, store.slots[0].index, what, _WHOLE_CHUNK))
+                    found |= {slot: slot.shaped(whole[slot.span].clone()) for slot in chosen}
+                else:
+                    found |= {slot: self.read(slot, what) for slot in chosen}
+        return found
+
     def _finish_gradient(self, slot: Slot, what: int) -> None:
         index = slot.store.index
         if what == GRAD and (index in self._gradients.open_buffers or index in self._gradients.waiting):
             self._executor.finish_pass()
+            # The pass may have reduced it just now, but a second reduction changes nothing.
             self._gradients.open(slot.store, 0)
             self._gradients.reduce(slot.store)
+
+    def _finish_gradient_together(self, slot: Slot) -> None:
+        """Whether gradients are waiting differs between ranks, and all must join the reduction."""
+        waiting = torch.tensor([slot.store.index in self._gradients.waiting], dtype=torch.uint8, device="cpu")
+        if self._peers.exchange(waiting, f"reading the gradient of {slot.name}").any():
+            self._executor.finish_pass()
+            self._gradients.open(slot.store, 0)
+        self._finish_gradient(slot, GRAD)
 
     def _on_read(self, wish: Wish, mine: bool) -> torch.Tensor:
         slot, what = self._slots[wish.subject], wish.detail
         if what == GRAD:
-            # Whether gradients are waiting differs between ranks, and all must join the reduction.
-            waiting = torch.tensor([slot.store.index in self._gradients.waiting], dtype=torch.uint8, device="cpu")
-            if self._peers.exchange(waiting, f"reading {slot.name}").any():
-                self._gradients.open(slot.store, 0)
-            self._finish_gradient(slot, what)
+            self._finish_gradient_together(slot)
+        if wish.extra == _WHOLE_CHUNK:
+            shard = torch.empty(slot.store.owned_numel, dtype=self.dtype(slot, what), device="cpu")
+            for member in slot.store.slots:
+                self.read_piece(member, what, shard[member.piece])
+            return self._peers.exchange(shard.view(torch.uint8), f"reading {slot.name}").view(-1).view(shard.dtype)
         flat = torch.empty(slot.meta.numel(), dtype=self.dtype(slot, what), device="cpu")
         self.read_piece(slot, what, flat[slot.part])
         for rank in range(self._peers.size) if slot.store.is_sharded else ():
@@ -138,7 +170,23 @@ class Access:
             if self._peers.size > 1:
                 self._executor.leave_schedule()
                 self._agreement.ask(Wish(Kind.WRITE, slot.index, what, _checksum(flat)))
+            if what == GRAD:
+                self._finish_gradient_together(slot)
             self.put(slot, what, flat)
+
+    def scale_gradient(self, slot: Slot, func: Any, factor: list[Any]) -> None:
+        """Apply an in-place operator that commutes with the loss scale. Every rank must pass the same factor."""
+        store = slot.store
+        with self._agreement.lock, torch.no_grad():
+            if self._peers.size > 1:
+                self._executor.leave_schedule()
+                values = torch.tensor([complex(value) for value in (1, *factor)], dtype=torch.complex128, device="cpu")
+                self._agreement.ask(Wish(Kind.WRITE, slot.index, GRAD, _checksum(values)))
+            self._finish_gradient_together(slot)
+            store.settle()
+            func(store.grad[slot.piece], *(v.to(store.grad.device) if torch.is_tensor(v) else v for v in factor))
+            self._gradients.norms.pop(store.index, None)
+            store.updated = [self._lanes.compute.mark()]
 
     def put(self, slot: Slot, what: int, flat: torch.Tensor) -> None:
         """`write`, for a caller that has already met the other ranks."""

@@ -5,13 +5,13 @@ wish together, and those who wanted something else ask again. A rank that is bus
 by its watcher thread, for wishes that change nothing: so one rank can evaluate, generate or save on its own.
 """
 
-import atexit
 import contextlib
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -19,7 +19,7 @@ import torch
 
 from elixir_planner.errors import ElixirError
 
-from .lanes import Lanes
+from .modes import outside_inference
 from .peers import Peers
 
 _PATIENCE_SECONDS = 1.0
@@ -41,10 +41,13 @@ class Kind(IntEnum):
     STEP = 7
     WRITE = 8
     MEET = 9
-    AWAY = 10
+    CLOSE = 10
+    AWAY = 11
 
 
-_HARMLESS = (Kind.FETCH, Kind.READ, Kind.FORWARD, Kind.BUFFERS)
+_HARMLESS = (Kind.REDUCE, Kind.FETCH, Kind.READ, Kind.FORWARD, Kind.BUFFERS)
+# How much of a wish must match for another rank's to do as well: any place in the cache will, and any schedule.
+_ESSENCE = {Kind.FETCH: 2, Kind.BACKWARD: 1, Kind.END_BACKWARD: 1}
 
 
 class Wish(NamedTuple):
@@ -58,31 +61,34 @@ Handler = Callable[[Wish, bool], Any]  # The flag says whether the wish is this 
 
 
 class Agreement:
-    def __init__(self, peers: Peers, lanes: Lanes) -> None:
-        self.peers, self._lanes = peers, lanes
+    def __init__(self, peers: Peers) -> None:
+        self.peers = peers
         self.lock = threading.RLock()  # Held by whichever thread is inside the engine.
         self.handlers: dict[Kind, Handler] = {}
         self.describe: Callable[[Wish], str] = str
-        self.can_serve: Callable[[], bool] = lambda: True
+        self.serving: Callable[[], AbstractContextManager[bool]] = lambda: contextlib.nullcontext(False)
         self._round = 0
         self._call_at: tuple[int, float] | None = None  # When to call the watchers into the current round.
         self._hurried_at = -_LINGER_SECONDS
         self._someone_away = False
         self._stopped = threading.Event()
+        self._watcher: threading.Thread | None = None
 
     def start_watcher(self) -> None:
         if self.peers.size > 1:
-            threading.Thread(
-                target=_watch, args=(weakref.ref(self), self._stopped), name="elixir-watcher", daemon=True
-            ).start()
-            atexit.register(_linger, weakref.ref(self))
+            arguments = (weakref.ref(self), self._stopped)
+            self._watcher = threading.Thread(target=_watch, args=arguments, name="elixir-watcher", daemon=True)
+            self._watcher.start()
+            # Unlike `atexit`, this runs while thread pools still take work.
+            threading._register_atexit(_linger, weakref.ref(self))  # type: ignore[attr-defined]
 
+    @outside_inference
     def ask(self, wish: Wish) -> Any:
         """Returns once the wish has been carried out, with its handler's result."""
         while True:
             chosen = self._choose(wish) if self.peers.size > 1 else wish
-            # Ranks may want one chunk at different places in their caches; any of those will do.
-            mine = chosen == wish or (chosen.kind == Kind.FETCH and chosen[:2] == wish[:2])
+            essence = _ESSENCE.get(wish.kind, len(wish))
+            mine = chosen[:essence] == wish[:essence]
             result = self.handlers[chosen.kind](chosen, mine) if chosen.kind < Kind.STEP else None
             if mine or wish.kind == Kind.AWAY:
                 return result
@@ -114,7 +120,7 @@ class Agreement:
         if first == second:
             return ElixirError(
                 f"ranks 0 and {rank} are both {first}, but with different values, which shards cannot hold. "
-                "Compute the same values on every rank: seed them alike, or broadcast them first"
+                "Compute the same values on every rank, or search with zero=0, where replicas may drift as in DDP"
             )
         return ElixirError(f"rank 0 is {first} while rank {rank} is {second}. Every rank must make this call")
 
@@ -128,15 +134,21 @@ class Agreement:
             called = store.check([f"call/{number}"])  # Asked without the lock, which the training thread needs.
             if self.lock.acquire(blocking=False):
                 try:
-                    with self._lanes.aside():
-                        if not self._stopped.is_set() and self.can_serve() and called and number == self._round:
+                    with contextlib.nullcontext(False) if self._stopped.is_set() else self.serving() as is_free:
+                        if is_free and called and number == self._round:
                             self.ask(Wish(Kind.AWAY))
                 finally:
                     self.lock.release()
         return _HURRY_SECONDS if time.monotonic() - self._hurried_at < _PATIENCE_SECONDS else _POLL_SECONDS
 
-    def close(self) -> None:
+    def stop_watcher(self) -> None:
+        """A thread that is inside a call of the store when the interpreter ends aborts the process."""
         self._stopped.set()
+        if self._watcher is not None:
+            self._watcher.join(_LINGER_SECONDS)
+
+    def close(self) -> None:
+        self.stop_watcher()
         self.handlers.clear()
 
 
@@ -162,5 +174,4 @@ def _linger(reference: "weakref.ref[Agreement]") -> None:
                 break
             time.sleep(_POLL_SECONDS)
             left = agreement.peers.store.add("left", 0)
-    with agreement.lock:
-        agreement.close()
+    agreement.stop_watcher()

@@ -1,5 +1,8 @@
 """Puts the parts together for one model and one plan."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import nn
 
@@ -20,8 +23,9 @@ from .gradients import Gradients
 from .lanes import Lanes
 from .memory import Memory, trim_heap
 from .peers import Peers
+from .sources import Source
 from .store import Slot, Store
-from .tensors import Source, StandIn
+from .tensors import StandIn
 from .weights import Weights
 
 
@@ -33,7 +37,7 @@ class Engine:
         self.memory = Memory(device)
         # torchrun sets one thread per rank, which would leave the cores idle during the CPU's update.
         self.lanes = lanes = Lanes(device, overlap, max(machine.core_count() // local_world_size(peers.size), 1))
-        self.agreement = agreement = Agreement(peers, lanes)
+        self.agreement = agreement = Agreement(peers)
         self.stores: list[Store] = []
         self.unfilled: list[Slot] = []  # Parameters that came from the meta device.
         self.slots = binding.make_slots(self)
@@ -48,17 +52,19 @@ class Engine:
         self.access = Access(self.slots, self.weights, self.gradients, self.executor, lanes, agreement)
         self.buffers = Buffers(module, lanes, agreement)
         binding.bind(self)
-        stand_ins: dict = {
-            slot: StandIn(Source(self, slot.index, slot.name, GRAD), slot.meta)
-            for slot in self.slots
-            if slot.store.chunk.trainable
-        }
+        stand_ins = {s: StandIn(Source(self, s, GRAD), s.meta) for s in self.slots if s.store.chunk.trainable}
         self.backward = Backward(stand_ins, self.executor, self.gradients, lanes, agreement)
         agreement.describe = self._describe
-        agreement.can_serve = lambda: not self.backward.running and self.executor.yield_pass()
+        agreement.serving = self._serving
         lanes.synchronize()  # The lanes do not wait for the zeroing and copying above.
         trim_heap()
         agreement.start_watcher()
+
+    @contextlib.contextmanager
+    def _serving(self) -> Iterator[bool]:
+        """For the watcher: whether it may act for this rank. In backward it must queue behind the gradients."""
+        with self.lanes.aside(), torch.cuda.stream(self.backward.stream if self.backward.running else None):
+            yield self.executor.yield_pass()
 
     def _describe(self, wish: Wish) -> str:
         if wish.kind in (Kind.READ, Kind.WRITE):
@@ -73,6 +79,7 @@ class Engine:
             Kind.END_BACKWARD: "ending a backward pass",
             Kind.STEP: "in optimizer.step()",
             Kind.MEET: "loading or saving",
+            Kind.CLOSE: "closing the model",
             Kind.AWAY: "serving another rank",
         }[wish.kind]
 
@@ -82,7 +89,15 @@ class Engine:
             raise ElixirError("this ElixirModule is closed. Wrap a new model")
         self.backward.recover()
         self.executor.finish_pass()
+        binding.check_frozen(self)
+
+    def prepare_update(self) -> None:
+        """Meet the other ranks. Afterwards every shard holds its weights and its final, averaged gradient."""
+        self.rest()
         binding.reclaim(self)
+        self.backward.settle()
+        self.buffers.forget()
+        self._forward_depth = 0  # torch runs no forward hook after a KeyboardInterrupt.
 
     def meet(self) -> None:
         """Wait until every rank is here. Until all have left again, nobody reads a shard."""
@@ -117,6 +132,11 @@ class Engine:
 
     def close(self) -> None:
         with self.agreement.lock:
+            with contextlib.suppress(ElixirError):  # Closing must work after any failure.
+                if not self.peers.are_lost:  # Another rank may still be reading this one's shards.
+                    self.backward.recover()
+                    self.executor.finish_pass()
+                    self.agreement.ask(Wish(Kind.CLOSE))
             self.closed = True
             self.agreement.close()
             self.lanes.close()
@@ -126,9 +146,10 @@ class Engine:
             self.peers.close()
             for store in self.stores:
                 vars(store).clear()
-            for part in (self.weights, self.gradients, self.executor, self.access, self.buffers):
+            for part in (self.weights, self.gradients, self.executor, self.access):
                 vars(part).clear()
-            del self.staging
+            self.buffers.forget()
+            self.staging.untyped_storage().resize_(0)  # Optimizers hold views of it.
         trim_heap()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()

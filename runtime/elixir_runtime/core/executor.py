@@ -110,8 +110,8 @@ class Executor:
             self._script = None
 
     def yield_pass(self) -> bool:
-        """For the watcher: finish a forward pass that has stood still, since other ranks may be stuck in it."""
-        if self._script and self._script.phase == "forward" and time.monotonic() > self._active_at + _STALL_SECONDS:
+        """For the watcher: finish a pass that has stood still, since other ranks may be stuck in it."""
+        if self._script and time.monotonic() > self._active_at + _STALL_SECONDS:
             self.finish_pass()
         return self._script is None
 

@@ -13,6 +13,7 @@ from elixir_planner.placement import state_dtype
 
 from .cache import Cache, Lease
 from .lanes import Lanes
+from .modes import outside_inference
 from .peers import Peers
 from .store import Slot, Store
 
@@ -35,6 +36,7 @@ class Gradients:
         self.norms: dict[int, torch.Tensor] = {}  # Of the pieces that went to the host, taken on the way.
         self.downloaded_bytes = 0
 
+    @outside_inference
     def open(self, store: Store, offset_bytes: int) -> None:
         if store.index not in self.open_buffers:
             live, owned, summed = store.index in self._live, store.owned, store.grad
@@ -120,6 +122,16 @@ class Gradients:
         """Finish what `no_sync` left. The same buffers are open on every rank."""
         for index in sorted(self.open_buffers):
             self.reduce(self._stores[index])
+
+    def rescale(self, scale: float) -> None:
+        """Gradients that are never cleared must not pin the loss scale."""
+        for store in self._stores if scale != self.scale else ():
+            if store.index in self._live or store.index in self.open_buffers:
+                store.settle()
+                (store.grad if store.whole_grad is None else store.whole_grad).mul_(scale / self.scale)
+                self._lanes.settled = self._lanes.compute.mark()
+                self.norms.pop(store.index, None)
+        self.scale = scale
 
     def clear(self, slots: list[Slot]) -> None:
         for slot in slots:

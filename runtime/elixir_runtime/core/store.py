@@ -5,12 +5,19 @@ from typing import Any
 
 import torch
 
+from elixir_planner.errors import ElixirError
 from elixir_planner.placement import ALIGN_NUMEL, dtype_named, master_dtype, state_dtype
 from elixir_planner.plan import Chunk
 from elixir_planner.units import round_up
 
 from .lanes import Done, wait_on_host
 from .memory import Memory
+
+
+def changed_in_kind(name: str) -> ElixirError:
+    return ElixirError(
+        f"the shape, dtype and device of {name} are fixed by the plan. Change the model before search() and wrapping"
+    )
 
 
 class Store:
@@ -79,7 +86,9 @@ class Slot:
     offset: int
     meta: torch.Tensor  # Shape, strides and dtype.
     parameter: torch.Tensor
+    is_bound: bool = False
     has_grad: bool = False
+    optimizer: object = None  # A token of the one whose state is kept.
     steps: int = 0
     state_keys: tuple[str, ...] = ()  # Names for the first of `store.state`.
     scalars: dict[str, Any] = field(default_factory=dict)  # The optimizer's other state.
@@ -101,6 +110,30 @@ class Slot:
 
     def within(self, whole: torch.Tensor) -> torch.Tensor:
         return whole.as_strided(self.meta.shape, self.meta.stride(), whole.storage_offset() + self.offset)
+
+    def alias(self) -> torch.Tensor:
+        """Unlike a view, this has a version counter of its own, so writes to its neighbours do not upset autograd."""
+        assert self.store.whole is not None
+        return self.within(self.store.whole).data
+
+    def has_strayed(self) -> bool:
+        """Whether this is a plain parameter that was pointed elsewhere, as `p.data = x` and cuDNN's RNNs do."""
+        store, parameter = self.store, self.parameter
+        if not (self.is_bound and store.is_plain) or store.whole is None or self.span.stop == self.span.start:
+            return False
+        if parameter.data_ptr() == store.whole.data_ptr() + self.offset * store.dtype.itemsize:
+            return False
+        if (parameter.shape, parameter.dtype, parameter.device) != (self.meta.shape, store.dtype, store.whole.device):
+            raise changed_in_kind(self.name)
+        return True
+
+    def reclaim(self) -> None:
+        """Done as late as possible, since it overwrites what `backup = p.data` still shows."""
+        if self.has_strayed():
+            home, values = self.alias(), self.parameter.data
+            if self.store.extra is not None:
+                self.store.extra[self.piece].masked_fill_(self.flattened(home != values)[self.part], 0)
+            self.parameter.data = home.copy_(values)
 
     def shaped(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.as_strided(self.meta.shape, self.meta.stride())

@@ -5,7 +5,7 @@ loop. Views stay stand-ins, so what autograd saves for backward holds no memory 
 """
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,30 +14,15 @@ from torch.utils import _pytree as pytree
 from elixir_planner.errors import ElixirError
 from elixir_planner.tracing.fakes import tensors_of, written_by
 
-from .access import GRAD, WEIGHT
-
-if TYPE_CHECKING:
-    from .engine import Engine
+from .access import GRAD
+from .sources import Source, call, run_on_copies
+from .store import changed_in_kind
 
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _SHAPE_ONLY = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
 _SHAPE_ONLY |= {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-
-
-class Source:
-    """The weight or the gradient of one parameter."""
-
-    def __init__(self, engine: "Engine", index: int, name: str, what: int) -> None:
-        self._engine, self.index, self.name, self.what = weakref.ref(engine), index, name, what
-        self.device = engine.device
-
-    @property
-    def engine(self) -> "Engine":
-        engine = self._engine()
-        if engine is None or engine.closed:
-            raise ElixirError(f"{self.name} has no data: its ElixirModule is closed. Take state_dict() before close()")
-        return engine
+_SCALINGS = ("mul_", "div_", "zero_")
 
 
 class StandIn(torch.Tensor):
@@ -55,6 +40,7 @@ class StandIn(torch.Tensor):
             dtype=geometry.dtype,
             device=source.device,
         )
+        torch._C._set_throw_on_mutable_data_ptr(self)  # An extension that takes its address would crash.
         self.source, self.geometry = source, geometry
         return self
 
@@ -77,9 +63,22 @@ class StandIn(torch.Tensor):
             return func(args[0].geometry, *args[1:], **{**kwargs, "device": kwargs.get("device") or args[0].device})
         stand_ins = [tensor for tensor in tensors_of(*args, *kwargs.values()) if isinstance(tensor, StandIn)]
         written = [tensor for tensor in written_by(func, args, kwargs) if isinstance(tensor, StandIn)]
-        if written or any(tensor.source.what == GRAD for tensor in stand_ins):
-            return _run_on_copies(func, args, kwargs, stand_ins, written)
-        return _run_in_place(func, args, kwargs, stand_ins)
+        if func.namespace == "c10d":  # Its schemas do not say that the first argument is written.
+            written = [tensor for tensor in tensors_of(args[0]) if isinstance(tensor, StandIn) and name.endswith("_")]
+        elif len(stand_ins) > 1 and name.startswith("_foreach_") and (parts := _one_by_one(args)):
+            results = [func(*part, **kwargs) for part in parts]  # Together they may be the whole model.
+            return results[0] and [result[0] for result in results]
+        elif not written and all(tensor.source.is_fetched for tensor in stand_ins):
+            return _run_in_place(func, args, kwargs, stand_ins)
+        elif written and torch.Tag.inplace_view in func.tags:
+            raise changed_in_kind(written[0].source.name)
+        elif name in _SCALINGS and not kwargs and _scale_gradient(func, args, stand_ins):
+            return args[0]
+        return run_on_copies(func, args, kwargs, stand_ins, written)
+
+    def _is_whole(self) -> bool:
+        meta, geometry = self.source.slot.meta, self.geometry
+        return (geometry.shape, geometry.stride(), geometry.dtype) == (meta.shape, meta.stride(), meta.dtype)
 
     def _values(self) -> torch.Tensor:
         return self.detach().clone()
@@ -115,8 +114,8 @@ class StandIn(torch.Tensor):
     def data_ptr(self) -> int:
         """For kernels that read through a pointer. It is valid until a later stage's weights are used."""
         source = self.source
-        if source.what == GRAD:
-            raise ElixirError(f"the gradient of {source.name} is sharded and has no address. Use a .clone() of it")
+        if not source.is_fetched:
+            raise ElixirError(f"this tensor of {source.name} has no address of its own. Use a .clone() of it")
         with source.engine.agreement.lock:
             slot = source.engine.slots[source.index]
             lease = source.engine.use(slot.store)
@@ -134,14 +133,41 @@ class StandIn(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise changed_in_kind(self.source.name)
-        if value is not self:
+        if isinstance(value, StandIn) and value.source is self.source and value.stride() == self.stride():
+            return
+        slot = self.source.slot
+        if self.source.kept is not None or not (self is slot.parameter or self is slot.parameter.grad):
+            raise ElixirError(f"a view of {slot.name} cannot be pointed at other data. Use a .clone() of it")
+        self.renew()
+        if isinstance(value, StandIn) and (kept := value.source.kept) is not None and value._is_whole():
+            self.source.engine.access.write(slot, self.source.what, value.source.slot.shaped(kept))  # Its masters too.
+        else:
             self.data.copy_(value.detach())
 
+    def renew(self) -> None:
+        """See Note [Retired sources]."""
+        old, self.source = weakref.ref(self.source), self.source.successor()
+        if (held := old()) is not None:
+            held.retire()
 
-def changed_in_kind(name: str) -> ElixirError:
-    return ElixirError(
-        f"the shape, dtype and device of {name} are fixed by the plan. Change the model before search() and wrapping"
-    )
+
+def _one_by_one(args: Any) -> list[list[Any]]:
+    """The arguments of a `_foreach_` operator, for each of its tensors alone. Empty if they cannot be split."""
+    lists = [arg for arg in args if isinstance(arg, list | tuple)]
+    if len(lists[0]) < 2 or any(isinstance(arg, torch.Tensor) and arg.dim() for arg in args):
+        return []
+    return [[[arg[at]] if isinstance(arg, list | tuple) else arg for arg in args] for at in range(len(lists[0]))]
+
+
+def _scale_gradient(func: Any, args: Any, stand_ins: list[StandIn]) -> bool:
+    """Clipping and zeroing need no whole gradient: each rank changes its shard. Returns whether this was such."""
+    target, *factor = args
+    if len(stand_ins) > 1 or target is not stand_ins[0] or target.source.what != GRAD or target.source.kept is not None:
+        return False
+    if not target._is_whole() or any(isinstance(value, torch.Tensor) and value.dim() for value in factor):
+        return False
+    target.source.engine.access.scale_gradient(target.source.slot, func, factor)
+    return True
 
 
 def _reinterpret(flat: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -160,62 +186,21 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
     return [StandIn(base.source, part) for part in result]
 
 
-def _substitute(value: Any, real: dict[int, torch.Tensor]) -> Any:
-    if isinstance(value, list | tuple):
-        return [real.get(id(item), item) for item in value]
-    return real.get(id(value), value)
-
-
-def _call(func: Any, args: Any, kwargs: Any, real: dict[int, torch.Tensor]) -> Any:
-    return func(*(_substitute(a, real) for a in args), **{key: _substitute(a, real) for key, a in kwargs.items()})
-
-
 def _run_in_place(func: Any, args: Any, kwargs: Any, stand_ins: list[StandIn]) -> Any:
     """The usual case: the operator reads weights where they lie."""
     engine = stand_ins[0].source.engine
     if any(tensor.source.engine is not engine for tensor in stand_ins[1:]):
-        return _run_on_copies(func, args, kwargs, stand_ins, [])
+        return run_on_copies(func, args, kwargs, stand_ins, [])
     with engine.agreement.lock:
         slots = [engine.slots[tensor.source.index] for tensor in stand_ins]
         leases = {store: engine.use(store) for store in sorted({slot.store for slot in slots}, key=lambda s: s.index)}
         if len(leases) > 1 and any(engine.weights.present(store) is not lease for store, lease in leases.items()):
-            return _run_on_copies(func, args, kwargs, stand_ins, [])  # They do not fit the cache together.
+            return run_on_copies(func, args, kwargs, stand_ins, [])  # They do not fit the cache together.
         real = {id(t): t.over(leases[s.store].tensor[s.span]) for t, s in zip(stand_ins, slots, strict=True)}
-        result = _call(func, args, kwargs, real)
+        result = call(func, args, kwargs, real)
         for store, lease in leases.items():
             if any(torch._C._is_alias_of(tensor, lease.tensor) for tensor in tensors_of(result)):  # type: ignore[attr-defined]
                 result = pytree.tree_map_only(torch.Tensor, torch.clone, result)
             if store.whole is None:
                 lease.used = engine.lanes.compute.mark()
         return result
-
-
-def _copy_of(source: Source) -> torch.Tensor:
-    engine = source.engine
-    slot = engine.slots[source.index]
-    with engine.agreement.lock:
-        if source.what == GRAD:
-            return slot.flattened(engine.access.read(slot, GRAD, engine.device)).to(slot.store.dtype)
-        lease = engine.use(slot.store)
-        flat = lease.tensor[slot.span].clone()
-        lease.used = engine.lanes.compute.mark()
-        return flat
-
-
-def _run_on_copies(func: Any, args: Any, kwargs: Any, stand_ins: list[StandIn], written: list[StandIn]) -> Any:
-    """Run the operator on whole copies, and write back those that it changed."""
-    if written and torch.Tag.inplace_view in func.tags:
-        raise changed_in_kind(written[0].source.name)
-    copies = {source: _copy_of(source) for source in dict.fromkeys(tensor.source for tensor in stand_ins)}
-    before = {tensor.source: copies[tensor.source].clone() for tensor in written}
-    real = {id(tensor): tensor.over(copies[tensor.source]) for tensor in stand_ins}
-    result = _call(func, args, kwargs, real)
-    for source, old in before.items():
-        engine, new = source.engine, copies[source]
-        slot = engine.slots[source.index]
-        if source.what == WEIGHT and slot.store.extra is not None and (kept := new == old).any():
-            # Elements that the edit left alone keep their masters.
-            new = torch.where(kept, slot.flattened(engine.access.read(slot, WEIGHT, engine.device)), new)
-        engine.access.write(slot, source.what, slot.shaped(new))
-    originals = {id(real[id(tensor)]): tensor for tensor in written}
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)

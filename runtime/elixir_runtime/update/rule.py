@@ -20,6 +20,8 @@ class Rule:
     """Takes a snapshot of the settings, so that a scheduler may move on while the update is still under way."""
 
     def __init__(self, kind: type[torch.optim.Optimizer], options: dict[str, Any], slots: list[Slot]) -> None:
+        # A learning rate may be a tensor, on another processor than the one that updates.
+        options = {key: v.item() if torch.is_tensor(v) and v.numel() == 1 else v for key, v in options.items()}
         self._kind, self._options, self._slots = kind, options, slots
         self._keys, self._scalars, self._steps = slots[0].state_keys, slots[0].scalars, slots[0].steps
         self._hyper = adam.hyperparameters(kind, options, self._steps + 1)
@@ -38,13 +40,14 @@ class Rule:
         master.grad = tile.grad.to(master.dtype, copy=True).mul_(factor)
         optimizer = optimizers.build(self._kind, [master], self._options)
         fused = self._kind in _FUSED and master.is_floating_point()
-        if fused:
-            optimizer.param_groups[0]["fused"] = True
+        optimizer.param_groups[0].update({"fused": True} if fused else {"foreach": False})
         state = optimizer.state[master]
         if self._steps:  # On the first step the optimizer makes its own state, which need not be zeros.
             state.update(copy.deepcopy(self._scalars), **dict(zip(self._keys, tile.state, strict=True)))
-            if fused and self._kind is not torch.optim.SGD:
-                state["step"] = torch.full((), self._steps, dtype=torch.float32, device=master.device)
+            if self._kind in (torch.optim.Adam, torch.optim.AdamW):
+                state["step"] = torch.full(
+                    (), self._steps, dtype=torch.float32, device=master.device if fused else "cpu"
+                )
         optimizer.step()
         for key, home in zip(self._keys, tile.state, strict=True):
             if (value := state.pop(key, None)) is not None and value is not home:
