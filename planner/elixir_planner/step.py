@@ -20,7 +20,7 @@ def call_model(model: nn.Module, inp: Any) -> Any:
 
 
 def loss_of(output: Any) -> torch.Tensor:
-    """`.loss`, else a scalar output, else the sum of the float outputs."""
+    """`.loss`, else the scalar outputs if one comes first, as in `(loss, logits)`, else the sum of all outputs."""
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(loss, torch.Tensor):
         return loss if loss.dim() == 0 else loss.mean()
@@ -30,6 +30,10 @@ def loss_of(output: Any) -> torch.Tensor:
             f"the model's output ({type(output).__name__}) has no tensor that needs a gradient. "
             "Pass step_fn=lambda model, inp: ..., returning the loss"
         )
+    if terms[0].dim() == 0:
+        terms = [term for term in terms if term.dim() == 0]
+        if len(terms) == 1 and terms[0].is_floating_point():
+            return terms[0]
     sums = [term.sum(dtype=torch.promote_types(term.dtype, torch.float32)).real for term in terms]
     return sum(sums[1:], sums[0])
 

@@ -77,7 +77,7 @@ class Guesses:
     def notes(self) -> list[str]:
         texts: dict[Origin, str] = {
             "weights": "on values that the weights give ({}). The trace assumed random ones, such as balanced routing",
-            "chance": "on random numbers ({}). The trace assumed the draws that skip the least",
+            "chance": "on random numbers ({}). The trace assumed fixed draws, chosen to skip no layer",
             "input": "on the input's values ({}). The trace assumed the sample's",
         }
         return [
