@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,7 +22,6 @@ from .structures import map_tensors, tensors_in
 from .units import parse_count
 
 FORMS = "torchvision:NAME, hf:NAME_OR_FOLDER, file.py:function or package.module:function"
-_LIBRARIES = {"torchvision": libraries.from_torchvision, "hf": libraries.from_transformers}
 
 
 def load_model(spec: str, batch: int | None = None, seq: int | None = None, *, meta: bool) -> tuple[nn.Module, Any]:
@@ -35,10 +35,11 @@ def load_model(spec: str, batch: int | None = None, seq: int | None = None, *, m
     prefix, _, name = spec.partition(":")
     if not prefix or not name:
         raise ElixirError(f"{spec!r} does not name a model: write {FORMS}")
-    if prefix.lower() in _LIBRARIES:
+    if prefix.lower() == "torchvision":
+        return _build(partial(libraries.from_torchvision, name.strip(), batch, seq), meta)
+    if prefix.lower() == "hf":  # These may be far too large to fall back on real weights.
         with weights_on_meta() if meta else nullcontext():
-            model, inp = _LIBRARIES[prefix.lower()](name.strip(), batch, seq)
-        return model.train(), inp
+            return libraries.from_transformers(name.strip(), batch, seq)
     return _from_function(spec, batch, seq, meta)
 
 
@@ -47,7 +48,7 @@ def weights_on_meta() -> Iterator[None]:
     """Unlike `torch.device("meta")`, this lets a constructor compute with the other tensors that it makes."""
     replaced: Any = WeakIdKeyDictionary()  # A parameter that is registered twice stays tied.
 
-    def replace(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def replace(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if type(parameter) is not nn.Parameter or parameter.is_meta:
             return None
         if parameter not in replaced:
@@ -71,7 +72,7 @@ def _from_function(spec: str, batch: int | None, seq: int | None, meta: bool) ->
     if seq and "seq" not in sizes:
         raise ElixirError(f"{spec} takes no seq keyword, so --seq cannot apply. Add the keyword or drop the option")
     try:
-        result = _call(function, sizes, meta)
+        result = _build(partial(function, **sizes), meta)
     except ElixirError:
         raise
     except Exception as error:
@@ -82,14 +83,14 @@ def _from_function(spec: str, batch: int | None, seq: int | None, meta: bool) ->
     return model, _resized(inp, batch, spec) if batch and "batch" not in sizes else inp
 
 
-def _call(function: Callable[..., Any], sizes: dict[str, int], meta: bool) -> Any:
+def _build(function: Callable[[], Any], meta: bool) -> Any:
     if meta:
         try:
             with weights_on_meta():
-                return function(**sizes)
-        except (RuntimeError, NotImplementedError):
+                return function()
+        except RuntimeError:
             pass  # It reads or moves its weights, so they have to exist.
-    return function(**sizes)
+    return function()
 
 
 def _import(source: str) -> ModuleType:

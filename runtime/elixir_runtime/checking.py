@@ -122,7 +122,23 @@ def from_every_rank(value: Any) -> list[Any]:
 
 
 def find_plan(model: nn.Module, inp: Any, **options: Any) -> Plan:
-    """`search`, where `device_memory` may also be "least": the smallest budget that any plan fits."""
+    """Rank 0 searches for all, and all raise its refusal."""
+    found: Plan | ElixirError | None = None
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        try:
+            found = _search(model, inp, options)
+        except ElixirError as error:
+            if world_size() == 1:
+                raise
+            found = error
+    result: Plan | ElixirError = from_every_rank(found)[0]
+    if isinstance(result, ElixirError):
+        raise result
+    return result
+
+
+def _search(model: nn.Module, inp: Any, options: dict[str, Any]) -> Plan:
+    """`device_memory` may also be "least": the smallest budget that any plan fits."""
     if tidy(str(options.get("device_memory"))) == LEAST:
         try:
             return search(model, inp, **{**options, "device_memory": 1})
@@ -169,7 +185,7 @@ class _Run:
         optimizer: ElixirOptimizer,
         step_fn: StepFn | None,
     ) -> None:
-        self._wrapped, self._optimizer = wrapped, optimizer
+        self._wrapped, self._optimizer, self._max_norm = wrapped, optimizer, optimizer.max_norm
         self._step_fn: Callable[[Any, Any], Any] = step_fn or call_model
         self._runs_backward = None if step_fn else False  # Whether `step_fn` does, once that is known.
         wrapped.synchronize()
@@ -212,11 +228,12 @@ class _Run:
                 judge.compare_gradients(ours, theirs, twins, step)
             self._agree()
             require_finite(theirs, step)
-        norm = judge.update(ours.gradients, optimizer.max_norm) if finite[0] else None
+        norm = judge.update(ours.gradients, self._max_norm) if finite[0] else None
         self._agree()
         optimizer.step()
         optimizer.zero_grad()
-        if norm is not None and optimizer.max_norm is not None and optimizer.grad_norm is not None:
+        self._wrapped.zero_grad()  # Weights that the optimizer does not have.
+        if norm is not None and self._max_norm is not None and optimizer.grad_norm is not None:
             judge.compare_norm(optimizer.grad_norm, norm, step)
         return not overflowed
 

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from elixir_planner import ElixirError, Plan
+from elixir_planner import Plan
 from elixir_planner.budgets import resolve_budget, resolve_hardware
 from elixir_planner.cli_options import search_keywords
 from elixir_planner.model_spec import load_model
-from elixir_planner.structures import map_tensors, snapshot, tensors_in
 from elixir_planner.report.summary import table
+from elixir_planner.structures import map_tensors, snapshot, tensors_in
 from elixir_planner.units import format_bytes, format_seconds, tidy
 
 from .checking import LEAST, check, find_plan, from_every_rank, make_optimizer, world_size
@@ -96,16 +96,7 @@ def _search(model: nn.Module, inp: Any, args: argparse.Namespace) -> Plan:
         options["device_memory"] = min(asked, share)
         _say(f"{sharers} ranks share a GPU, so each may use up to {format_bytes(share)} of it")
     _say(f"Searching for a plan for {args.model}")
-    found: Plan | ElixirError | None = None
-    if _rank() == 0:
-        try:
-            found = find_plan(model, inp, **options)
-        except ElixirError as error:
-            found = error
-    result: Plan | ElixirError = from_every_rank(found)[0]
-    if isinstance(result, ElixirError):
-        raise result
-    return result
+    return find_plan(model, inp, **options)
 
 
 def _optimizer(model: nn.Module, plan: Plan) -> torch.optim.Optimizer:
