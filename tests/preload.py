@@ -2,6 +2,7 @@
 
 import pytest  # noqa: F401
 import torch._dynamo  # noqa: F401
+import torch.distributed.checkpoint  # noqa: F401
 import torchvision  # noqa: F401
 from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 

@@ -3,12 +3,10 @@
 import copy
 import json
 import os
-import re
 import shutil
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -24,13 +22,12 @@ from ..core.engine import Engine
 from ..core.memory import trim_heap
 from ..core.store import Slot
 from . import adapters, conversions
+from .drafts import drafting
 from .parts import read_span, tiles
-from .tensor_files import sync, write_file
+from .tensor_files import write_file
 from .together import folder_named, together
 
 _DOING = "exporting the model"
-_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
-_DRAFT = ".elixir-export-"
 _DTYPES = {
     **{dtype_name(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)},
     **{"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16},
@@ -57,7 +54,7 @@ def save_pretrained(
 def _export_adapters(engine: Engine, folder: Path, dtype: torch.dtype | None) -> None:
     try:
         if engine.peers.rank == 0:
-            with _drafting(folder) as draft:
+            with drafting(folder) as draft:
                 if (folder / "README.md").is_file():  # PEFT adds to a model card that is already there.
                     shutil.copyfile(folder / "README.md", draft / "README.md")
                 adapters.write_adapters(engine, draft, dtype)
@@ -67,13 +64,14 @@ def _export_adapters(engine: Engine, folder: Path, dtype: torch.dtype | None) ->
 
 def _export_model(engine: Engine, folder: Path, shard_bytes: int, dtype: torch.dtype | None) -> None:
     courier = _Courier(engine)
-    if engine.peers.rank > 0:
-        return courier.serve()
-    try:
-        with _drafting(folder) as draft:
-            _write_model(engine, courier, draft, shard_bytes, dtype)
-    finally:
-        courier.dismiss()
+    # The draft is published on leaving the stack, by when every rank has said that it sent good tiles.
+    with ExitStack() as stack, together(engine.peers, f"exporting to {folder}"):
+        if engine.peers.rank > 0:
+            return courier.serve()
+        try:
+            _write_model(engine, courier, stack.enter_context(drafting(folder)), shard_bytes, dtype)
+        finally:
+            courier.dismiss()
 
 
 class _Courier:
@@ -86,19 +84,22 @@ class _Courier:
         self._peers.share(request := torch.tensor(numbers, device="cpu"), 0, _DOING)
         return request.tolist()
 
-    def _carry(self, slot: Slot, span: slice, owner: int) -> torch.Tensor:
-        if owner == self._peers.rank:
-            tile = read_span(self._engine, slot, WEIGHT, span)
-        else:
-            tile = torch.empty(span.stop - span.start, dtype=self._engine.access.dtype(slot, WEIGHT), device="cpu")
-        if owner > 0:
-            self._peers.share(tile, owner, _DOING)
-        return tile
+    def _blank(self, slot: Slot, span: slice) -> torch.Tensor:
+        return torch.empty(span.stop - span.start, dtype=self._engine.access.dtype(slot, WEIGHT), device="cpu")
 
     def serve(self) -> None:
+        failure = None
         while (request := self._announce(0, 0, 0, 0))[0] >= 0:
-            if request[3] > 0:
-                self._carry(self._engine.slots[request[0]], slice(request[1], request[2]), request[3])
+            slot, span, owner = self._engine.slots[request[0]], slice(request[1], request[2]), request[3]
+            if owner > 0:
+                try:
+                    mine = owner == self._peers.rank
+                    tile = read_span(self._engine, slot, WEIGHT, span) if mine else self._blank(slot, span)
+                except Exception as error:  # The others are already waiting for this tile.
+                    failure, tile = error, self._blank(slot, span)
+                self._peers.share(tile, owner, _DOING)
+        if failure is not None:
+            raise failure
 
     def dismiss(self) -> None:
         self._announce(-1, 0, 0, 0)
@@ -108,7 +109,11 @@ class _Courier:
         for owner in range(self._peers.size if slot.store.is_sharded else 1):
             for span in tiles(slot.overlap(slot.store.owned_by(owner))[1]):
                 self._announce(slot.index, span.start, span.stop, owner)
-                yield self._carry(slot, span, owner)
+                if owner == 0:
+                    yield read_span(self._engine, slot, WEIGHT, span)
+                else:
+                    self._peers.share(tile := self._blank(slot, span), owner, _DOING)
+                    yield tile
 
     def whole(self, slot: Slot, dtype: torch.dtype) -> torch.Tensor:
         flat, start = torch.empty(slot.meta.numel(), dtype=dtype, device="cpu"), 0
@@ -198,47 +203,3 @@ def _write_configs(model: Any, draft: Path, dtype: torch.dtype) -> None:
     config.save_pretrained(draft)
     if model.can_generate():
         model.generation_config.save_pretrained(draft)
-
-
-@contextmanager
-def _drafting(folder: Path) -> Iterator[Path]:
-    """A place for the new files, which move into `folder` once all are complete."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for leftover in folder.glob(f"{_DRAFT}*"):
-        _discard(leftover)
-    work = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=folder))
-    try:
-        (work / "new").mkdir()
-        yield work / "new"
-        _publish(work, folder)
-        shutil.rmtree(work, ignore_errors=True)
-    finally:
-        _discard(work)
-
-
-def _discard(work: Path) -> None:
-    """Files that were moved aside and never put back are the only copies, so those stay."""
-    if not any(path.is_file() for path in (work / "old").rglob("*")):
-        shutil.rmtree(work, ignore_errors=True)
-
-
-def _publish(work: Path, folder: Path) -> None:
-    new = sorted(path.relative_to(work / "new") for path in (work / "new").rglob("*") if path.is_file())
-    old = {name for name in new if (folder / name).is_file()}
-    if any(_WEIGHT_FILE.fullmatch(str(name)) for name in new):  # An earlier single file would hide new shards.
-        old |= {Path(path.name) for path in folder.iterdir() if _WEIGHT_FILE.fullmatch(path.name) and path.is_file()}
-    for name in new:
-        sync(work / "new" / name)
-    moves = [(folder / name, work / "old" / name) for name in sorted(old)]
-    moves += [(work / "new" / name, folder / name) for name in new]
-    done = []
-    try:
-        for source, target in moves:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            os.replace(source, target)
-            done.append((source, target))
-        sync(folder)
-    except BaseException:
-        for source, target in reversed(done):
-            os.replace(target, source)
-        raise

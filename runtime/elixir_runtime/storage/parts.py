@@ -68,7 +68,10 @@ def whole_part(tensor: torch.Tensor) -> Part:
 def _window(slot: Slot, span: slice) -> Slot:
     """A stretch of a parameter, posing as a parameter."""
     meta = torch.empty(span.stop - span.start, dtype=slot.meta.dtype, device="meta")
-    return dataclasses.replace(slot, offset=slot.offset + span.start, meta=meta, short=None)
+    window = dataclasses.replace(slot, offset=slot.offset + span.start, meta=meta, is_bound=False, short=None)
+    if slot.has_strayed():
+        window.is_bound, window.parameter = True, slot.flattened(slot.parameter.detach())[span]
+    return window
 
 
 def read_span(engine: Engine, slot: Slot, what: int, span: slice) -> torch.Tensor:
@@ -110,6 +113,7 @@ def part_to_load(engine: Engine, slot: Slot, what: int) -> Part:
 def outdate(engine: Engine, slot: Slot) -> None:
     """A weight is about to be replaced. Ranks that own none of it must know that too."""
     slot.store.settle()
+    slot.reclaim()
     slot.short = None
     engine.weights.outdate(slot.store)
     torch.autograd.graph.increment_version(slot.parameter)

@@ -31,6 +31,8 @@ def together(peers: Peers, doing: str) -> Iterator[None]:
         yield
     except Exception as error:
         failure = error
+        if peers.are_lost:
+            raise
     failed = peers.exchange(torch.tensor([failure is not None], dtype=torch.uint8, device="cpu"), doing)
     if failed.any():
         rank = int(failed.argmax())

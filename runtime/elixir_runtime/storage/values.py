@@ -17,6 +17,7 @@ from .tensor_files import check_storable
 
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
+_SCALARS = {np.dtype(code).name: np.dtype(code).type for code in "?bhiqBHIQefdFD"}
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "float": float,
     "complex": complex,
@@ -29,9 +30,10 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
 
 def encode(value: Any, where: str, tensors: dict[str, torch.Tensor]) -> Any:
     """Whatever JSON lacks becomes `{tag: content}`. Tensors are put into `tensors`, under their place in the data."""
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
-        tag = "array" if isinstance(value, np.ndarray) else "scalar"
-        return {tag: encode(torch.from_numpy(np.array(value, order="C")), where, tensors)}
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return {"array": encode(torch.from_numpy(np.array(value, order="C")), where, tensors)}
+    if isinstance(value, np.generic) and value.dtype.name in _SCALARS:
+        return {"scalar": [value.dtype.name, encode(value.item(), where, tensors)]}
     if isinstance(value, torch.Tensor):
         check_storable(where, value)
         while where in tensors:
@@ -64,6 +66,7 @@ def encode(value: Any, where: str, tensors: dict[str, torch.Tensor]) -> Any:
 
 
 def decode(data: Any, tensor_at: Callable[[str], torch.Tensor]) -> Any:
+    """Tensors are not looked into, so `tensor_at` may give ones that are filled later."""
     if isinstance(data, list):
         return [decode(item, tensor_at) for item in data]
     if not isinstance(data, dict):
@@ -72,8 +75,10 @@ def decode(data: Any, tensor_at: Callable[[str], torch.Tensor]) -> Any:
     content = decode(content, tensor_at)
     if tag == "tensor":
         return tensor_at(content)
-    if tag in ("array", "scalar"):
-        return content.numpy() if tag == "array" else content.numpy()[()]
+    if tag == "array":
+        return content.numpy()
+    if tag == "scalar":
+        return _SCALARS[content[0]](content[1])
     if tag == "deque":
         return deque(*content)
     if tag in _MAPPINGS:
