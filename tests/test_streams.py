@@ -92,7 +92,8 @@ def test_200_steps_of_varying_length_match_and_do_not_grow():
                 run.optimizer.zero_grad()
                 if run.is_elixir and step in (50, 200):
                     usage.append(_usage(run.model))
-        run.see((losses, dict((run.model if run.is_elixir else run.inner).state_dict())))
+        run.see(losses)
+        run.see_weights()
         if run.is_elixir:
             assert len([warning for warning in caught if "larger than the plan" in str(warning.message)]) == 1
             (exact, objects, resident, reserved), late = usage
