@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling, Trainer
 
 import models
@@ -40,7 +42,7 @@ def rows(count=24):
 
 def llama(lora=False):
     seed_all(0)
-    model = models.llama(attention_dropout=0.1)
+    model = models.llama(attention_dropout=0.1, num_hidden_layers=2)
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=4)) if lora else model
 
 
@@ -50,7 +52,7 @@ def make(kind, folder, model=None, keywords=None, **options):
     if issubclass(kind, ElixirTrainer) and keywords is None:
         precision = None if args.mixed_precision == "no" else args.mixed_precision
         keywords = {"plan": placed()(model, pad(longest_rows(rows(), 2)), precision=precision)}
-    return kind(model, args, pad, rows(), rows(7), **keywords or {})
+    return kind(model, args, pad, rows(), rows()[:7], **keywords or {})
 
 
 def curve(trainer):
@@ -162,7 +164,7 @@ def resumes(folder, lora):
     # The worst model counts as the best, so that it is not the last.
     best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True, "greater_is_better": True}
     for only_model in (False, True):
-        options = {**saving, **best, "save_only_model": only_model, "save_total_limit": 1, "learning_rate": 1e-3}
+        options = {**saving, **best, "save_only_model": only_model, "save_total_limit": 1}
         ours = trained(ElixirTrainer, folder / f"best-{only_model}", llama(lora), **options)
         losses = [entry["eval_loss"] for entry in curve(ours) if "eval_loss" in entry]
         assert ours.evaluate()["eval_loss"] == max(losses) != losses[-1], losses
@@ -224,6 +226,40 @@ def test_meta_model_in_mixed_precision(tmp_path):
     run_ranks(1, mixed_precision, tmp_path)
 
 
+def reads_nothing(folder):
+    seen, reads, in_steps = [], [], []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func.__name__ in ("item", "__bool__", "__float__", "tolist"):
+                reads.append(sys._getframe(1).f_code.co_filename)
+            return func(*args, **kwargs or {})
+
+    class BeforeLogging(transformers.TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            in_steps[:] = reads
+
+    for kind in (Trainer, ElixirTrainer):
+
+        class Spoiled(kind):
+            def compute_loss(self, *args, **kwargs):
+                return super().compute_loss(*args, **kwargs) + (torch.nan if self.state.global_step == 2 else 0)
+
+        trainer = make(Spoiled, folder, logging_steps=4)
+        trainer.add_callback(BeforeLogging())
+        reads.clear()
+        with Watch():
+            trainer.train()
+        assert trainer.args.logging_nan_inf_filter
+        seen.append((curve(trainer), sum("trainer" in Path(file).name for file in in_steps)))
+    assert_same(seen[1][0], seen[0][0])
+    assert seen[1][1] == 0 < seen[0][1]
+
+
+def test_steps_read_nothing_back_and_still_filter_nan_losses(tmp_path):
+    run_ranks(1, reads_nothing, tmp_path)
+
+
 class ElixirSeq2SeqTrainer(ElixirTrainer, transformers.Seq2SeqTrainer):
     pass
 
@@ -246,7 +282,7 @@ def test_seq2seq_predicts_with_generate(tmp_path):
 
 
 def other_starts(folder):
-    ours = ElixirTrainer(llama(), arguments(folder), pad, eval_dataset=rows(7))
+    ours = ElixirTrainer(llama(), arguments(folder), pad, eval_dataset=rows()[:7])
     assert_same(ours.evaluate()["eval_loss"], make(Trainer, folder).evaluate()["eval_loss"])
 
     class Stream(torch.utils.data.IterableDataset):

@@ -14,6 +14,7 @@ from elixir_planner.errors import ElixirError, InfeasibleError
 from elixir_planner.step import StepFn
 
 from ..module import ElixirModule
+from .samples import generators_kept
 
 _SET_BY_THE_LOOP = {"model", "inp", "nproc", "optimizer", "accumulation"}
 _MODEL_PARALLEL = {"tensor", "pipeline", "microbatches"}
@@ -59,7 +60,8 @@ class Planning:
             plan = self._search(model, sample, nproc, steps, {"precision": precision, **settings})
             self.search_seconds = time.perf_counter() - started
         self.check_precision(plan, precision)
-        wrapped = ElixirModule(model, plan, weights=self._weights)
+        with generators_kept():
+            wrapped = ElixirModule(model, plan, weights=self._weights)
         if wrapped.data_world_size != nproc:
             wrapped.close()
             raise ElixirError(f"{self._owner} is data-parallel only. Search without tensor= and pipeline=")

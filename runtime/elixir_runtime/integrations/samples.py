@@ -16,6 +16,8 @@ from torch.utils.data import IterableDataset
 
 from elixir_planner.errors import ElixirError
 
+from ..helpers import gpu_device
+
 _STREAM_ROWS = 1000
 _SCAN_SECONDS = 60.0
 _UNIFORM_SECONDS = 5.0  # Rows that have all been of one size for this long, such as images, are taken to stay so.
@@ -23,10 +25,10 @@ _UNIFORM_SECONDS = 5.0  # Rows that have all been of one size for this long, suc
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Augmentation and masking draw random numbers, and looking at the data must not change the run."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    """Augmentation, masking and initialisation draw random numbers, and setting up must not change the run."""
+    python_state, numpy_state, device = random.getstate(), np.random.get_state(), gpu_device()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             yield
     finally:
         random.setstate(python_state)

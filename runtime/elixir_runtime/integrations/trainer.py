@@ -35,6 +35,7 @@ class ElixirTrainer(SavingTrainer):
         options = {key: kwargs.pop(key) for key in list(kwargs) if key not in known}
         self._planning = Planning("ElixirTrainer", plan, weights, sample, options)
         self._elixir: ElixirModule | None = None
+        self._filter_paused = False
         super().__init__(*args, **kwargs)
         if isinstance(self.model, ElixirModule):
             raise ElixirError("ElixirTrainer wraps the model itself. Pass the plain model, and the plan as plan=")
@@ -130,6 +131,23 @@ class ElixirTrainer(SavingTrainer):
         """Float inputs are cast to the plan's precision, in which a count of tokens would be rounded or overflow."""
         count = super()._get_num_items_in_batch(batch_samples, device)
         return count.long() if torch.is_tensor(count) else count
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        """Applies `logging_nan_inf_filter` on the device, and pauses the Trainer's own until `_track_num_input_tokens`.
+
+        That one reads the loss, so the update could not be queued until the backward pass had finished.
+        """
+        loss = super().training_step(*args, **kwargs)
+        if not (self.is_in_train and self.args.logging_nan_inf_filter):
+            return loss
+        self._filter_paused, self.args.logging_nan_inf_filter = True, False
+        mean = self._tr_loss / (1 + self.state.global_step - self._globalstep_last_logged)
+        return torch.where(loss.isfinite(), loss, mean)
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        if self._filter_paused:
+            self._filter_paused, self.args.logging_nan_inf_filter = False, True
+        super()._track_num_input_tokens(inputs)
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
         """The optimizer clips as part of its step."""
