@@ -55,9 +55,9 @@ def _passes_with_steps_that_ddp_refuses():
             return self.head(x).square().mean()
 
     def step(model, inp):
-        with model.no_sync() if hasattr(model, "no_sync") else torch.enable_grad():
+        with model.no_sync():
             model(inp[:4]).backward()
-        model.backward(model(inp[4:]) + model.head.weight.square().sum())
+        model.backward(model(inp[4:]) + model.module.head.weight.square().sum())
 
     checked(Reentrant(depth=2), step_fn=step, optimizer="sgd")
 

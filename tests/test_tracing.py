@@ -4,6 +4,7 @@ import copy
 import gc
 import random
 from collections import UserDict, namedtuple
+from collections.abc import MutableMapping
 from types import MappingProxyType
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import models
 from elixir_planner import ElixirError, search
 from elixir_planner.placement import Placement
+from elixir_planner.structures import map_tensors
 from elixir_planner.tracing.blocks import find_blocks
 from elixir_planner.tracing.tracer import trace_step
 from elixir_runtime import ElixirModule, check
@@ -228,9 +230,36 @@ def test_a_wrong_step_is_explained(step, message):
 
 def test_every_form_of_input_gives_the_same_plan():
     x, model = models.features(), models.Stack(depth=2)
-    forms = [x, (x,), [x], namedtuple("Batch", "x")(x), {"x": x}, UserDict(x=x), MappingProxyType({"x": x})]
+    forms = [x, (x,), [x], namedtuple("Batch", "x")(x), {"x": x}, UserDict(x=x), Wrapping(x=x)]
+    forms.append(MappingProxyType({"x": x}))
     plans = [plan_of(model, form) for form in [*forms, x.to("meta")]]
     assert all(plan == plans[0] for plan in plans)
+
+
+class Wrapping(MutableMapping):
+    def __init__(self, **entries):
+        self.entries = entries
+
+    def __getitem__(self, key):
+        return self.entries[key]
+
+    def __setitem__(self, key, value):
+        self.entries[key] = value
+
+    def __delitem__(self, key):
+        del self.entries[key]
+
+    def __iter__(self):
+        return iter(self.entries)
+
+    def __len__(self):
+        return len(self.entries)
+
+
+def test_moving_a_batch_leaves_the_original_and_what_must_stay():
+    batch = Wrapping(x=nn.utils.rnn.pack_sequence([torch.ones(3), torch.ones(2)]))
+    moved = map_tensors(batch, lambda tensor: tensor.to("meta"))
+    assert moved["x"].data.is_meta and moved["x"].batch_sizes.is_cpu and batch["x"].data.is_cpu
 
 
 def test_buffers_are_cast_only_where_a_kernel_needs_it():

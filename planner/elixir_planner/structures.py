@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
 _OPAQUE = (nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
 
@@ -18,7 +19,8 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, tuple | list):
-        items = [map_tensors(item, change) for item in value]
+        staying = value.batch_sizes if isinstance(value, PackedSequence) else None  # They must be on the CPU.
+        items = [item if item is staying else map_tensors(item, change) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
@@ -29,6 +31,9 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
         if not isinstance(value, MutableMapping):
             return entries
         result = copy.copy(value)
+        for name, held in list(getattr(result, "__dict__", {}).items()):
+            if isinstance(held, dict):  # A mapping that wraps a dict would write through to the original.
+                vars(result)[name] = copy.copy(held)
         for key, new in entries.items():
             result[key] = new
         return result

@@ -149,8 +149,10 @@ def _run_step(model: nn.Module, inp: Any, step_fn: StepFn | None, trace: Trace) 
         if any(weight.trainable for weight in trace.weights):
             loss_of(output).backward()
         return
-    # A step written for the wrapped model may call `model.backward(loss)`.
-    vars(model).setdefault("backward", getattr(model, "backward", torch.Tensor.backward))
+    # A step may be written for the wrapped model.
+    for name, stand_by in (("backward", torch.Tensor.backward), ("no_sync", nullcontext), ("module", model)):
+        if not hasattr(model, name):
+            vars(model)[name] = stand_by
     result = step_fn(model, inp)
     if not any(op.grads for op in trace.ops) and any(weight.trainable for weight in trace.weights):
         if result is None:
