@@ -69,7 +69,7 @@ def check_fresh(model: Any) -> None:
 def reset_adapters(model: nn.Module) -> None:
     """Run after the base model's initialisation, which takes an adapter's layers for its own."""
     layers = [layer for _, layer in _tuner_layers(model) if hasattr(layer, "reset_lora_parameters")]
-    configs = [owner.peft_config for owner in model.modules() if "peft_config" in vars(owner)] if layers else []
+    configs = [vars(owner).get("peft_config", {}) for owner in model.modules()]
     starts = {name: getattr(config, "init_lora_weights", True) for each in configs for name, config in each.items()}
     for layer in layers:
         for name in layer.r:
