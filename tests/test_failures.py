@@ -44,6 +44,8 @@ def test_a_step_can_be_retried_after_an_exception(where):
 def _lose_a_rank(dies):
     model, optimizer = wrap(models.Stack, mixed, wrapping={"timeout": 8})
     model(models.features()).backward()
+    model.synchronize()
+    dist.barrier()
     if models.rank() == 1:
         return os._exit(1) if dies else None
     started = time.monotonic()

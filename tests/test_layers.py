@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import models
 from elixir_planner import ElixirError
 from elixir_runtime import gpu_device
-from parity import PLANS, Averaged, compare, mixed, placed, plain_loop, roomiest, tightest, wrap
+from parity import PLANS, ROUTES, Averaged, by_turns, compare, placed, plain_loop, roomiest, tightest, wrap
 from ranks import on_ranks
 
 
@@ -253,18 +253,37 @@ def test_recomputation_leaves_no_trace_in_a_blocks_lists():
     assert any(block.mode == "recompute" for block in model.plan.blocks)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 @on_ranks(2, timeout=280)
 def test_compiled_blocks(backend):
     def build():
         torch.compiler.reset()
-        model = models.Stack(3)
+        model = models.Stack(4)
         for block in model.blocks:
             block.compile(backend=backend)
         return model
 
-    compare(
-        build,
-        plans=(mixed, tightest, placed(mode="recompute"))[: 1 if backend == "inductor" else 3],
-        reference=Averaged,
-    )
+    plan = placed(by_turns(ROUTES["offloaded"], ROUTES["resident"]), "recompute")
+    compare(build, plain_loop(steps=2), plans=[plan], reference=Averaged)
+
+
+@on_ranks(1)
+def test_blocks_with_resident_weights_compile_whole():
+    def build():
+        torch.compiler.reset()
+        model = models.Stack(2)
+        model.blocks = nn.ModuleList(torch.compile(block, backend="eager", fullgraph=True) for block in model.blocks)
+        return model
+
+    compare(build, plans=[placed(ROUTES["resident"], mode) for mode in ("keep", "recompute")], reference=Averaged)
+
+
+@on_ranks(1)
+def test_compiling_the_wrapper_itself():
+    def loop(run):
+        compiled = torch.compile(run.model, backend="eager") if run.is_elixir else run.model
+        for step in range(2):
+            compiled(models.features(step).to(gpu_device())).backward()
+            run.step()
+
+    compare(_normalised, loop, plans=[placed()], reference=Averaged)

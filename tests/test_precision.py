@@ -157,3 +157,29 @@ def test_overflow_on_one_rank_makes_all_skip_and_lasting_overflow_stops(make_pla
         for step in range(30):
             train(model, optimizer, step, poisoned=True)
     assert torch.equal(_flat(model.state_dict()), after)
+
+
+@on_ranks(2)
+def test_fp16_gradients_read_and_clip_unscaled():
+    model, _ = wrap(models.Stack, mixed, precision="fp16")
+    seed_all(0)
+    plain = DistributedDataParallel(models.Stack().to(gpu_device(), torch.float16))
+    (plain(models.features().to(gpu_device(), torch.float16)).float() * 4096).backward()
+    model.backward(model(models.features()))
+    expected = {name: p.grad.cpu().float() / 4096 for name, p in plain.module.named_parameters()}
+    torch.testing.assert_close(_flat(model.gradients()).half(), _flat(expected).half())
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+    torch.testing.assert_close(norm.cpu(), _flat(expected).norm().half())
+    torch.testing.assert_close(_flat(model.gradients()).norm().half(), torch.tensor(0.01).half())
+
+
+@on_ranks(1)
+def test_a_gradient_that_is_never_cleared_does_not_pin_the_loss_scale():
+    model, optimizer = wrap(models.Stack, mixed, optimizer=lambda p: adamw(list(p)[1:]), precision="fp16")
+    skipped = []
+    for _ in range(8):
+        model.backward(model(models.features()) * 200)
+        optimizer.step()
+        optimizer.zero_grad()
+        skipped.append(optimizer.step_was_skipped)
+    assert skipped[0] and not skipped[-1]

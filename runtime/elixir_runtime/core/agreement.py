@@ -19,7 +19,7 @@ import torch
 
 from elixir_planner.errors import ElixirError
 
-from .modes import outside_inference
+from .modes import outside_modes
 from .peers import Peers
 
 _PATIENCE_SECONDS = 1.0
@@ -82,7 +82,7 @@ class Agreement:
             # Unlike `atexit`, this runs while thread pools still take work.
             threading._register_atexit(_linger, weakref.ref(self))  # type: ignore[attr-defined]
 
-    @outside_inference
+    @outside_modes
     def ask(self, wish: Wish) -> Any:
         """Returns once the wish has been carried out, with its handler's result."""
         while True:

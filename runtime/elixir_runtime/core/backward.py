@@ -168,7 +168,7 @@ class Backward:
                 slot.parameter.grad = None
 
     def _references(self, slot: Slot) -> tuple[int, ...]:
-        stand_in = self.stand_ins[slot]
+        stand_in: Any = self.stand_ins[slot]
         return sys.getrefcount(stand_in), sys.getrefcount(stand_in.source), stand_in._use_count()
 
     def _collect(self) -> None:

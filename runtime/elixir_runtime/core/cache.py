@@ -8,6 +8,7 @@ from elixir_planner.placement import ALIGN_BYTES
 from elixir_planner.units import round_up
 
 from .lanes import Done, Lane
+from .memory import Memory
 from .store import Store
 
 
@@ -34,11 +35,14 @@ class Lease:
 
 
 class Cache:
-    def __init__(self, memory: torch.Tensor, compute: Lane) -> None:
-        self._memory, self._compute = memory, compute
+    def __init__(self, compute: Lane) -> None:
+        self._memory, self._compute = torch.empty(0, dtype=torch.uint8, device=compute.device), compute
         self.leases: dict[int, Lease] = {}  # By chunk, least recently taken first.
         self._earlier: list[Lease] = []  # Every lease of which some byte has not been taken over.
         self.evictions = 0
+
+    def allocate(self, memory: Memory, size_bytes: int) -> None:
+        self._memory = memory.zeros("device", size_bytes, torch.uint8)
 
     def take(self, store: Store, offset_bytes: int) -> tuple[Lease, list[Done]]:
         """A new lease, and what must finish before it is written."""

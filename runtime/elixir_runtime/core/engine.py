@@ -41,23 +41,24 @@ class Engine:
         self.stores: list[Store] = []
         self.unfilled: list[Slot] = []  # Parameters that came from the meta device.
         self.slots = binding.make_slots(self)
-
-        def cache(size_bytes: int) -> Cache:
-            return Cache(self.memory.zeros("device", size_bytes, torch.uint8), lanes.compute)
-
-        self.weights = Weights(self.stores, cache(plan.weight_cache_bytes), lanes, peers)
-        self.gradients = Gradients(self.stores, cache(plan.grad_cache_bytes), lanes, peers)
-        self.staging = self.memory.zeros("device", plan.staging_bytes, torch.uint8)
+        weight_cache, grad_cache = Cache(lanes.compute), Cache(lanes.compute)
+        self.weights = Weights(self.stores, weight_cache, lanes, peers)
+        self.gradients = Gradients(self.stores, grad_cache, lanes, peers)
         self.executor = Executor(plan, self.stores, self.weights, self.gradients, lanes, agreement)
         self.access = Access(self.slots, self.weights, self.gradients, self.executor, lanes, agreement)
         self.buffers = Buffers(module, lanes, agreement)
         binding.bind(self)
+        trim_heap()  # The rest is allocated only now that the model's own copy of the weights is gone.
+        weight_cache.allocate(self.memory, plan.weight_cache_bytes)
+        grad_cache.allocate(self.memory, plan.grad_cache_bytes)
+        self.staging = self.memory.zeros("device", plan.staging_bytes, torch.uint8)
+        for store in self.stores:
+            store.allocate_gradient(plan.nproc)
         stand_ins = {s: StandIn(Source(self, s, GRAD), s.meta) for s in self.slots if s.store.chunk.trainable}
         self.backward = Backward(stand_ins, self.executor, self.gradients, lanes, agreement)
         agreement.describe = self._describe
         agreement.serving = self._serving
         lanes.synchronize()  # The lanes do not wait for the zeroing and copying above.
-        trim_heap()
         agreement.start_watcher()
 
     @contextlib.contextmanager

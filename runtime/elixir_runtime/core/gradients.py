@@ -13,7 +13,7 @@ from elixir_planner.placement import state_dtype
 
 from .cache import Cache, Lease
 from .lanes import Lanes
-from .modes import outside_inference
+from .modes import outside_modes
 from .peers import Peers
 from .store import Slot, Store
 
@@ -36,7 +36,7 @@ class Gradients:
         self.norms: dict[int, torch.Tensor] = {}  # Of the pieces that went to the host, taken on the way.
         self.downloaded_bytes = 0
 
-    @outside_inference
+    @outside_modes
     def open(self, store: Store, offset_bytes: int) -> None:
         if store.index not in self.open_buffers:
             live, owned, summed = store.index in self._live, store.owned, store.grad

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from elixir_planner.errors import ElixirError
 
-from .modes import outside_inference
+from .modes import outside_modes
 
 # torch 2.14 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -75,7 +75,7 @@ class Peers:
             "steps and edits. ElixirModule(..., timeout=seconds) waits longer"
         )
 
-    @outside_inference
+    @outside_modes
     def exchange(self, mine: torch.Tensor, doing: str) -> torch.Tensor:
         """Every rank's small CPU tensor, stacked."""
         if self.size == 1:

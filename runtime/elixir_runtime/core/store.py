@@ -43,13 +43,11 @@ class Store:
         on_host = self.device_weights is None or (p.update == "host" and chunk.trainable)
         self.weights = self._owned_part(None, "host") if on_host or self.device_weights is None else self.device_weights
 
-        self.whole_grad = self.extra = None
+        self.whole_grad: torch.Tensor | None = None
+        self.extra: torch.Tensor | None = None
         self.grad = memory.zeros("device", 0, dtype)
-        if chunk.trainable:
-            self.whole_grad = None if p.caches_grads(nproc) else memory.zeros("device", chunk.numel, dtype)
-            self.grad = self._owned_part(self.whole_grad, p.grads)
-            if (extra_dtype := master_dtype(dtype)) is not None:
-                self.extra = memory.zeros(p.state, self.owned_numel, extra_dtype, pin=p.update == "device")
+        if chunk.trainable and (extra_dtype := master_dtype(dtype)) is not None:
+            self.extra = memory.zeros(p.state, self.owned_numel, extra_dtype, pin=p.update == "device")
         self.state: list[torch.Tensor] = []
 
         self.updated: list[Done] = []  # The last write of the weights and state.
@@ -63,6 +61,12 @@ class Store:
 
     def _owned_part(self, whole: torch.Tensor | None, tier: Any) -> torch.Tensor:
         return self._memory.zeros(tier, self.owned_numel, self.dtype) if whole is None else whole[self.owned]
+
+    def allocate_gradient(self, nproc: int) -> None:
+        if self.chunk.trainable:
+            if not self.placement.caches_grads(nproc):
+                self.whole_grad = self._memory.zeros("device", self.chunk.numel, self.dtype)
+            self.grad = self._owned_part(self.whole_grad, self.placement.grads)
 
     def grow_state(self, count: int) -> None:
         p = self.placement

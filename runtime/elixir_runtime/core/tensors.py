@@ -15,6 +15,7 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.tracing.fakes import tensors_of, written_by
 
 from .access import GRAD
+from .modes import never_compiled
 from .sources import Source, call, run_on_copies
 from .store import changed_in_kind
 
@@ -51,6 +52,7 @@ class StandIn(torch.Tensor):
         return flat.as_strided(geometry.shape, geometry.stride(), flat.storage_offset() + geometry.storage_offset())
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__

@@ -4,7 +4,7 @@ import torch
 
 from .cache import Cache, Lease
 from .lanes import Lanes
-from .modes import outside_inference
+from .modes import outside_modes
 from .peers import Peers
 from .store import Store
 
@@ -24,7 +24,7 @@ class Weights:
     def would_block(self, store: Store) -> bool:
         return self._lanes.upload.blocks_on(store.updated)
 
-    @outside_inference
+    @outside_modes
     def fetch(self, store: Store, offset_bytes: int) -> bool:
         """Queue the upload and the all-gather that the chunk needs. Returns whether it needed any."""
         lanes, peers, held = self._lanes, self._peers, self.present(store)
