@@ -423,6 +423,7 @@ def test_wrong_arguments_are_refused(tmp_path):
         ((tmp_path, job.model.module), {}, "must be the ElixirModule"),
         ((tmp_path, job.model, job.optimizer.optimizer), {}, "ElixirOptimizer"),
         ((tmp_path, job.model), {"extra": [1]}, "map names"),
+        ((tmp_path, job.model), {"extra": {"weight": job.model.first.weight}}, "sharded tensor"),
         (("", job.model), {}, "must name a folder"),
         ((tmp_path / "file", job.model), {}, "Check the path"),
     ]:

@@ -94,7 +94,11 @@ def save_checkpoint(
             side = peers.side_channel(data)
             return _in_background(lambda: _write(side, folder, data, planner, share, doing))
         _write(peers, folder, data, planner, share, doing)
-    return _in_background(lambda: None) if background else None
+    if not background:
+        return None
+    finished: Future[None] = Future()
+    finished.set_result(None)
+    return finished
 
 
 def _has_room(engine: Engine, parts: Mapping[str, Part], doing: str) -> bool:
@@ -188,9 +192,12 @@ def load_checkpoint(
             with together(peers, doing):
                 restoration.restore_objects(undo)
             undo.pop_all()
-        with together(peers, doing):
-            restoration.restore_values()
-            reader.load(planner)
-            engine.lanes.synchronize()
+        try:
+            with together(peers, doing):
+                restoration.restore_values()
+                reader.load(planner)
+                engine.lanes.synchronize()
+        except ElixirError as error:
+            raise ElixirError(f"{error}. The model is now partly overwritten: load a checkpoint again") from error
     trim_heap()
     return restoration.extra

@@ -13,6 +13,7 @@ import torch
 from elixir_planner.errors import ElixirError
 from elixir_planner.placement import dtype_name, dtype_named
 
+from ..core.tensors import StandIn
 from .tensor_files import check_storable
 
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
@@ -34,6 +35,8 @@ def encode(value: Any, where: str, tensors: dict[str, torch.Tensor]) -> Any:
         return {"array": encode(torch.from_numpy(np.array(value, order="C")), where, tensors)}
     if isinstance(value, np.generic) and value.dtype.name in _SCALARS:
         return {"scalar": [value.dtype.name, encode(value.item(), where, tensors)]}
+    if isinstance(value, StandIn):  # Reading it needs the other ranks, which are busy with their own parts.
+        raise ElixirError(f"{where} is a sharded tensor of the model. Leave it out, or pass a .clone() of it")
     if isinstance(value, torch.Tensor):
         check_storable(where, value)
         while where in tensors:
