@@ -35,11 +35,13 @@ def _adam(  # type: ignore[no-untyped-def]
     weight = weight * decay - tl.div_rn(step_size * mean, tl.sqrt_rn(square) * correction2 + eps)
     tl.store(m_ptr + at, mean, inside)
     tl.store(v_ptr + at, square, inside)
-    rounded = weight.to(w_ptr.dtype.element_ty)
-    tl.store(w_ptr + at, rounded, inside)
     if IS_BF16:
-        rest = weight.to(tl.int32, bitcast=True) - rounded.to(tl.float32).to(tl.int32, bitcast=True)
-        tl.store(extra_ptr + at, tl.where(weight == weight, tl.minimum(rest, 32767), 0).to(tl.int16), inside)
+        bits = tl.where(weight == weight, weight.to(tl.int32, bitcast=True), 0x7FC00000)  # Rounding must keep a NaN.
+        high = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        tl.store(w_ptr + at, high.to(tl.int16).to(tl.bfloat16, bitcast=True), inside)
+        tl.store(extra_ptr + at, tl.minimum(bits - (high << 16), 32767).to(tl.int16), inside)
+    else:
+        tl.store(w_ptr + at, weight.to(w_ptr.dtype.element_ty), inside)
     if IS_FP16:
         tl.store(extra_ptr + at, weight, inside)
 
