@@ -126,7 +126,7 @@ def fine_tunes(source, folder, lora):
 
 @pytest.mark.parametrize("lora", [False, True])
 def test_distilgpt2_follows_the_stock_trainer_and_exports(tmp_path, lora):
-    run_ranks(2, fine_tunes, pretrained_folder(), tmp_path, lora)
+    run_ranks(2, fine_tunes, pretrained_folder(), tmp_path, lora, timeout=280)
 
 
 def options_match(folder):

@@ -82,6 +82,7 @@ class ElixirStrategy(DDPStrategy):
     """
 
     strategy_name = "elixir"
+    optimizers: list[Any]
 
     def __init__(self, plan: PlanLike = None, *, weights: Weights = None, sample: Any = None, **options: Any) -> None:
         super().__init__()

@@ -61,7 +61,7 @@ class ElixirAccelerator(Accelerator):
     """Leaves the data and the metrics to Accelerate, and the model and the optimizer to the plan."""
 
     elixir: ElixirModule
-    max_norm: float
+    max_norm: Any
 
     @classmethod
     def adopt(cls, accelerator: Any) -> None:

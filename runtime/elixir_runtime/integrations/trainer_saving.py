@@ -83,12 +83,14 @@ class SavingTrainer(Trainer):
         if not Path(resume_from_checkpoint, STATE_FOLDER).exists():
             self._load_export(resume_from_checkpoint)
 
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not Path(checkpoint, STATE_FOLDER).exists():
-            super()._load_optimizer_and_scheduler(checkpoint)
-            return
-        load_checkpoint(Path(checkpoint, STATE_FOLDER), self.elixir, self.optimizer)
-        self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        if (folder := Path(checkpoint, STATE_FOLDER)).exists():
+            load_checkpoint(folder, self.elixir, self.optimizer)
+        elif (path := Path(checkpoint, OPTIMIZER_NAME)).is_file():
+            # The Trainer would put all of it on the device.
+            self.optimizer.load_state_dict(torch.load(path, "cpu", weights_only=True, mmap=True))
+        if (path := Path(checkpoint, SCHEDULER_NAME)).is_file():
+            self.lr_scheduler.load_state_dict(torch.load(path, weights_only=True))
 
     def _load_scaler(self, checkpoint: str) -> None:
         if self.elixir._loss_scale.enabled and (path := Path(checkpoint, LOSS_SCALE_NAME)).is_file():
