@@ -1,6 +1,7 @@
 """The tracer leaves no mark, sees what really happens, and says what it had to assume."""
 
 import copy
+import functools
 import gc
 import random
 from collections import UserDict, namedtuple
@@ -104,6 +105,21 @@ def test_same_inputs_give_the_same_plan_whatever_the_seed():
 def test_a_second_trace_equals_the_first():
     model, inp = nn.LSTM(24, 40), torch.randn(5, 3, 24)
     assert trace_of(model, inp).storages == trace_of(model, inp).storages
+
+
+@pytest.mark.parametrize("limit", [None, 4])
+@pytest.mark.parametrize("size", [32, 2**24 + 1])
+def test_a_cache_outside_the_model_changes_no_trace_and_keeps_no_fake(size, limit):
+    table = functools.lru_cache(limit)(lambda size: torch.ones(size, dtype=torch.uint8) + 1)
+    model = Custom(lambda self, x: self.c(self.b(self.a(x))) * table(size)[:32])
+    first, second = (trace_of(model, models.features()) for _ in range(2))
+    assert first.ops == second.ops and type(table(size)) is torch.Tensor
+
+
+def test_an_ordinary_step_is_traced_once():
+    calls = []
+    trace_of(models.llama(), models.tokens(), lambda model, inp: calls.append(1) or model(**inp))
+    assert calls == [1]
 
 
 @pytest.mark.parametrize("build, inp", [(Stateful, models.features()), (models.llama, models.tokens())])

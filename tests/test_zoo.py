@@ -21,6 +21,6 @@ def test_it_matches_ddp_under_its_tightest_plan(name):
     run_ranks(2, _trains, name)
 
 
-@pytest.mark.parametrize("name", ["Mask R-CNN", "Mixtral", "T5"])
+@pytest.mark.parametrize("name", ["Mask R-CNN", "Mixtral", "BEiT"])
 def test_it_is_planned_for_a_gpu_from_meta_weights(name):
     assert zoo.plans_agree(name)

@@ -39,6 +39,12 @@ def tensors_of(*values: Any) -> list[torch.Tensor]:
     return [item for item in flat if isinstance(item, torch.Tensor)]
 
 
+def holds_fakes(value: Any, depth: int = 3) -> bool:
+    if depth and type(value) in (list, tuple, dict):
+        return any(holds_fakes(item, depth - 1) for item in (value.values() if type(value) is dict else value))
+    return type(value) is FakeTensor
+
+
 def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The arguments that an operator changes in place."""
     if not func._schema.is_mutable:

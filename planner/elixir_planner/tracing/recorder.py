@@ -83,6 +83,10 @@ class Recorder(TorchDispatchMode):
         for leaf, grad in self._outsiders.values():
             leaf.grad = grad
 
+    def survivors(self) -> list[torch.UntypedStorage]:
+        """The activations that are still alive. After the step, something outside the model holds them."""
+        return list(self._storages.keys())
+
     def add_buffer(self, buffer: torch.Tensor) -> None:
         if buffer.layout == torch.strided:
             self._persistent[buffer.untyped_storage()] = True

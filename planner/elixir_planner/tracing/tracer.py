@@ -1,5 +1,6 @@
 """Swaps fake weights into a model, runs one step under the recorder, and leaves everything as it was."""
 
+import functools
 import gc
 import random
 from collections.abc import Container, Iterator
@@ -13,7 +14,7 @@ from torch import nn
 from ..errors import ElixirError
 from ..step import StepFn, call_model, cast_dtype, loss_of
 from ..structures import ModuleState, map_tensors, snapshot, tensors_in
-from .fakes import Fakes, quiet_fakes
+from .fakes import Fakes, holds_fakes, quiet_fakes
 from .guesses import Guesses
 from .kernels import gpu_kernels
 from .recorder import Recorder
@@ -82,7 +83,7 @@ def _trace_with(
     draw: float, model: nn.Module, inp: Any, step_fn: StepFn | None, precision: str | None, gpu: bool
 ) -> tuple[Trace, Guesses]:
     """At first `precision` casts every weight and no buffer. The step is traced again with each exception found."""
-    cast_buffers, uncast = set[str](), set[str]()
+    cast_buffers, uncast, warm = set[str](), set[str](), False
     shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(inp))
     while True:
         trace = Trace(weights_of(model, precision, uncast), input_shapes=shapes, cast_buffers=cast_buffers)
@@ -95,10 +96,25 @@ def _trace_with(
         except ElixirError:
             if recorder.mixing.clashing <= cast_buffers:
                 raise
-        if recorder.mixing.clashing <= cast_buffers:
+        # A step that fills a cache outside the model is not like the later ones, nor like the next trace.
+        filled = _settle_caches(recorder)
+        if recorder.mixing.clashing <= cast_buffers and (warm or not filled):
             trace.notes += recorder.fakes.guesses.notes()
             return trace, recorder.fakes.guesses
-        cast_buffers = cast_buffers | recorder.mixing.clashing
+        cast_buffers, warm = cast_buffers | recorder.mixing.clashing, True
+
+
+def _settle_caches(recorder: Recorder) -> bool:
+    """Whether real tensors outlive the step. Fake ones must not stay in an `lru_cache`, for training to find."""
+    if recorder.survivors():
+        gc.collect(1)
+    devices = {storage.device.type for storage in recorder.survivors()}
+    if "meta" in devices:
+        kind = type(functools.cache(int))
+        for cache in gc.get_objects():
+            if type(cache) is kind and holds_fakes(gc.get_referents(cache)):
+                cache.cache_clear()
+    return "cpu" in devices
 
 
 def _record(
