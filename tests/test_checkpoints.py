@@ -1,119 +1,32 @@
-"""Checkpoints resume exactly, under any plan and world size, and survive what goes wrong around them."""
+"""Checkpoints resume exactly, under any plan and world size."""
 
-import errno
 import json
-import os
 import random
-import resource
-import shutil
-import signal
 import sys
 import threading
-import warnings
 from collections import Counter, OrderedDict, deque
-from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
 
 import models
 from elixir_planner import ElixirError, machine
-from elixir_planner.placement import Placement
-from elixir_runtime import ElixirModule, ElixirOptimizer, load_checkpoint, save_checkpoint, seed_all
-from elixir_runtime.storage import backend, manifest, parts
-from parity import OFFLOADED, placed, world
-from ranks import on_ranks, run_ranks
+from elixir_runtime import ElixirModule, ElixirOptimizer, load_checkpoint, save_checkpoint
+from elixir_runtime.storage import backend, parts
+from parity import placed
+from ranks import on_ranks
+from resumable import PLACEMENTS, Job, assert_same
 
 FIXTURE = Path(__file__).parent / "fixtures" / "checkpoint-v1"
-PLACEMENTS = {
-    "replicated": Placement(0),
-    "zero1": Placement(1),
-    "zero3": Placement(3),
-    "offloaded": OFFLOADED,
-    "streamed": Placement(3, "host", "host", "host"),
-}
-
-
-class Mixed(nn.Module):
-    """Has each kind of tensor that a checkpoint treats differently."""
-
-    def __init__(self, width=12, dropout=0.0, channels_last=True):
-        super().__init__()
-        self.conv = nn.Conv2d(3, 5, 2).to(memory_format=torch.channels_last if channels_last else torch.preserve_format)
-        self.first, self.frozen = nn.Linear(20, width), nn.Linear(width, width).requires_grad_(False)
-        self.block = models.Residual(width, dropout)
-        self.tied = nn.Linear(width, 20, bias=False)
-        self.again = nn.Linear(width, 20, bias=False)
-        self.again.weight = self.tied.weight
-        self.gain, self.unused = nn.Parameter(torch.tensor(1.5)), nn.Parameter(torch.ones(7))
-        self.register_buffer("calls", torch.zeros((), dtype=torch.int64))
-
-    def forward(self, x):
-        self.calls += 1
-        x = self.block(self.frozen(self.first(self.conv(x).flatten(1))))
-        return (self.gain * self.tied(x) + self.again(x.tanh())).float().square().mean()
-
-
-def batch(step):
-    """Whatever the world size, the ranks share the same six rows."""
-    return torch.randn(6, 3, 3, 3, generator=torch.Generator().manual_seed(step)).chunk(world())[models.rank()]
-
-
-class Job:
-    def __init__(self, placement="offloaded", seed=0, kind="AdamW", precision=None, dtype=torch.float32, **options):
-        seed_all(seed)
-        inner = Mixed(**options).to(dtype)
-        groups = [{"params": [p for p in inner.parameters() if (p.dim() > 1) == wide]} for wide in (True, False)]
-        groups[1]["weight_decay"] = 0.0
-        settings = {"momentum": 0.9} if kind == "SGD" else {"eps": 1e-3}
-        plain = getattr(torch.optim, kind)(groups, lr=1e-2, weight_decay=0.1, **settings)
-        self.dtype, chosen = dtype, PLACEMENTS[placement]
-        frozen = Placement(chosen.zero, chosen.weights)
-        make_plan = placed(lambda chunk: chosen if chunk.trainable else frozen)
-        self.model = ElixirModule(inner, make_plan(inner, batch(0).to(dtype), optimizer=plain, precision=precision))
-        self.optimizer = ElixirOptimizer(self.model, plain, max_norm=1.0)
-        self.scheduler = torch.optim.lr_scheduler.MultiStepLR(self.optimizer, [2, 4], gamma=0.5)
-        seed_all(seed + models.rank())
-
-    def train(self, steps):
-        for step in steps:
-            self.model.backward(self.model(batch(step).to(self.dtype)))
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-            self.scheduler.step()
-        return self
-
-    def save(self, path, background=False, **extra):
-        extra = {"scheduler": self.scheduler, **extra}
-        return save_checkpoint(path, self.model, self.optimizer, extra=extra, background=background)
-
-    def load(self, path):
-        return load_checkpoint(path, self.model, self.optimizer, extra={"scheduler": self.scheduler})
-
-    def state(self):
-        rates = [group["lr"] for group in self.optimizer.param_groups]
-        return dict(self.model.state_dict()), self.optimizer.state_dict()["state"], rates, self.scheduler.last_epoch
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def small_tiles():
     return mock.patch.object(parts, "TILE_NUMEL", 50)
-
-
-@contextmanager
-def on_rank_zero():
-    dist.barrier()
-    yield models.rank() == 0
-    dist.barrier()
 
 
 @on_ranks(2)
@@ -217,166 +130,6 @@ def test_a_background_save_holds_the_state_at_its_call(tmp_path):
     with mock.patch.object(machine, "host_memory", lambda: (10 if models.rank() == 0 else 2**40, 2**40)):
         with pytest.warns(UserWarning, match="waits for this save"):
             job.save(tmp_path, background=True).result()
-
-
-@contextmanager
-def file_size_limit(size_bytes):
-    """The kernel then fails a write part of the way through, as on a full disk."""
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size_bytes or before[0], before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-
-
-@on_ranks(2)
-def test_a_full_disk_is_an_error_on_every_rank_and_loses_nothing(tmp_path):
-    job = Job(width=48).train([0])
-    job.save(tmp_path, step=1)
-    saved, files, running = job.state(), sorted(tmp_path.rglob("*")), job.train([1]).state()
-    with file_size_limit(30_000 * models.rank()), pytest.raises(ElixirError, match="on rank 1.*Free some space"):
-        job.save(tmp_path, step=2)
-    full = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    with mock.patch.object(Path, "write_text", side_effect=full), warnings.catch_warnings(action="ignore"):
-        with pytest.raises(ElixirError, match="No space left"):
-            job.save(tmp_path, background=True, step=2).result()
-    assert_same(job.state(), running)
-    assert sorted(tmp_path.rglob("*")) == files
-    assert job.load(tmp_path) == {"step": 1}
-    assert_same(job.state(), saved)
-
-
-def cut(path):
-    os.truncate(path, path.stat().st_size - 5)
-
-
-def flip(path):
-    data = bytearray(path.read_bytes())
-    data[-9000] ^= 1
-    path.write_bytes(data)
-
-
-def replace(old, new):
-    return lambda path: path.write_bytes(path.read_bytes().replace(old, new))
-
-
-@on_ranks(2)
-def test_a_damaged_checkpoint_is_an_error_on_every_rank_and_changes_nothing(tmp_path):
-    job = Job().train([0])
-    job.save(tmp_path / "good")
-    running, generator = job.train([1]).state(), torch.get_rng_state()
-    damages = [
-        ("*/rank-00001*", cut, "cut off"),
-        ("*/rank-00000*", lambda path: path.write_bytes(b""), "cut off"),
-        ("*/rank-00001*", flip, "checksum"),
-        ("*/rank-00001*", replace(b'"F32"', b'"I32"'), "lacks its part"),
-        ("*/rank-00001*", Path.unlink, "missing"),
-        (manifest.NAME, cut, "cut off"),
-        (manifest.NAME, replace(b'"lr",0.01', b'"lr",0.02'), "checksum"),
-        (manifest.NAME, replace(b'"format_version":1', b'"format_version":2'), "Upgrade"),
-        (manifest.NAME, Path.unlink, "no checkpoint"),
-    ]
-    for number, (pattern, damage, message) in enumerate(damages):
-        with on_rank_zero() as mine:
-            if mine:
-                damage(next(shutil.copytree(tmp_path / "good", tmp_path / str(number)).glob(pattern)))
-        with pytest.raises(ElixirError, match=message):
-            job.load(tmp_path / str(number))
-    assert_same((job.state(), torch.get_rng_state()), (running, generator))
-
-
-@on_ranks(2)
-def test_another_jobs_checkpoint_is_refused_and_changes_nothing(tmp_path):
-    Job(width=16).save(tmp_path / "wider")
-    Job(kind="SGD").save(tmp_path / "sgd")
-    stack = models.Stack(1)
-    save_checkpoint(tmp_path / "stack", ElixirModule(stack, placed()(stack, models.features())))
-    job = Job()
-    save_checkpoint(tmp_path / "weights", job.model)
-    save_checkpoint(tmp_path / "no_extra", job.model, job.optimizer)
-    job.save(tmp_path / "fussy", fussy=1)
-    running = job.train([0]).state()
-    for name, message in {
-        "wider": "another model: .* has shape",
-        "stack": "another model: it lacks",
-        "sgd": "SGD, not of AdamW",
-        "weights": "without an optimizer",
-        "no_extra": "no extra 'scheduler'",
-        "": "Did you mean",
-    }.items():
-        with pytest.raises(ElixirError, match=message):
-            job.load(tmp_path / name)
-    fussy = mock.Mock(**{"load_state_dict.side_effect": KeyError("x") if models.rank() else None})
-    with pytest.raises(ElixirError, match="'fussy' refused"):
-        load_checkpoint(
-            tmp_path / "fussy", job.model, job.optimizer, extra={"scheduler": job.scheduler, "fussy": fussy}
-        )
-    assert_same(job.state(), running)
-
-
-@contextmanager
-def before_each_file_change(action):
-    """`action` is given the call's name and how many of that name there have been."""
-    calls = Counter()
-
-    def watch(frame, event, function):
-        if event == "c_call" and function.__name__ in ("mkdir", "write", "fsync", "replace", "unlink", "rmdir"):
-            if not isinstance(function.__self__, str | bytes):
-                calls[function.__name__] += 1
-                action(function.__name__, calls[function.__name__])
-
-    sys.setprofile(watch)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-
-
-@on_ranks(2)
-def save_twice(folder):
-    """Copies the folder throughout the second save: each copy is what a kill at that moment would leave."""
-
-    def copy(name, count):
-        if models.rank() == 0 and (name != "write" or count % 8 == 1):
-            shutil.copytree(folder / "second", folder / f"killed-{name}-{count}")
-
-    job = Job().train([0])
-    for name in ("first", "second"):
-        job.save(folder / name, step=1)
-    states = {1: job.state(), 2: job.train([1]).state()}
-    with before_each_file_change(copy):
-        job.save(folder / "second", step=2)
-    if models.rank() == 0:
-        torch.save(states, folder / "states.pt")
-
-
-def save_and_die(folder, victim, point):
-    job = Job().train(range(2))
-    with before_each_file_change(
-        lambda *now: (now, models.rank()) == (point, victim) and os.kill(os.getpid(), signal.SIGKILL)
-    ):
-        with pytest.raises(ElixirError, match="lost the other ranks"):
-            job.save(folder, step=2)
-
-
-@on_ranks(1)
-def load_what_is_left(folder):
-    job, states, steps = Job(seed=5), torch.load(folder / "states.pt"), []
-    for path in sorted(folder.glob("killed-*")):
-        steps.append(job.load(path)["step"])
-        assert_same(job.state(), states[steps[-1]])
-        job.save(path)
-        assert len(list(path.iterdir())) == 2, "the next save deletes what a killed one left"
-    assert steps.count(1) >= 10 and steps.count(2) >= 4, "the kills must fall on both sides of the commit"
-
-
-def test_a_process_killed_during_a_save_leaves_a_whole_checkpoint(tmp_path):
-    save_twice(folder=tmp_path)
-    for number, (victim, point) in enumerate([(1, ("write", 9)), (0, ("replace", 1)), (0, ("unlink", 2))]):
-        folder = shutil.copytree(tmp_path / "first", tmp_path / f"killed-really-{number}")
-        assert run_ranks(2, save_and_die, folder, victim, point, may_die=[victim])[victim] == "it died"
-    load_what_is_left(folder=tmp_path)
 
 
 @on_ranks(1)
