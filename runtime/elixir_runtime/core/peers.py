@@ -107,10 +107,26 @@ class Peers:
             raise self._lost(doing) from error
 
     def all_gather(self, whole: torch.Tensor, shard: torch.Tensor) -> None:
-        self._collective("gathering weights", _all_gather, as_bytes(whole), as_bytes(shard))
+        gather = self._gather_in_place if whole.is_cpu else _all_gather
+        self._collective("gathering weights", gather, as_bytes(whole), as_bytes(shard))
+
+    def _gather_in_place(self, whole: torch.Tensor, shard: torch.Tensor, group: Any) -> None:
+        """gloo's own all-gather and reduce-scatter each make a temporary copy of the whole tensor."""
+        parts = whole.view(self.size, -1)
+        parts[self.rank].copy_(shard)
+        sends = [
+            dist.broadcast(part, rank, group, async_op=True) for part, rank in zip(parts, self._ranks, strict=True)
+        ]
+        for send in filter(None, sends):
+            send.wait()
 
     def reduce_scatter(self, shard: torch.Tensor, whole: torch.Tensor) -> None:
-        self._collective("reducing gradients", _reduce_scatter, _as_real(shard), _as_real(whole))
+        """May overwrite all of `whole`."""
+        if whole.is_cpu:
+            self.all_reduce(whole)
+            shard.copy_(whole.view(self.size, -1)[self.rank])
+        else:
+            self._collective("reducing gradients", _reduce_scatter, _as_real(shard), _as_real(whole))
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         self._collective("reducing gradients", dist.all_reduce, _as_real(tensor))
