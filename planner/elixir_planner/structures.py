@@ -20,7 +20,7 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
         return change(value)
     if isinstance(value, tuple | list):
         staying = value.batch_sizes if isinstance(value, PackedSequence) else None  # They must be on the CPU.
-        items = [item if item is staying else map_tensors(item, change) for item in value]
+        items: list[Any] = [item if item is staying else map_tensors(item, change) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
