@@ -9,8 +9,15 @@ from .costs import Costs
 from .job import Budget
 from .problem import Choice, Problem
 
-# How much of a transfer is assumed to show in the step time. The simulator judges each guess.
-_EXPOSURES = (0.05, 0.5)
+
+class _Exposure(NamedTuple):
+    """How much of the transfers, and of the host's own effort, is assumed to show in the step time."""
+
+    transfers: float
+    launches: float
+
+
+_EXPOSURES = (_Exposure(0.05, 0), _Exposure(0.5, 0), _Exposure(0.05, 1))  # The simulator judges each guess.
 
 
 class _Point(NamedTuple):
@@ -20,15 +27,16 @@ class _Point(NamedTuple):
     value: Any
 
 
-def _rough_seconds(costs: Costs, accumulation: int, exposure: float) -> float:
+def _rough_seconds(costs: Costs, accumulation: int, exposure: _Exposure) -> float:
     update = costs.update_compute + max(costs.update_cpu, costs.update_shared)
     first = costs.refresh_upload + costs.refresh_network + costs.reduce_network
     later = costs.fetch_upload + costs.fetch_network
     later += (accumulation - 1) * (2 * later + costs.grad_upload + costs.accumulate_network)
-    return update + exposure * (first + later + accumulation * costs.grad_download)
+    transfers = first + later + accumulation * costs.grad_download
+    return update + exposure.transfers * transfers + exposure.launches * accumulation * costs.launch
 
 
-def _points(problem: Problem, exposure: float) -> dict[int | str, list[_Point]]:
+def _points(problem: Problem, exposure: _Exposure) -> dict[int | str, list[_Point]]:
     accumulation, cluster = problem.job.accumulation, problem.job.cluster
     points: dict[int | str, list[_Point]] = {}
     for index, options in reversed(list(enumerate(problem.options))):  # On a tie, the first layers stay resident.
@@ -38,7 +46,8 @@ def _points(problem: Problem, exposure: float) -> dict[int | str, list[_Point]]:
         ]
     added: dict[tuple[str, str], float] = defaultdict(float)
     for block, mode, extra in (entry for segment in problem.job.segments for entry in segment.extras):
-        added[block, mode] += accumulation * (extra.seconds + exposure * cluster.shared_seconds(extra.moved_bytes))
+        exposed = exposure.transfers * cluster.shared_seconds(extra.moved_bytes)
+        added[block, mode] += accumulation * (extra.seconds + exposed + exposure.launches * extra.launch_seconds)
     curve = problem.job.activations.curve(dict.fromkeys(problem.modes, "keep"))
     peak = curve.index(max(curve))
     for block, modes in problem.modes.items():
@@ -64,7 +73,7 @@ def _ladder(points: list[_Point]) -> Iterator[tuple[float, _Point]]:
         yield float(f"{min(prices):.3g}"), current
 
 
-def _descend(problem: Problem, budget: Budget, exposure: float) -> Choice | None:
+def _descend(problem: Problem, budget: Budget, exposure: _Exposure) -> Choice | None:
     moves = [(price, item, point) for item, ps in _points(problem, exposure).items() for price, point in _ladder(ps)]
     moves.sort(key=lambda move: move[0])
     at = {item: point for price, item, point in moves if price == -1.0}

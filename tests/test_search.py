@@ -1,0 +1,137 @@
+"""The search's invariants, on seeded random jobs."""
+
+import dataclasses
+import itertools
+import random
+
+import models
+import pytest
+import torch
+from parity import least_bytes
+from plan_checker import check_plan
+from torch import nn
+
+from elixir_planner import Hardware, InfeasibleError, search, simple_search
+from elixir_planner.ilp import FastestProgram, solve_smallest
+from elixir_planner.job import Budget
+from elixir_planner.placement import candidates
+from elixir_planner.problem import Choice, Problem
+from elixir_planner.searching import prepare
+from elixir_planner.simulate import simulate
+from elixir_planner.solve import layouts
+
+PLENTY = 2**40
+
+
+def random_hardware(rng):
+    """Slow enough that a tiny model's transfers, updates and compute all matter."""
+    rates = {
+        field.name: 10 ** rng.uniform(8, 9.5)
+        for field in dataclasses.fields(Hardware)
+        if field.name.endswith(("_bandwidth", "_flops"))
+    }
+    updates = {"device_update_rate": 1e8, "host_update_rate": 10 ** rng.uniform(6.5, 7.5)}
+    overheads = {"kernel_seconds": 0.0, "launch_seconds": 1e-8, "collective_seconds": 1e-6}
+    return dataclasses.replace(Hardware.load("cpu"), **rates, **updates, **overheads)
+
+
+def random_job(seed, depth=None):
+    rng = random.Random(seed)
+    width = rng.choice([16, 32, 48])
+    model = models.Stack(depth or rng.randint(2, 3), width)
+    if rng.random() < 0.3:
+        model.blocks[0].up.requires_grad_(False)
+    options = {
+        "hardware": random_hardware(rng),
+        "precision": rng.choice([None, "bf16", "fp16"]),
+        "accumulation": rng.choice([1, 1, 3]),
+        "optimizer": rng.choice(["adamw", "sgd"]),
+    }
+    return rng, (model, torch.randn(rng.choice([8, 64]), width), rng.choice([1, 1, 2, 3])), options
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_plans_are_valid_never_worse_than_greedy_and_never_slower_with_more_memory(seed):
+    rng, job, options = random_job(seed)
+    options["host_memory"] = rng.choice([PLENTY, PLENTY, 40_000])
+    least = least_bytes(*job, **options)
+    with pytest.raises(InfeasibleError) as refusal:
+        search(*job, device_memory=least - 1, **options)
+    assert refusal.value.min_device_bytes == least
+    most = search(*job, device_memory=PLENTY, solver="greedy", **options).predicted
+    times = []
+    for share in (0, 0.25, 0.6, 1.2):
+        budget = least + int(share * (most.device_bytes + most.reserve_bytes - least))
+        plan, greedy = (search(*job, device_memory=budget, solver=name, **options) for name in ("ilp", "greedy"))
+        for each in (plan, greedy):
+            check_plan(each.to_json(), job[0], budget, options["host_memory"])
+        assert plan.predicted.step_seconds <= greedy.predicted.step_seconds
+        assert simulate(plan)[0] == pytest.approx(plan.predicted.step_seconds, rel=1e-12)
+        times.append(plan.predicted.step_seconds)
+    assert all(more <= less * (1 + 1e-6) for less, more in itertools.pairwise(times))
+    assert times[-1] < times[0]
+
+
+@pytest.mark.parametrize("seed", range(10, 18))
+def test_the_ilp_equals_brute_force(seed):
+    rng, (model, inp, nproc), options = random_job(seed, depth=2)
+    job, _ = prepare(model, inp, nproc, **options)
+
+    def placements(chunk):
+        offered = candidates(chunk.trainable, nproc)
+        return rng.sample(offered, min(3, len(offered)))
+
+    problem = Problem(job, next(layouts(job)), rng.choice([0, 1, 2]), placements)
+    everything = [
+        (problem.memory(choice), problem.seconds(choice))
+        for numbers in itertools.product(*(range(len(offered)) for offered in problem.options))
+        for modes in itertools.product(*problem.modes.values())
+        if (choice := Choice(numbers, dict(zip(problem.modes, modes, strict=True))))
+    ]
+    assert len(everything) >= 27
+    for memory, _ in rng.sample(everything, 3):
+        budget = Budget(memory.needed_bytes, rng.choice([memory.host_bytes, PLENTY]))
+        fastest = FastestProgram(problem, budget).solve(60)
+        assert problem.memory(fastest).fits(budget)
+        assert problem.seconds(fastest) == pytest.approx(min(s for m, s in everything if m.fits(budget)), rel=1e-6)
+        smallest = problem.memory(solve_smallest(problem, budget.host_bytes))
+        assert smallest.needed_bytes == min(m.needed_bytes for m, _ in everything if m.host_bytes <= budget.host_bytes)
+
+
+def test_a_model_that_fits_moves_nothing():
+    plan = search(models.Stack(), models.features(), hardware="h100")
+    assert not any(chunk.placement.offloads for chunk in plan.chunks)
+    assert {block.mode for block in plan.blocks} == {"keep"}
+    assert plan.weight_cache_bytes == plan.grad_cache_bytes == plan.predicted.host_bytes == 0
+
+
+def test_forbidding_recomputation_holds_at_the_least_budget():
+    job = models.Stack(), models.features(rows=256), 1
+    allowed, forbidden = (least_bytes(*job, recompute=value, host_memory=0) for value in (None, False))
+    plan = search(*job, recompute=False, host_memory=0, device_memory=forbidden)
+    assert allowed < forbidden
+    assert {block.mode for block in plan.blocks} == {"keep"}
+
+
+def test_a_refusal_gives_the_shortfall_and_what_would_help():
+    with pytest.raises(InfeasibleError) as refusal:
+        search(models.Stack(), models.features(), 2, device_memory=1000, host_memory=0, zero=1)
+    message = str(refusal.value)
+    assert f"at least {refusal.value.min_device_bytes:,} bytes" in message
+    assert all(part in message for part in ("more than the budget of 1000 B", "more host_memory", "zero=1", "bf16"))
+
+
+def test_one_huge_embedding_does_not_set_every_chunks_size():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(500_000, 64), *(models.Residual(64) for _ in range(8)))
+    plan = search(model, torch.zeros(4, 8, dtype=torch.long), 4, hardware="h100", solver="greedy")
+    padded, exact = sum(chunk.numel for chunk in plan.chunks), sum(p.numel() for p in model.parameters())
+    assert padded - exact < 4 * 64 * len(plan.chunks)
+
+
+@pytest.mark.parametrize(("shard_device", "tier"), [("cuda", "device"), ("cpu", "host"), (None, "device")])
+def test_simple_search_puts_every_shard_in_one_place(shard_device, tier):
+    model = models.Stack()
+    plan = simple_search(model, 2, shard_device=shard_device, hardware="h100")
+    assert {(c.placement.zero, c.placement.weights, c.placement.state) for c in plan.chunks} == {(3, tier, tier)}
+    check_plan(plan.to_json(), model, PLENTY, PLENTY)
