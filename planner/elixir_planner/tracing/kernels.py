@@ -24,7 +24,9 @@ def _attention(
     enable_gqa: bool = False,
 ) -> torch.Tensor:
     """Flash attention where it applies, then the memory-efficient kernel, then plain matrix products."""
-    fusable = query.dim() == 4 and query.dtype != torch.float64 and query.stride(-1) == 1
+    operands = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+    # A fused kernel needs every last dimension dense, the mask's too. A permuted position bias is not.
+    fusable = query.dim() == 4 and query.dtype != torch.float64 and all(t.stride(-1) == 1 for t in operands)
     half = query.element_size() == 2
     if fusable and half and attn_mask is None and query.shape[-1] == value.shape[-1] <= 256:
         flash = aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)
