@@ -10,9 +10,10 @@ from .plan import Chunk
 # AdamW on a bf16 weight reads and writes its master and two moments, and reads its gradient.
 # A profile's update rates are for that; other dtypes and optimizers scale by their bytes.
 UPDATE_BYTES = 26
-_WATCHED_LAUNCHES = 12  # Host time to intercept one weight's uses in a micro-batch, in operator launches.
+_WATCHED_LAUNCHES = 10  # Host time to intercept one weight's uses in a micro-batch, in operator launches.
 _DEPOSIT_LAUNCHES = 3
-_TRANSFER_LAUNCHES = 40
+_TRANSFER_LAUNCHES = 20
+_UPDATE_LAUNCHES = 12
 
 
 class Costs(NamedTuple):
@@ -64,7 +65,7 @@ class Cluster:
         fetched = shard_bytes * (p.weights == "host")
         fetch_network = collective * (p.zero == 3)
         launches = 0 if p.is_plain(nproc, chunk.trainable) else _WATCHED_LAUNCHES * len(chunk.members)
-        launches += _TRANSFER_LAUNCHES * (p.offloads or nproc > 1) + _DEPOSIT_LAUNCHES * len(chunk.members)
+        launches += _TRANSFER_LAUNCHES * (p.offloads or nproc > 1) + chunk.trainable * (_UPDATE_LAUNCHES + _DEPOSIT_LAUNCHES * len(chunk.members))
         costs = Costs(
             refresh_upload=fetched / hardware.upload_bandwidth,
             refresh_network=fetch_network,

@@ -21,11 +21,11 @@ _SHAPE_ONLY = (
 )
 # Passes over the data, for kernels that need more than one or that run well below the memory's speed.
 _PASSES = {
-    "native_batch_norm": 1.5,
-    "native_batch_norm_backward": 1.67,
+    "native_batch_norm": 2.0,
+    "native_batch_norm_backward": 1.2,
     "native_layer_norm_backward": 1.67,
-    "max_pool2d_with_indices": 3.0,
-    "max_pool2d_with_indices_backward": 6.0,
+    "max_pool2d_with_indices": 1.5,
+    "max_pool2d_with_indices_backward": 2.0,
 }
 
 
@@ -88,6 +88,8 @@ def _measure_attention(op: Op, func: Any, args: Any, kwargs: Any) -> None:
     query, key = named["query"], named["key"]
     op.kind = "attention" if query.element_size() == 2 else "float"
     op.flops = 4.0 * query.numel() * key.shape[-2] * (0.5 if named.get("is_causal") else 1.0)
+    if named.get("dropout_p"):  # Drawing the random numbers takes as long as the products.
+        op.flops *= 2
     if "backward" in op.name:
         op.flops *= 2.5
         # The query's gradient accumulates in fp32; grouped keys and values get one gradient per query head.
@@ -107,8 +109,8 @@ def seconds_of(op: Op, hardware: Hardware) -> float:
 
 
 def launches_of(op: Op) -> float:
-    """The host's effort to issue the operator. A view launches no kernel."""
-    return 0.25 if op.kind == "view" else 1.0
+    """The host's effort to issue the operator. A view launches no kernel; convolutions and batch norms, several."""
+    return 0.25 if op.kind == "view" else 3.0 if op.kind == "convolution" or "batch_norm" in op.name else 1.0
 
 
 def launch_seconds_of(op: Op, hardware: Hardware) -> float:

@@ -21,7 +21,8 @@ from .operands import Operands
 
 KEYS = ("exp_avg", "exp_avg_sq")
 _SOURCE = Path(__file__).with_name("adam.c")
-_FLAGS = ("-O3", "-march=native", "-fno-math-errno", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC")
+_FLAGS = ["-O3", "-march=native", "-fno-math-errno", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
+_FLAGS += ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")  # Compilers stop at 256 bits otherwise.
 
 
 class Hyper(NamedTuple):
