@@ -74,9 +74,9 @@ def _become(parameter: torch.Tensor, other: torch.Tensor) -> None:
     hooks, late_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     other.requires_grad_(parameter.requires_grad)
     attributes = {**vars(parameter), **vars(other), "_is_param": True, "_is_planned": _Planned()}
+    torch._C._swap_tensor_impl(parameter, other)
     parameter.__class__, other.__class__ = other.__class__, parameter.__class__
     parameter.__dict__ = attributes
-    torch._C._swap_tensor_impl(parameter, other)
     if hooks is not None:
         parameter._backward_hooks = hooks
     if late_hooks is not None:
@@ -164,4 +164,7 @@ def unbind(engine: "Engine") -> None:
     """Leave stand-ins that hold no memory and say so when used."""
     for slot in engine.slots:
         if slot.store.is_plain:
-            _become(slot.parameter, _stand_in(engine, slot))
+            try:
+                _become(slot.parameter, _stand_in(engine, slot))
+            except RuntimeError:  # torch cannot swap a tensor that its profiler has recorded.
+                slot.parameter.data = slot.parameter.new_empty(0)
