@@ -307,6 +307,11 @@ def until_it_settles(self, x):
     return self.c(self.b(x))
 
 
+def routed_by_rounding(self, x):
+    route = self.a(x)[:, 0].sigmoid().round()
+    return sum(expert(x[route == n]).sum() for n, expert in enumerate((self.b, self.c)) if (route == n).any())
+
+
 def matched_by_numpy(self, x):
     x = self.c(self.b(self.a(x)))
     return x[torch.as_tensor(np.argsort(x.detach().cpu().numpy()[:, 0]))]
@@ -328,6 +333,7 @@ def layer_drop(skips):
         (lambda self, x: self.c(self.b((y := self.a(x))[y[:, 0] > 0.5])), "values that the weights give"),
         (lambda self, x: self.c(self.a(x) if x.sum() > 0 else self.b(x)), "the input's values"),
         (lambda self, x: self.c(self.a(x)), "did not use b.weight and 1 more"),
+        (routed_by_rounding, "values that the weights give"),
         (until_it_settles, "values that the weights give"),
         (matched_by_numpy, "numpy"),
     ],

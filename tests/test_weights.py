@@ -179,6 +179,7 @@ def test_a_meta_model_is_initialised_by_its_own_code_alike_on_all_ranks():
     states = []
     for make_plan in (tightest, mixed):
         model, optimizer = wrap(build, make_plan)
+        assert model.memory_stats()["misses"] == 0
         states.append(model.state_dict())
         seen = [None] * world()
         dist.all_gather_object(seen, [parameter.detach().sum().item() for parameter in model.parameters()])

@@ -65,7 +65,9 @@ class Cluster:
         fetched = shard_bytes * (p.weights == "host")
         fetch_network = collective * (p.zero == 3)
         launches = 0 if p.is_plain(nproc, chunk.trainable) else _WATCHED_LAUNCHES * len(chunk.members)
-        launches += _TRANSFER_LAUNCHES * (p.offloads or nproc > 1) + chunk.trainable * (_UPDATE_LAUNCHES + _DEPOSIT_LAUNCHES * len(chunk.members))
+        launches += _TRANSFER_LAUNCHES * (p.offloads or nproc > 1) + chunk.trainable * (
+            _UPDATE_LAUNCHES + _DEPOSIT_LAUNCHES * len(chunk.members)
+        )
         costs = Costs(
             refresh_upload=fetched / hardware.upload_bandwidth,
             refresh_network=fetch_network,

@@ -75,6 +75,8 @@ class Job:
         spilled = max(state_bytes / cluster.nproc - budget.device_bytes, 0)
         resident = state_bytes / cluster.nproc - spilled
         host = 2 * spilled * cluster.ranks_per_host / cluster.hardware.host_bandwidth
-        device = 2 * resident / max(cluster.hardware.memory_bandwidth, UPDATE_BYTES * cluster.hardware.device_update_rate)
+        device = (
+            2 * resident / max(cluster.hardware.memory_bandwidth, UPDATE_BYTES * cluster.hardware.device_update_rate)
+        )
         serial = self.accumulation * compute + max(device, host - forward)
         return max(serial, 2 * cluster.collective_seconds(trained_bytes), self.accumulation * self.launch_seconds)

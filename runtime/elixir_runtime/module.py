@@ -72,6 +72,7 @@ class ElixirModule(nn.Module):
             with engine.agreement.lock:
                 initialise(engine, pretrained.fill(engine))
                 engine.buffers.sync()
+            engine.executor.counts.clear()  # Initialisation is outside the schedule, and says nothing about it.
             self._blocks = Blocks(engine)
         self._loss_scale = LossScale(any(c.trainable and c.dtype == "float16" for c in engine.plan.chunks))
         self._diagnosis = Diagnosis(engine)

@@ -29,7 +29,7 @@ _NEEDS_VALUES = (
     fake_tensor.UnsupportedOperatorException,
 )
 _DECISIONS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min", "multinomial"}
-_DECISIONS |= {"gt", "ge", "lt", "le", "eq", "ne", "isnan", "isinf"}
+_DECISIONS |= {"gt", "ge", "lt", "le", "eq", "ne", "isnan", "isinf", "round", "floor", "ceil", "trunc"}
 _CPU = torch.device("cpu")
 
 
