@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+
 from workloads import WORKLOADS, Batch, Classifier, Llama
 
 META, HOST = torch.device("meta"), torch.device("cpu")

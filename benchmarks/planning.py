@@ -12,7 +12,6 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from workloads import GIB, WORKLOADS, Llama
 
 from elixir_planner import search
 from elixir_planner.job import Budget, Job
@@ -20,6 +19,7 @@ from elixir_planner.placement import Placement
 from elixir_planner.problem import Choice, Problem
 from elixir_planner.searching import prepare
 from elixir_planner.solve import best_plan, layouts
+from workloads import GIB, WORKLOADS, Llama
 
 
 class Case(NamedTuple):

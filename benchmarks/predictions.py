@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from jobs import JOBS, Built, Job
-from workloads import GIB, LEARNING_RATE, MAX_NORM
 
 from elixir_planner import InfeasibleError, Plan, search
 from elixir_planner.step import loss_of
 from elixir_runtime import ElixirModule, ElixirOptimizer
+from jobs import JOBS, Built, Job
+from workloads import GIB, LEARNING_RATE, MAX_NORM
 
 _WINDOW_SECONDS = 1.5
 

@@ -1,7 +1,7 @@
 """Imported once by the fork server, so that each rank starts in a moment."""
 
 import pytest  # noqa: F401
-import torch._dynamo  # noqa: F401
+import torch._dynamo
 import torch.distributed.checkpoint  # noqa: F401
 import torchvision  # noqa: F401
 from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401

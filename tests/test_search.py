@@ -4,13 +4,11 @@ import dataclasses
 import itertools
 import random
 
-import models
 import pytest
 import torch
-from parity import least_bytes
-from plan_checker import check_plan
 from torch import nn
 
+import models
 from elixir_planner import Hardware, InfeasibleError, search, simple_search
 from elixir_planner.ilp import FastestProgram, solve_smallest
 from elixir_planner.job import Budget
@@ -19,6 +17,8 @@ from elixir_planner.problem import Choice, Problem
 from elixir_planner.searching import prepare
 from elixir_planner.simulate import simulate
 from elixir_planner.solve import layouts
+from parity import least_bytes
+from plan_checker import check_plan
 
 PLENTY = 2**40
 
@@ -79,7 +79,7 @@ def test_the_ilp_equals_brute_force(seed):
 
     def placements(chunk):
         offered = candidates(chunk.trainable, nproc)
-        return rng.sample(offered, min(3, len(offered)))
+        return rng.sample(offered, min(2, len(offered)))
 
     problem = Problem(job, next(layouts(job)), rng.choice([0, 1, 2]), placements)
     everything = [

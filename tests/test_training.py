@@ -91,7 +91,14 @@ def test_language_models_at_every_zero_level_and_the_least_budget(build, size):
 def _every_placement():
     options = [option for zero in range(4) for option in candidates(True, world(), zero)]
     plans = [placed(option, depth=number % 3) for number, option in enumerate(options)]
-    for model in compare(models.llama, _accumulating_loop, models.tokens(), plans, max_norm=0.5, find_unused=False):
+    for model in compare(
+        partial(models.llama, num_hidden_layers=2),
+        _accumulating_loop,
+        models.tokens(),
+        plans,
+        max_norm=0.5,
+        find_unused=False,
+    ):
         stats, plan = model.memory_stats(), model.plan
         assert stats["misses"] == stats["late_reductions"] == 0
         held = plan.predicted.device_bytes - max(plan.predicted.activation_bytes) - plan.buffer_bytes

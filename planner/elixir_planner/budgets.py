@@ -55,7 +55,7 @@ def resolve_budget(
         notes.append(f"The device budget was cut to what {hardware.name} has left beside the CUDA context.")
         device = capacity
     if host_memory is not None:
-        return Budget(device, parse_bytes(host_memory, "host_memory", host_total))
+        return Budget(device, parse_bytes(host_memory, "host_memory", host_total), capacity)
     if hardware.kind == "cpu":
         host_free -= min(device * ranks, host_free // 2)
-    return Budget(device, host_free)
+    return Budget(device, host_free, capacity)

@@ -25,6 +25,7 @@ _MAX_TILE_NUMEL = 2**23
 class Budget:
     device_bytes: int
     host_bytes: int
+    capacity_bytes: int | None = None  # What the card has beside the CUDA context.
 
 
 class Job:

@@ -48,6 +48,16 @@ def build(kind: type[Optimizer], tensors: list[torch.Tensor], options: dict[str,
     return kind([{**options, "params": tensors}], **{k: v for k, v in options.items() if k in accepted})  # type: ignore[call-arg]
 
 
+def check_settings(optimizer: Optimizer) -> None:
+    """Refuse an optimizer with a setting that `build` cannot reproduce from its groups."""
+    kind = type(optimizer)
+    rebuilt = build(kind, [torch.zeros(1, device="cpu", requires_grad=True)], optimizer.defaults)
+    for name, value in vars(rebuilt).items():
+        is_setting = isinstance(value, int | float | str | tuple | None) and not name.startswith("_warned")
+        if is_setting and vars(optimizer).get(name, value) != value:
+            raise _refusal(kind, f"it keeps {name!r} as an attribute, and not in its parameter groups")
+
+
 def state_keys(kind: type[Optimizer], options: dict[str, Any]) -> tuple[str, ...]:
     """The names of the per-element state. Refuses an optimizer whose result changes when a weight is sliced."""
     if "lr" in options:
@@ -56,20 +66,25 @@ def state_keys(kind: type[Optimizer], options: dict[str, Any]) -> tuple[str, ...
         warnings.simplefilter("ignore")
         values = torch.randn(4, 4, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
         try:
-            whole, state = _run(kind, options, [values])
-            sliced, _ = _run(kind, options, list(values.flatten(1).split([7, 17], dim=1)))
+            whole, state = _run(kind, options, [values], rebuild=False)
+            sliced, _ = _run(kind, options, list(values.flatten(1).split([7, 17], dim=1)), rebuild=True)
         except Exception as error:
             raise _refusal(kind, f"it fails on a slice of a weight ({error})") from error
     if not torch.allclose(whole - values[0].flatten(), sliced - values[0].flatten(), rtol=1e-3, atol=1e-6):
-        raise _refusal(kind, "its update of one element depends on the others")
+        raise _refusal(kind, "its update of one element depends on the others, or on state outside optimizer.state")
     return tuple(key for key, value in state.items() if torch.is_tensor(value) and value.shape == (4, 6))
 
 
-def _run(kind: type[Optimizer], options: dict[str, Any], parts: list[torch.Tensor]) -> tuple[torch.Tensor, Any]:
-    """Each part holds a starting value and then three gradients."""
+def _run(
+    kind: type[Optimizer], options: dict[str, Any], parts: list[torch.Tensor], rebuild: bool
+) -> tuple[torch.Tensor, Any]:
+    """Each part holds a starting value and then three gradients. The runtime rebuilds the optimizer for every step."""
     weights = [part[0].clone().requires_grad_() for part in parts]
     optimizer = build(kind, weights, options)
     for step in range(1, 4):
+        if rebuild and step > 1:
+            state, optimizer = optimizer.state, build(kind, weights, options)
+            optimizer.state = state
         for weight, part in zip(weights, parts, strict=True):
             weight.grad = part[step].clone()
         optimizer.step()

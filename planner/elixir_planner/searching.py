@@ -72,6 +72,9 @@ def search(
     time_limit: float = 30.0,
     zero: int | None = None,
     recompute: bool | None = None,
+    tensor: Any = 1,
+    pipeline: Any = 1,
+    microbatches: Any = 1,
 ) -> Plan:
     """Find the fastest plan that trains `model` on `nproc` devices within the memory budgets.
 
@@ -89,10 +92,17 @@ def search(
         time_limit: Seconds after which the ILP keeps the best that it has.
         zero: Pins a ZeRO level. Default: chosen chunk by chunk.
         recompute: False forbids added recomputation.
+        tensor, pipeline, microbatches: Only 1 is supported: plans are data-parallel.
 
     Raises:
         InfeasibleError: No plan fits. It tells the least budget that would.
     """
+    for option, value in (("tensor", tensor), ("pipeline", pipeline), ("microbatches", microbatches)):
+        if value != 1:
+            raise ElixirError(
+                f"{option}={value!r} is not supported: plans are data-parallel. Leave it out; "
+                "to split a batch, pass a smaller one with accumulation="
+            )
     use_ilp = parse_choice(solver, "solver", {"ilp": True, "greedy": False})
     zero = None if zero is None else parse_count(zero, "zero", 0, 3)
     if not isinstance(time_limit, numbers.Real) or not time_limit >= 0:

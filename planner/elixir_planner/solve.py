@@ -122,7 +122,12 @@ def _infeasible(problems: list[Problem], budget: Budget, within: Proposal | None
             f"{format_bytes(budget.device_bytes)}."
         ]
     lines.append("What would help:")
-    if within is not None:
+    if budget.capacity_bytes is not None and least.needed_bytes > budget.capacity_bytes:
+        lines.append(
+            f"- a larger card: {job.cluster.hardware.name} has {format_bytes(budget.capacity_bytes)} beside the CUDA "
+            "context, whatever device_memory says"
+        )
+    elif within is not None:
         lines.append(f"- device_memory of at least {least.needed_bytes:,} bytes")
     if within is None or least_free.needed_bytes < least.needed_bytes:
         lines.append(

@@ -204,7 +204,8 @@ def calibrate() -> Hardware | None:
         name=name.removeprefix("NVIDIA ").lower(),
         kind="cuda" if bench.on_gpu else "cpu",
         source="measured",
-        description=f"{name}, {machine.core_count()} cores, {format_bytes(host_bytes)}, torch {torch.__version__}; {links}",
+        description=f"{name}, {machine.core_count()} cores, {format_bytes(host_bytes)}, "
+        f"torch {torch.__version__}; {links}",
         device_bytes=device_bytes,
         context_bytes=context_bytes,
         host_bytes=host_bytes,

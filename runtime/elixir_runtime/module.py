@@ -24,7 +24,7 @@ from .initialise import initialise
 from .startup import start_engine
 from .storage import export
 from .storage.pretrained import Pretrained
-from .update.scaling import LossScale
+from .update.scaling import LossScale, unscaling_others
 
 
 class _Hook:
@@ -75,6 +75,7 @@ class ElixirModule(nn.Module):
             engine.executor.counts.clear()  # Initialisation is outside the schedule, and says nothing about it.
             self._blocks = Blocks(engine)
         self._loss_scale = LossScale(any(c.trainable and c.dtype == "float16" for c in engine.plan.chunks))
+        self._parameter_ids = {id(slot.parameter) for slot in engine.slots}
         self._diagnosis = Diagnosis(engine)
         self._hooks = [
             model.register_forward_pre_hook(_Hook(self._before_forward), prepend=True, with_kwargs=True),
@@ -117,8 +118,9 @@ class ElixirModule(nn.Module):
         backward, scale = self._engine.backward, self._loss_scale.value
         backward.loss_scale = scale
         try:
-            with self._diagnosis.explaining():
-                (loss.float() * scale if self._loss_scale.enabled else loss).backward(**kwargs)
+            scaled = loss.float() * scale if self._loss_scale.enabled else loss
+            with self._diagnosis.explaining(), unscaling_others(scaled, self._parameter_ids, scale):
+                scaled.backward(**kwargs)
         finally:
             backward.loss_scale = 1.0
 
@@ -231,6 +233,25 @@ class ElixirModule(nn.Module):
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
         return self.module.named_buffers(*args, **kwargs)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.named_modules(*args, **kwargs)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        return self.module.named_children()
+
+    def children(self) -> Iterator[nn.Module]:
+        """`train()` and `apply()` recurse through this, and must reach the model itself."""
+        yield self.module
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An attribute that is read from the model is written to it too."""
+        inner = vars(self).get("_modules", {}).get("module")
+        is_own = name in vars(self) or hasattr(type(self), name) or name in ("module", "plan") or name.startswith("_")
+        if inner is not None and not is_own and hasattr(inner, name):
+            setattr(inner, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         try:

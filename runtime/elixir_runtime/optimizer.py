@@ -59,6 +59,8 @@ class ElixirOptimizer(Optimizer):
         self._model, self._engine = model, model._engine
         self._slots = {id(slot.parameter): slot for slot in self._engine.slots}
         self._keys = [self._check_group(group) for group in optimizer.param_groups]
+        optimizers.check_settings(optimizer)
+        self._has_stepped = False
         self._ready, self._token = False, object()
         super().__init__([{"params": []}], optimizer.defaults)
         self._ready, self.param_groups = True, optimizer.param_groups
@@ -133,8 +135,23 @@ class ElixirOptimizer(Optimizer):
             with self._engine.agreement.lock:
                 self._adopt(group, self._keys[-1])
 
+    def _adopt_late_options(self) -> None:
+        """A scheduler made after wrapping may have turned on state, as OneCycleLR does SGD's momentum."""
+        for number, group in enumerate(() if self._has_stepped else self.param_groups):
+            if (keys := self._check_group(group)) != self._keys[number]:
+                if not any(slot.steps for slot in self._trained(group)):
+                    self._keys[number] = keys
+                    self._adopt(group, keys)
+        self._has_stepped = True
+
+    def _run_inner_hooks(self, hooks: dict[int, Any]) -> None:
+        for hook in list(hooks.values()):
+            if hook is not _refuse_step:
+                hook(self.optimizer, (self.optimizer,), {})
+
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Queue the update and return. Each weight's next use waits for its own part only."""
+        self._run_inner_hooks(self.optimizer._optimizer_step_pre_hooks)
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -145,6 +162,7 @@ class ElixirOptimizer(Optimizer):
         with engine.agreement.lock, torch.no_grad(), self._model._diagnosis.explaining():
             engine.prepare_update()
             self._adopt_new_groups()
+            self._adopt_late_options()
             groups = {s: n for n, group in enumerate(self.param_groups) for s in self._trained(group) if s.has_grad}
             if taken := [slot.name for slot in groups if slot.optimizer is not self._token]:
                 raise ElixirError(
@@ -163,6 +181,7 @@ class ElixirOptimizer(Optimizer):
                     scale.record(self.step_was_skipped)
             if not self.step_was_skipped:
                 self._updater.update(self.optimizer, groups, factor)
+        self._run_inner_hooks(self.optimizer._optimizer_step_post_hooks)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import random
 from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -41,7 +42,24 @@ def weights_of(model: nn.Module, precision: str | None, uncast: Container[str] =
         weights.append(Weight(name, tuple(parameter.shape), dtype, parameter.requires_grad))
     if not weights:
         raise ElixirError("the model has no parameters, so there is nothing to place")
+    _refuse_overlaps(model)
     return weights
+
+
+def _refuse_overlaps(model: nn.Module) -> None:
+    """Two parameters over the same memory are tied without autograd knowing, and chunks would pull them apart."""
+    spans = sorted(
+        (str(p.device), p.data_ptr(), p.data_ptr() + p.nbytes, name, p.requires_grad)
+        for name, p in model.named_parameters()
+        if not p.is_meta
+        and p.numel() == 1 + sum((size - 1) * step for size, step in zip(p.shape, p.stride(), strict=True))
+    )
+    for (device, _, stop, first, trains), (other, start, end, second, also) in itertools.pairwise(spans):
+        if device == other and start < min(stop, end) and (trains or also):
+            raise ElixirError(
+                f"{first} and {second} are different parameters that share memory. Make them one parameter and "
+                "transpose or slice it in forward, or give one of them a .clone()"
+            )
 
 
 def untraced(model: nn.Module, precision: str | None) -> Trace:
@@ -61,6 +79,23 @@ def untraced(model: nn.Module, precision: str | None) -> Trace:
 
 
 def trace_step(model: nn.Module, inp: Any, step_fn: StepFn | None, precision: str | None, gpu: bool) -> Trace:
+    """Pretrained models come in evaluation mode, where dropout saves nothing. So training mode is tried first."""
+    if isinstance(model, nn.Module) and not model.training and any(p.requires_grad for p in model.parameters()):
+        state = ModuleState(model)
+        try:
+            model.train()
+            return _trace_most_layers(model, inp, step_fn, precision, gpu)
+        except ElixirError:
+            pass  # The sample may suit evaluation mode only. If it suits neither, the next trace says why.
+        finally:
+            state.restore()
+        trace = _trace_most_layers(model, inp, step_fn, precision, gpu)
+        trace.notes.append("The step runs in evaluation mode only. Training mode may need more memory.")
+        return trace
+    return _trace_most_layers(model, inp, step_fn, precision, gpu)
+
+
+def _trace_most_layers(model: nn.Module, inp: Any, step_fn: StepFn | None, precision: str | None, gpu: bool) -> Trace:
     """A model that skips layers at random is traced with the draws under which it skips fewer."""
     trace, guesses = _trace_with(_HIGH_DRAW, model, inp, step_fn, precision, gpu)
     if guesses.reads["chance"] and _unused(trace):

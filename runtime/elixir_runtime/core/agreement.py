@@ -47,7 +47,7 @@ class Kind(IntEnum):
 
 _HARMLESS = (Kind.REDUCE, Kind.FETCH, Kind.READ, Kind.FORWARD, Kind.BUFFERS)
 # How much of a wish must match for another rank's to do as well: any place in the cache will, and any schedule.
-_ESSENCE = {Kind.FETCH: 2, Kind.BACKWARD: 1, Kind.END_BACKWARD: 1}
+_ESSENCE = {Kind.FETCH: 2, Kind.BUFFERS: 1, Kind.BACKWARD: 1, Kind.END_BACKWARD: 1}
 
 
 class Wish(NamedTuple):
@@ -55,6 +55,11 @@ class Wish(NamedTuple):
     subject: int = 0
     detail: int = 0
     extra: int = 0
+
+
+def _can_do_without(wish: Wish, has_rank_zero: bool) -> bool:
+    """Whether watchers may stand in. Training needs rank 0's buffers as they are when its own forward starts."""
+    return wish.kind in _HARMLESS and (has_rank_zero or not (wish.kind == Kind.BUFFERS and wish.subject))
 
 
 Handler = Callable[[Wish, bool], Any]  # The flag says whether the wish is this rank's own.
@@ -94,7 +99,7 @@ class Agreement:
                 return result
 
     def _choose(self, wish: Wish) -> Wish:
-        if wish.kind in _HARMLESS:
+        if _can_do_without(wish, self.peers.rank == 0):
             self._call_at = (
                 self._round,
                 time.monotonic() + (_HURRY_SECONDS if self._someone_away else _PATIENCE_SECONDS),
@@ -108,7 +113,7 @@ class Agreement:
         self._someone_away = any(other.kind == Kind.AWAY for other in wishes)
         if self._someone_away:
             self._hurried_at = time.monotonic()
-            wishes = [other for other in wishes if other.kind in _HARMLESS]
+            wishes = [other for other in wishes if _can_do_without(other, wishes[0].kind != Kind.AWAY)]
         chosen = min(wishes, key=lambda other: other.kind)
         if chosen.kind >= Kind.STEP and len(set(wishes)) > 1:
             raise self._disagreement(wishes)

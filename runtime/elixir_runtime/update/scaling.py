@@ -1,6 +1,11 @@
 """Dynamic loss scaling, for fp16 gradients."""
 
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from elixir_planner.errors import ElixirError
 
@@ -35,3 +40,20 @@ class LossScale:
                 f"{self.scale:g}. Check the data and the loss for inf or NaN, lower the learning rate, "
                 'or search with precision="bf16"'
             )
+
+
+@contextmanager
+def unscaling_others(loss: torch.Tensor, own: Container[int], scale: float) -> Iterator[None]:
+    """Take the scale off the gradients of leaves whose ids are not in `own`: nothing else would."""
+    seen, pending, handles = set(), list[Any]([loss.grad_fn] if scale != 1 else []), []
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [following for following, _ in node.next_functions]
+            if hasattr(node, "variable") and id(node.variable) not in own:
+                handles.append(node.register_prehook(lambda grads: tuple(g if g is None else g / scale for g in grads)))
+    try:
+        yield
+    finally:
+        for handle in handles:
+            handle.remove()
