@@ -158,3 +158,10 @@ def test_sweep_traces_once_and_agrees_with_search(run, monkeypatch):
     title, _, *rows = out.splitlines()
     assert "Simulated" in title and len(traces) == 1
     assert [text for text, row in zip(expected, rows, strict=True) if text not in row] == []
+
+
+def test_calibrating_under_torchrun_leaves_the_report_to_rank_zero(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setattr("elixir_planner.hardware.run_calibration", lambda path: None)
+    assert main(["calibrate", "-o", str(tmp_path / "profile.json")]) == 0
+    assert capsys.readouterr().out == ""

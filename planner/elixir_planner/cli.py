@@ -199,6 +199,8 @@ def _calibrate(args: argparse.Namespace) -> None:
     _check_output(path)
     absolute = os.path.abspath(os.path.expanduser(path))  # A bare name would be taken for a bundled profile's.
     hardware.run_calibration(absolute)
+    if int(os.environ.get("RANK", 0)):  # Under torchrun the other ranks only join the collectives.
+        return
     print(explain_profile(Hardware.load(absolute)))
     print(f"Wrote {path}", file=sys.stderr)
 
