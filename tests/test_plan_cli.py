@@ -163,5 +163,5 @@ def test_sweep_traces_once_and_agrees_with_search(run, monkeypatch):
 def test_calibrating_under_torchrun_leaves_the_report_to_rank_zero(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setattr("elixir_planner.hardware.run_calibration", lambda path: None)
-    assert main(["calibrate", "-o", str(tmp_path / "profile.json")]) == 0
+    assert cli.main(["calibrate", "-o", str(tmp_path / "profile.json")]) == 0
     assert capsys.readouterr().out == ""

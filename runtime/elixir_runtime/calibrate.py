@@ -191,6 +191,7 @@ def calibrate() -> Hardware | None:
         dist.destroy_process_group()
         if rank:
             return None
+        time.sleep(3)  # The other ranks use the cores while they exit.
     torch.set_num_threads(machine.core_count())
     name, host_bytes = "CPU", machine.host_memory()[1]
     device_bytes, context_bytes = host_bytes, 0
