@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import models
+from elixir_planner import search
 from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, seed_all
 from parity import PLANS, Averaged, adamw, compare, mixed, placed, plain_loop, roomiest, tightest, world, wrap
 from ranks import on_ranks
@@ -212,3 +213,12 @@ def test_subgroups_train_apart():
             optimizer.step()
         torch.testing.assert_close(model.state_dict(), plain.module.state_dict(), check_device=False)
         model.close()
+
+
+@on_ranks(3, timeout=30)
+def test_a_model_on_a_subgroup_does_not_upset_later_groups_of_all_ranks():
+    pair, inner = dist.new_group([0, 1]), models.Stack(1)
+    if models.rank() < 2:
+        ElixirModule(inner, search(inner, models.features(), 2, solver="greedy"), pair).close()
+    dist.all_reduce(count := torch.ones(1), group=dist.new_group(backend="gloo"))
+    assert count == 3

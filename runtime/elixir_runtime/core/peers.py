@@ -4,6 +4,7 @@ import copy
 import uuid
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -39,19 +40,21 @@ class Peers:
         token = torch.frombuffer(bytearray(uuid.uuid4().bytes), dtype=torch.uint8)
         token = token if "gloo" in dist.get_backend(group) else token.to(device)
         dist.broadcast(token, self._ranks[0], group=group)
-        self.store = dist.PrefixStore(
-            f"elixir/{bytes(token.tolist()).hex()}", dist.distributed_c10d._get_default_store()
-        )
+        name = f"elixir-{bytes(token.tolist()).hex()}"
+        self.store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
         # Unregistered, so that it outlives `destroy_process_group` on a rank that others still read from.
         self._control: Any = dist.ProcessGroupGloo(
             dist.PrefixStore("control", self.store), self.rank, self.size, timeout
         )  # type: ignore[attr-defined]
-        self._data: Any = dist.new_group(
-            self._ranks,
-            timeout,
-            backend="nccl" if device.type == "cuda" else "gloo",
-            use_local_synchronization=self.size != dist.get_world_size(),
-        )
+        # torch names groups from a counter that must agree on all ranks. Only the members would advance it here, and
+        # the next group of all ranks would then hang.
+        with mock.patch.object(dist.distributed_c10d, "_process_group_name", return_value=f"{name}-data"):
+            self._data: Any = dist.new_group(
+                self._ranks,
+                timeout,
+                backend="nccl" if device.type == "cuda" else "gloo",
+                use_local_synchronization=self.size != dist.get_world_size(),
+            )
 
     def side_channel(self, name: str) -> "Peers":
         """The same ranks, for another thread's small messages. Every rank calls this with the same new name."""
