@@ -35,6 +35,7 @@ class Op:
     flops: float = 0.0
     moved_bytes: int = 0
     workspace_bytes: int = 0
+    waiting_seconds: float = 0.0  # What the device waits for beside its own work, such as a collective.
     uses: tuple[int, ...] = ()
     grads: tuple[int, ...] = ()
 

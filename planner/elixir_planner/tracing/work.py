@@ -98,14 +98,14 @@ def _measure_attention(op: Op, func: Any, args: Any, kwargs: Any) -> None:
 
 def seconds_of(op: Op, hardware: Hardware) -> float:
     if op.kind == "view":
-        return 0.0
+        return op.waiting_seconds
     flops = {
         "half": hardware.half_flops,
         "attention": hardware.attention_flops,
         "convolution": hardware.convolution_flops,
     }.get(op.kind, hardware.float_flops)
     bandwidth = hardware.strided_bandwidth if op.kind == "strided" else hardware.memory_bandwidth
-    return hardware.kernel_seconds + max(op.flops / flops, op.moved_bytes / bandwidth)
+    return op.waiting_seconds + hardware.kernel_seconds + max(op.flops / flops, op.moved_bytes / bandwidth)
 
 
 def launches_of(op: Op) -> float:
