@@ -22,7 +22,8 @@ class Diagnosis:
         self.forwards_in_flight = 0
         self.baseline_bytes = 0  # What the process held on the device apart from the engine, when it was made.
         if engine.device.type == "cuda":
-            self.baseline_bytes = torch.cuda.memory_allocated(engine.device) - engine.memory.held_bytes["device"]
+            own_bytes = engine.memory.held_bytes["device"] + engine.memory.workspace_bytes
+            self.baseline_bytes = torch.cuda.memory_allocated(engine.device) - own_bytes
 
     def see_input(self, inp: Any) -> None:
         if not torch.is_grad_enabled():

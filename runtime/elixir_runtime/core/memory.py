@@ -35,6 +35,21 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _claim_workspaces(device: torch.device) -> int:
+    """Make cuBLAS allocate what it keeps, for this thread and for autograd's. Returns the bytes.
+
+    Left to the first step, the workspaces would land among the activations and split that memory for good.
+    """
+    before = torch.cuda.memory_allocated(device)
+    with torch.enable_grad():
+        x = torch.ones(16, 16, device=device, dtype=torch.float16, requires_grad=True)
+        y = torch.addmm(x[0], x, x) @ x
+        y.register_hook(lambda grad: torch.addmm(grad[0].contiguous(), grad.contiguous(), grad.contiguous()))
+        torch.autograd.grad(y.sum(), x)
+    del x, y
+    return torch.cuda.memory_allocated(device) - before
+
+
 class Memory:
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -46,6 +61,7 @@ class Memory:
         if device.type == "cuda" and not {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
             # Fixed segments fragment by an amount that no plan can foresee.
             torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        self.workspace_bytes = _claim_workspaces(device) if device.type == "cuda" else 0
 
     @property
     def pinned_bytes(self) -> int:
