@@ -56,6 +56,7 @@ class Stage:
     grads: tuple[int, ...]
     seconds: float = 0.0
     moved_bytes: int = 0  # Activations offloaded or brought back.
+    launch_seconds: float = 0.0  # What the host needs to issue its operators.
 
 
 @dataclass(frozen=True)
