@@ -25,8 +25,9 @@ from elixir_planner.units import GIB, format_bytes
 from .core.lanes import Lanes
 from .core.memory import Memory
 from .core.peers import Peers
-from .core.store import Slot
+from .core.store import History
 from .helpers import gpu_device, init_distributed, local_world_size
+from .update import adam
 from .update.operands import Operands
 from .update.rule import Rule
 
@@ -110,7 +111,7 @@ def _update(bench: _Bench, tier: Tier, numel: int) -> Callable[[], object]:
     weights, extra, grad, *state = (bench.memory.zeros(tier, numel, dtype, pin=False) for dtype in dtypes)
     weights.fill_(0.02), grad.fill_(0.01)
     options = torch.optim.AdamW([torch.zeros(1)]).defaults
-    rule = Rule(torch.optim.AdamW, options, [_one_step_in()])
+    rule = Rule(torch.optim.AdamW, options, [History(steps=1, state_keys=adam.KEYS)])
     factor = torch.ones((), dtype=torch.float64, device=weights.device)
     scratch = numel if weights.is_cuda else SCRATCH_TILE_NUMEL
     lane, operands = (
@@ -118,12 +119,6 @@ def _update(bench: _Bench, tier: Tier, numel: int) -> Callable[[], object]:
         Operands(weights, extra, grad, tuple(state)),
     )
     return lambda: lane.run(lambda: rule.apply(operands, factor, scratch, bench.lanes.cpu_threads))
-
-
-def _one_step_in() -> Slot:
-    slot = Slot.__new__(Slot)
-    slot.state_keys, slot.scalars, slot.steps = ("exp_avg", "exp_avg_sq"), {}, 1
-    return slot
 
 
 def _host_path(bench: _Bench) -> dict[str, float]:

@@ -18,8 +18,7 @@ from .peers import Peers
 from .store import Slot, Store
 
 
-def piece_norms(store: Store, owned_grad: torch.Tensor, slots: list[Slot]) -> torch.Tensor:
-    pieces = [owned_grad[slot.piece] for slot in slots]
+def piece_norms(store: Store, pieces: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack(torch._foreach_norm(pieces, 2, dtype=state_dtype(store.dtype)))
 
 
@@ -75,9 +74,11 @@ class Gradients:
         if lease is None:
             self.hold(slot, grad, scale)
             return
-        target, share = slot.within(lease.ready(self._lanes.compute)), self.scale / scale / self._peers.size
-        grad = grad.detach() if grad.layout == torch.strided else grad.detach().to_dense()
-        unwritten = self._unwritten[slot.store.index]
+        whole, targets = lease.ready(self._lanes.compute), slot.store.grad_targets
+        target = targets[slot] if targets else slot.within(whole)
+        if grad.requires_grad or grad.layout != torch.strided:
+            grad = grad.detach().to_dense()
+        share, unwritten = self.scale / scale / self._peers.size, self._unwritten[slot.store.index]
         if slot not in unwritten:
             target.add_(grad, alpha=share)
         elif share == 1:
@@ -110,7 +111,7 @@ class Gradients:
 
             def put_away() -> None:
                 if to_host and self.wants_norms:
-                    self.norms[store.index] = piece_norms(store, mine, store.slots)
+                    self.norms[store.index] = piece_norms(store, [mine[slot.piece] for slot in store.slots])
                 summed.copy_(mine, non_blocking=True)
 
             after = [lanes.download.run(put_away, after)]

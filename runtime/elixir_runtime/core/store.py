@@ -46,6 +46,9 @@ class Store:
         self.whole_grad: torch.Tensor | None = None
         self.extra: torch.Tensor | None = None
         self.grad = memory.zeros("device", 0, dtype)
+        # Views for each slot, made once: a step of a small model has no time to spare on the host.
+        self.grad_pieces: dict[Slot, torch.Tensor] = {}  # Of `grad`.
+        self.grad_targets: dict[Slot, torch.Tensor] = {}  # Of `whole_grad`.
         if chunk.trainable and (extra_dtype := master_dtype(dtype)) is not None:
             self.extra = memory.zeros(p.state, self.owned_numel, extra_dtype, pin=p.update == "device")
         self.state: list[torch.Tensor] = []
@@ -66,7 +69,9 @@ class Store:
         if self.chunk.trainable:
             if not self.placement.caches_grads(nproc):
                 self.whole_grad = self._memory.zeros("device", self.chunk.numel, self.dtype)
+                self.grad_targets = {slot: slot.within(self.whole_grad) for slot in self.slots}
             self.grad = self._owned_part(self.whole_grad, self.placement.grads)
+            self.grad_pieces = {slot: self.grad[slot.piece] for slot in self.slots}
 
     def grow_state(self, count: int) -> None:
         p = self.placement
@@ -80,8 +85,17 @@ class Store:
         wait_on_host([*self.updated, self.fetched, self.reduced])
 
 
+@dataclass(eq=False, kw_only=True)
+class History:
+    """What an optimizer remembers of one parameter, apart from its tensors."""
+
+    steps: int = 0
+    state_keys: tuple[str, ...] = ()  # Names for the first of `store.state`.
+    scalars: dict[str, Any] = field(default_factory=dict)  # The optimizer's other state.
+
+
 @dataclass(eq=False)
-class Slot:
+class Slot(History):
     """One parameter. Its elements lie in memory order, so a channels-last weight stays so."""
 
     index: int
@@ -93,9 +107,6 @@ class Slot:
     is_bound: bool = False
     has_grad: bool = False
     optimizer: object = None  # A token of the one whose state is kept.
-    steps: int = 0
-    state_keys: tuple[str, ...] = ()  # Names for the first of `store.state`.
-    scalars: dict[str, Any] = field(default_factory=dict)  # The optimizer's other state.
     short: torch.Tensor | None = None  # See `masters.split`: kept until the first update, for exact round trips.
 
     def __post_init__(self) -> None:

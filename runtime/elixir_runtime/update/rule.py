@@ -1,6 +1,7 @@
 """One step of the user's optimizer, applied to flat pieces of parameters that share their settings."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from elixir_planner import optimizers
 from elixir_planner.errors import ElixirError
 
 from ..core import masters
-from ..core.store import Slot
+from ..core.store import History
 from . import adam
 from .operands import Operands
 
@@ -19,7 +20,7 @@ _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 class Rule:
     """Takes a snapshot of the settings, so that a scheduler may move on while the update is still under way."""
 
-    def __init__(self, kind: type[torch.optim.Optimizer], options: dict[str, Any], slots: list[Slot]) -> None:
+    def __init__(self, kind: type[torch.optim.Optimizer], options: dict[str, Any], slots: Sequence[History]) -> None:
         # A learning rate may be a tensor, on another processor than the one that updates.
         options = {key: v.item() if torch.is_tensor(v) and v.numel() == 1 else v for key, v in options.items()}
         self._kind, self._options, self._slots = kind, options, slots

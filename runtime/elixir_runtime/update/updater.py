@@ -58,7 +58,7 @@ class Updater:
             else:
                 if store.placement.grads == "host":
                     store.settle()
-                norms.append(piece_norms(store, store.grad, chosen).to(engine.device))
+                norms.append(piece_norms(store, [store.grad_pieces[slot] for slot in chosen]).to(engine.device))
         total = torch.cat(norms).square().sum()
         if engine.peers.size > 1:
             lanes = engine.lanes
