@@ -84,7 +84,7 @@ class Cluster:
         touched = 2 * state_bytes + 3 * owned_numel * dtype.itemsize
         work = touched / UPDATE_BYTES
         parked = shard_bytes * (p.grads == "host")
-        norm_seconds = owned_numel * dtype.itemsize / hardware.memory_bandwidth
+        norm_seconds = 4 * hardware.kernel_seconds + owned_numel * dtype.itemsize / hardware.memory_bandwidth
         if p.update == "host":
             costs = costs._replace(
                 update_compute=norm_seconds,
