@@ -98,6 +98,19 @@ def test_the_ilp_equals_brute_force(seed):
         assert smallest.needed_bytes == min(m.needed_bytes for m, _ in everything if m.host_bytes <= budget.host_bytes)
 
 
+def test_the_host_issues_nothing_while_it_waits_for_the_cpus_update():
+    """With free devices and links, the last chunk's update is followed by all the launches that come after it."""
+    rates = {f.name: 1e30 for f in dataclasses.fields(Hardware) if f.name.endswith(("_bandwidth", "_flops", "_rate"))}
+    rates |= {"host_update_rate": 1e3, "launch_seconds": 1e-3, "kernel_seconds": 0.0}
+    hardware = dataclasses.replace(Hardware.load("h100"), **rates)
+    plan = simple_search(models.Stack(), inp=models.features(), shard_device="host", hardware=hardware)
+    seconds, spans = simulate(plan)
+    updated = max(span.stop for span in spans if span.lane == "cpu")
+    backward = sum(stage.launch_seconds for stage in plan.passes[-1].stages)
+    assert 0 < backward < seconds - updated < sum(s.stop - s.start for s in spans if s.lane == "launch")
+    assert plan.predicted.launch_seconds == pytest.approx(sum(s.launch_seconds for p in plan.passes for s in p.stages))
+
+
 def test_a_model_that_fits_moves_nothing():
     plan = search(models.Stack(), models.features(), hardware="h100")
     assert not any(chunk.placement.offloads for chunk in plan.chunks)

@@ -10,10 +10,13 @@ from .plan import Chunk
 # AdamW on a bf16 weight reads and writes its master and two moments, and reads its gradient.
 # A profile's update rates are for that; other dtypes and optimizers scale by their bytes.
 UPDATE_BYTES = 26
-_WATCHED_LAUNCHES = 10  # Host time to intercept one weight's uses in a micro-batch, in operator launches.
-_DEPOSIT_LAUNCHES = 3
-_TRANSFER_LAUNCHES = 20
-_UPDATE_LAUNCHES = 12
+# The runtime's own work on the host, in operator launches.
+_WATCH_LAUNCHES = 7.0  # Intercepting one weight's uses in a pass.
+_DEPOSIT_LAUNCHES = 2.5  # Taking one weight's gradient from autograd.
+_STEP_LAUNCHES = 0.5  # One weight's bookkeeping in `step()` and `zero_grad()`.
+_TRANSFER_LAUNCHES = 10.0  # Queueing one chunk's fetch, or its reduction.
+_UPDATE_LAUNCHES = 12.0  # One chunk's norm and update.
+_TILE_LAUNCHES = 20.0  # Streaming one tile of a chunk's state through the device.
 
 
 class Costs(NamedTuple):
@@ -33,7 +36,9 @@ class Costs(NamedTuple):
     refresh_shared: float = 0.0
     fetch_shared: float = 0.0
     grad_shared: float = 0.0
-    launch: float = 0.0
+    update_launch: float = 0.0
+    use_launch: float = 0.0  # In each pass that reads the chunk.
+    grad_launch: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -58,16 +63,13 @@ class Cluster:
         memory = (moved_bytes + cpu_bytes) * self.ranks_per_host / self.hardware.host_bandwidth
         return max(moved_bytes / (2 * self.hardware.duplex_bandwidth), memory)
 
-    def costs(self, chunk: Chunk) -> Costs:
+    def costs(self, chunk: Chunk, tile_numel: int) -> Costs:
         hardware, p, nproc = self.hardware, chunk.placement, self.nproc
         dtype, shard_bytes = dtype_named(chunk.dtype), chunk.size_bytes // nproc
         collective = self.collective_seconds(chunk.size_bytes)
         fetched = shard_bytes * (p.weights == "host")
         fetch_network = collective * (p.zero == 3)
-        launches = 0 if p.is_plain(nproc, chunk.trainable) else _WATCHED_LAUNCHES * len(chunk.members)
-        launches += _TRANSFER_LAUNCHES * (p.offloads or nproc > 1) + chunk.trainable * (
-            _UPDATE_LAUNCHES + _DEPOSIT_LAUNCHES * len(chunk.members)
-        )
+        members, watched = len(chunk.members), not p.is_plain(nproc, chunk.trainable)
         costs = Costs(
             refresh_upload=fetched / hardware.upload_bandwidth,
             refresh_network=fetch_network,
@@ -75,7 +77,7 @@ class Cluster:
             fetch_upload=fetched / hardware.upload_bandwidth,
             fetch_network=fetch_network,
             fetch_shared=self.shared_seconds(fetched),
-            launch=launches * hardware.launch_seconds,
+            use_launch=watched * (_TRANSFER_LAUNCHES + _WATCH_LAUNCHES * members) * hardware.launch_seconds,
         )
         if not chunk.trainable:
             return costs
@@ -102,7 +104,12 @@ class Cluster:
                     (returned + parked) / hardware.upload_bandwidth,
                 ),
             )
+        tiles = -(-owned_numel // tile_numel) * (p.offloads and p.update == "device")
+        update_launches = _UPDATE_LAUNCHES + _STEP_LAUNCHES * members + _TILE_LAUNCHES * tiles
+        grad_launches = _DEPOSIT_LAUNCHES * members + _TRANSFER_LAUNCHES * (p.grads == "host" or nproc > 1)
         return costs._replace(
+            update_launch=update_launches * hardware.launch_seconds,
+            grad_launch=grad_launches * hardware.launch_seconds,
             refresh_network=collective * (p.zero > 0),
             grad_upload=parked / hardware.upload_bandwidth,
             grad_download=parked / hardware.download_bandwidth,

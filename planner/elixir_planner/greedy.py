@@ -33,7 +33,8 @@ def _rough_seconds(costs: Costs, accumulation: int, exposure: _Exposure) -> floa
     later = costs.fetch_upload + costs.fetch_network
     later += (accumulation - 1) * (2 * later + costs.grad_upload + costs.accumulate_network)
     transfers = first + later + accumulation * costs.grad_download
-    return update + exposure.transfers * transfers + exposure.launches * accumulation * costs.launch
+    launch = costs.update_launch + accumulation * (2 * costs.use_launch + costs.grad_launch)
+    return update + exposure.transfers * transfers + exposure.launches * launch
 
 
 def _points(problem: Problem, exposure: _Exposure) -> dict[int | str, list[_Point]]:

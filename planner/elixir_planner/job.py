@@ -12,7 +12,6 @@ from .plan import Mode
 from .tracing.activations import model_activations
 from .tracing.blocks import find_blocks
 from .tracing.trace import Trace
-from .tracing.work import launch_seconds_of
 from .units import MIB
 
 _LIBRARY_BYTES = 66 * MIB  # cuBLAS keeps a workspace for the forward thread and one for the backward thread.
@@ -45,7 +44,7 @@ class Job:
         owners = find_blocks(trace)
         self.activations = model_activations(trace, owners, modes)
         self.segments = segments_of(trace, owners, self.activations, cluster.hardware)
-        self.launch_seconds = sum(launch_seconds_of(op, cluster.hardware) for op in trace.ops)
+        self.launch_seconds = sum(segment.launch_seconds for segment in self.segments)
         self.weight_bytes = sum(weight.size_bytes for weight in trace.weights)
         owned_numel = sum(w.size_bytes // w.dtype.itemsize for w in trace.weights if w.trainable) // cluster.nproc
         self.tile_numel = min(max(1 << (owned_numel // 256).bit_length(), 1024), _MAX_TILE_NUMEL)

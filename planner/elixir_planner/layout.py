@@ -11,6 +11,10 @@ from .tracing.trace import Trace, Weight
 from .tracing.work import launch_seconds_of, seconds_of
 from .units import round_up
 
+# The host's work in each pass, in operator launches: for a block that has a mode, and for each tensor that it saves.
+_BLOCK_LAUNCHES = 20.0
+_SAVE_LAUNCHES: dict[Mode, float] = {"keep": 0.0, "recompute": 1.0, "offload": 4.0, "recompute+offload": 1.5}
+
 
 @dataclass
 class Extra:
@@ -31,7 +35,13 @@ class Segment:
     uses: set[int] = field(default_factory=set)
     grads: set[int] = field(default_factory=set)
     seconds: float = 0.0
+    launch_seconds: float = 0.0
     extras: list[tuple[str, Mode, Extra]] = field(default_factory=list)
+
+    def absorb(self, other: "Segment") -> None:
+        self.seconds += other.seconds
+        self.launch_seconds += other.launch_seconds
+        self.extras += other.extras
 
 
 def segments_of(trace: Trace, owners: list[str | None], activations: Activations, hardware: Hardware) -> list[Segment]:
@@ -46,6 +56,7 @@ def segments_of(trace: Trace, owners: list[str | None], activations: Activations
         last.uses.update(op.uses)
         last.grads.update(op.grads)
         last.seconds += seconds_of(op, hardware)
+        last.launch_seconds += launch_seconds_of(op, hardware)
         at.append(last)
     for position, run in enumerate(activations.runs):
         if len(activations.modes.get(run.block, ())) < 2 or not run.saves:
@@ -63,10 +74,11 @@ def segments_of(trace: Trace, owners: list[str | None], activations: Activations
             out = Extra(max(moved / hardware.download_bandwidth - cover, 0.0), 0.0, moved)
             back = Extra(max(moved / hardware.upload_bandwidth - 2 * cover, 0.0), 0.0, moved)
             back.seconds += 2 * moved / hardware.memory_bandwidth
-            out.launch_seconds = back.launch_seconds = hardware.launch_seconds * 20 * (mode != "keep")
+            launches = _BLOCK_LAUNCHES * (mode != "keep") + _SAVE_LAUNCHES[mode] * len(run.saves)
+            out.launch_seconds = back.launch_seconds = launches * hardware.launch_seconds
             if "recompute" in mode:
                 back.seconds += sum(seconds_of(op, hardware) for op in replayed)
-                back.launch_seconds += 2 * sum(launch_seconds_of(op, hardware) for op in replayed)
+                back.launch_seconds += sum(launch_seconds_of(op, hardware) for op in replayed)
             forward.extras.append((run.block, mode, out))
             backward.extras.append((run.block, mode, back))
     _adopt_unused(trace, segments)
@@ -150,9 +162,6 @@ def cut_stages(trace: Trace, segments: list[Segment], chunks: list[Chunk]) -> li
                 passes[segment.pass_index].append(last := Segment(segment.pass_index, None, segment.start))
             last.uses |= uses
             last.grads |= grads
-        (last or leading).seconds += segment.seconds
-        (last or leading).extras += segment.extras
-    first = next(iter(passes.values()))[0]
-    first.seconds += leading.seconds
-    first.extras += leading.extras
+        (last or leading).absorb(segment)
+    next(iter(passes.values()))[0].absorb(leading)
     return [(*trace.passes[index], stages) for index, stages in passes.items()]

@@ -10,7 +10,7 @@ from .layout import cut_stages
 from .placement import ALIGN_BYTES, STAGING_LANES, Placement
 from .plan import Block, Chunk, Mode, Plan, Prediction
 from .schedule import build_schedule
-from .simulate import Stopwatch, Workload, step_seconds
+from .simulate import StageTimes, Stopwatch, Workload, step_seconds
 from .units import round_up
 
 Options = Callable[[Chunk], Sequence[Placement]]
@@ -73,7 +73,7 @@ class Problem:
             grad_top * placement.caches_grads(cluster.nproc),
             STAGING_LANES * self.job.tile_numel * size.staged_element_bytes,
         )
-        return Option(chunk, size.device_bytes, size.host_bytes, reach, cluster.costs(chunk))
+        return Option(chunk, size.device_bytes, size.host_bytes, reach, cluster.costs(chunk, self.job.tile_numel))
 
     def offloaded_bytes(self, block: str, mode: Mode) -> int:
         return sum(self.modes[block][mode].moved_bytes.values())
@@ -92,12 +92,12 @@ class Problem:
 
     def workload(self, costs: Sequence[Costs], share: Callable[[str, Mode], Any]) -> Workload:
         """`share(block, mode)` is 1 or 0 for a finished choice, and a variable for the ILP."""
-        launch: Any = self.job.launch_seconds
         stages = []
         for _, _, segments in self._stages:
             row = []
             for segment in segments:
                 seconds: Any = segment.seconds
+                launch: Any = segment.launch_seconds
                 shared: Any = 0.0
                 for block, mode, extra in segment.extras:
                     if mode != "keep":
@@ -105,10 +105,10 @@ class Problem:
                         launch += extra.launch_seconds * share(block, mode)
                     if extra.moved_bytes:
                         shared += self.job.cluster.shared_seconds(extra.moved_bytes) * share(block, mode)
-                row.append((seconds, shared))
+                row.append(StageTimes(seconds, shared, launch))
             stages.append(row)
         sizes = [chunk.size_bytes for chunk in self.chunks]
-        return Workload(self.passes, sizes, costs, stages, launch, self.job.accumulation)
+        return Workload(self.passes, sizes, costs, stages, self.job.accumulation)
 
     def _chosen_workload(self, choice: Choice) -> Workload:
         return self.workload([o.costs for o in self._picked(choice)], lambda block, mode: choice.modes[block] == mode)
@@ -127,7 +127,7 @@ class Problem:
         for each, (_, _, segments), times in zip(self.passes, self._stages, work.stages, strict=True):
             moved = [sum(e.moved_bytes for b, mode, e in s.extras if choice.modes[b] == mode) for s in segments]
             stages = zip(each.stages, times, moved, strict=True)
-            timed = tuple(replace(stage, seconds=time[0], moved_bytes=size) for stage, time, size in stages)
+            timed = tuple(replace(s, seconds=t.compute, moved_bytes=n, launch_seconds=t.launch) for s, t, n in stages)
             passes.append(replace(each, stages=timed))
         weight_cache, grad_cache, staging = map(max, zip(*(option.reach for option in picked), strict=True))
         return Plan(
@@ -154,7 +154,7 @@ class Problem:
                 bound_seconds=job.bound_seconds(budget),
                 reserve_bytes=memory.reserve_bytes,
                 activation_bytes=tuple(job.activations.curve(choice.modes)),
-                launch_seconds=work.launch_seconds,
+                launch_seconds=sum(times.launch for row in work.stages for times in row),
             ),
             notes=tuple(job.trace.notes),
             device_budget_bytes=budget.device_bytes,

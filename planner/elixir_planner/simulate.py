@@ -6,12 +6,13 @@ variable for each maximum, it writes the ILP's constraints. So the ILP minimises
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from .costs import Cluster, Costs
-from .plan import Action, Pass, Plan
+from .plan import Action, Pass, Plan, Stage
 
 Time = Any  # A float or a linear expression.
+_LANES = ("compute", "launch", "upload", "download", "network", "cpu", "shared")
 
 
 class Clock(Protocol):
@@ -46,15 +47,22 @@ class Stopwatch:
         return start + seconds
 
 
+class StageTimes(NamedTuple):
+    """What a stage asks of the device, of the shared path to the host, and of the thread that issues it."""
+
+    compute: Time
+    shared: Time
+    launch: Time
+
+
 @dataclass(frozen=True)
 class Workload:
-    """`stages` has, for each stage of each pass, its seconds of compute and of the shared path to the host."""
+    """`stages` has a row for each pass."""
 
     passes: Sequence[Pass]
     chunk_bytes: Sequence[int]
     costs: Sequence[Costs]
-    stages: Sequence[Sequence[tuple[Time, Time]]]
-    launch_seconds: Time
+    stages: Sequence[Sequence[StageTimes]]
     accumulation: int
 
     def scaled(self, factor: float) -> "Workload":
@@ -62,8 +70,7 @@ class Workload:
         return replace(
             self,
             costs=[Costs(*(seconds * factor for seconds in costs)) for costs in self.costs],
-            stages=[[(compute * factor, shared * factor) for compute, shared in row] for row in self.stages],
-            launch_seconds=self.launch_seconds * factor,
+            stages=[[StageTimes(*(seconds * factor for seconds in times)) for times in row] for row in self.stages],
         )
 
 
@@ -72,8 +79,7 @@ def step_seconds(work: Workload, clock: Clock) -> Time:
     total = _MicroBatch(work, clock, first=True).run()
     if work.accumulation > 1:
         total = total + (work.accumulation - 1) * _MicroBatch(work, clock, first=False).run()
-    launch = work.launch_seconds + sum(costs.launch for costs in work.costs)
-    return clock.latest(total, work.accumulation * launch)
+    return total
 
 
 def _is_free(seconds: Time) -> bool:
@@ -85,9 +91,10 @@ class _MicroBatch:
 
     def __init__(self, work: Workload, clock: Clock, first: bool) -> None:
         self.work, self.clock, self.first = work, clock, first
-        self.lanes: dict[str, Time] = dict.fromkeys(("compute", "upload", "download", "network", "cpu", "shared"), 0.0)
+        self.lanes: dict[str, Time] = dict.fromkeys(_LANES, 0.0)
         self.stale = set(range(len(work.costs))) if first else set()
         self.arriving: dict[tuple[str, int], Time] = {}
+        self.updating: dict[int, Time] = {}  # When the CPU is done with each chunk that is yet to be used.
         self.opened: dict[int, int] = {}
         self.draining: list[tuple[int, int, Time]] = []  # Ranges of the gradient cache, and when each is free.
 
@@ -104,21 +111,31 @@ class _MicroBatch:
     def run(self) -> Time:
         if self.first:
             self._queue("compute", None, 0.0, sum(costs.update_compute for costs in self.work.costs))
+            self._queue("launch", None, 0.0, sum(costs.update_launch for costs in self.work.costs))
         for index, each in enumerate(self.work.passes):
             if index:
                 self.lanes["shared"] = self.clock.latest(self.lanes["shared"], self.lanes["compute"])
+            used: set[int] = set()
             for action in each.actions:
                 if action.kind == "compute":
                     stage = each.stages[action.index]
-                    needs = [("fetch", chunk) for chunk in stage.uses] + [("open", chunk) for chunk in stage.grads]
-                    waits = [self.arriving.pop(need) for need in needs if need in self.arriving]
-                    seconds, shared = self.work.stages[index][action.index]
-                    self._share(action, shared)
-                    start = self.clock.latest(self.lanes["compute"], *waits)
-                    self.lanes["compute"] = self.clock.spend("compute", action, start, seconds)
+                    watching = sum(self.work.costs[chunk].use_launch for chunk in stage.uses if chunk not in used)
+                    used.update(stage.uses)
+                    self._compute(action, stage, self.work.stages[index][action.index], watching)
                 elif action.kind != "release":
                     getattr(self, f"_{action.kind}")(action, self.work.costs[action.index])
         return self.clock.latest(*self.lanes.values())
+
+    def _compute(self, action: Action, stage: Stage, times: StageTimes, watching: Time) -> None:
+        """The device can wait for a transfer on its own. For the CPU's update the host waits, and so loses its lead."""
+        updates = [self.updating.pop(chunk) for chunk in stage.uses if chunk in self.updating]
+        issued = self.clock.latest(self.lanes["launch"], *updates)
+        self.lanes["launch"] = self.clock.spend("launch", action, issued, times.launch + watching)
+        needs = [("fetch", chunk) for chunk in stage.uses] + [("open", chunk) for chunk in stage.grads]
+        waits = [self.arriving.pop(need) for need in needs if need in self.arriving]
+        self._share(action, times.shared)
+        start = self.clock.latest(self.lanes["compute"], issued, *waits)
+        self.lanes["compute"] = self.clock.spend("compute", action, start, times.compute)
 
     def _fetch(self, action: Action, costs: Costs) -> None:
         ready = self.lanes["compute"]
@@ -126,8 +143,8 @@ class _MicroBatch:
         if action.index in self.stale:
             self.stale.remove(action.index)
             upload, network, shared = costs.refresh_upload, costs.refresh_network, costs.refresh_shared
-            updated = self._queue("cpu", None, 0.0, costs.update_cpu), self._share(None, costs.update_shared)
-            ready = self.clock.latest(ready, *updated)
+            self.updating[action.index] = updated = self._queue("cpu", None, 0.0, costs.update_cpu)
+            ready = self.clock.latest(ready, updated, self._share(None, costs.update_shared))
         ready = self.clock.latest(self._queue("upload", action, ready, upload), self._share(action, shared))
         self.arriving["fetch", action.index] = self._queue("network", action, ready, network)
 
@@ -143,6 +160,7 @@ class _MicroBatch:
         self.arriving["open", action.index] = ready
 
     def _reduce(self, action: Action, costs: Costs) -> None:
+        self._queue("launch", action, 0.0, costs.grad_launch)
         network = costs.reduce_network if self.first else costs.accumulate_network
         done = self._queue("network", action, self.lanes["compute"], network)
         done = self._queue("download", action, done, costs.grad_download)
@@ -156,9 +174,11 @@ def workload_of(plan: Plan) -> Workload:
     return Workload(
         plan.passes,
         [chunk.size_bytes for chunk in plan.chunks],
-        [cluster.costs(chunk) for chunk in plan.chunks],
-        [[(stage.seconds, cluster.shared_seconds(stage.moved_bytes)) for stage in p.stages] for p in plan.passes],
-        plan.predicted.launch_seconds,
+        [cluster.costs(chunk, plan.tile_numel) for chunk in plan.chunks],
+        [
+            [StageTimes(s.seconds, cluster.shared_seconds(s.moved_bytes), s.launch_seconds) for s in each.stages]
+            for each in plan.passes
+        ],
         plan.accumulation,
     )
 

@@ -14,6 +14,7 @@ from .summary import printable, summarize, table
 from .timing import LANES, Timing, timing_of
 
 _REMEDIES = {
+    "launch": "A larger batch gives each operator more work.",
     "upload": "More device memory, or a larger batch per transfer, would help.",
     "download": "More device memory, or a larger batch per transfer, would help.",
     "network": "A larger batch, more device memory or a faster interconnect would help.",
@@ -56,11 +57,6 @@ def memory_section(plan: Plan) -> Section:
 
 def _bottleneck(timing: Timing) -> str:
     step, waiting = timing.step_seconds, share(timing.waiting_seconds, timing.step_seconds)
-    if timing.bottleneck == "launch":
-        return (
-            f"Bottleneck: the host's launch rate. Issuing the operators takes {format_seconds(step)}, and the device "
-            f"runs them in {format_seconds(timing.busy_seconds['compute'])}. A larger batch would help."
-        )
     if timing.bottleneck != "compute":
         lane = timing.bottleneck
         return f"Bottleneck: {LANES[lane]}. The device waits for {waiting} of the step. {_REMEDIES[lane]}"
@@ -85,7 +81,6 @@ def time_section(plan: Plan, timing: Timing) -> Section:
         )
     busy = [(LANES[lane], seconds) for lane, seconds in timing.busy_seconds.items()]
     busy.insert(1, ("  of which the update", timing.update_seconds))
-    busy.append(("launching operators", timing.launch_seconds))
     rows = [(name, format_seconds(seconds), share(seconds, step)) for name, seconds in busy if seconds]
     return Section("Time", sentences, [("lanes, side by side", "busy", "of the step"), *rows])
 

@@ -55,7 +55,7 @@ def _figures(plan: Plan, timing: Timing) -> Markup:
         ("Step", format_seconds(predicted.step_seconds), f"lower bound {format_seconds(predicted.bound_seconds)}"),
         ("Device peak", format_bytes(predicted.device_bytes), f"budget {format_bytes(plan.device_budget_bytes)}"),
         ("Host peak", format_bytes(predicted.host_bytes), f"budget {format_bytes(plan.host_budget_bytes)}"),
-        ("Bottleneck", LANES.get(timing.bottleneck, "launch rate"), f"device busy {busy} of the step"),
+        ("Bottleneck", LANES[timing.bottleneck], f"device busy {busy} of the step"),
     )
     tiles = (tag("div", tag("small", name), tag("b", value), tag("small", note)) for name, value, note in figures)
     return tag("div", *tiles, class_="figures")

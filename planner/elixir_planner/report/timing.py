@@ -9,6 +9,7 @@ from ..simulate import Span, Stopwatch, simulate, step_seconds, workload_of
 
 LANES = {
     "compute": "device compute",
+    "launch": "the host's launch rate",
     "upload": "uploads",
     "download": "downloads",
     "network": "collectives",
@@ -25,7 +26,6 @@ class Timing:
     step_seconds: float
     busy_seconds: dict[str, float]
     update_seconds: float  # The part of compute that is the optimizer's.
-    launch_seconds: float
     awaited: str | None  # The lane that works longest while the device stands still.
     spans: list[Span]
 
@@ -35,9 +35,6 @@ class Timing:
 
     @property
     def bottleneck(self) -> str:
-        """A lane, or "launch" if the host cannot issue operators as fast as the device runs them."""
-        if self.launch_seconds >= self.step_seconds * (1 - 1e-9):
-            return "launch"
         if self.awaited and self.waiting_seconds > _NOTABLE_WAIT * self.step_seconds:
             return self.awaited
         return "compute"
@@ -61,7 +58,6 @@ def timing_of(plan: Plan) -> Timing:
         step_seconds=seconds,
         busy_seconds=busy,
         update_seconds=sum(span.stop - span.start for span in first if span.lane == "compute" and not span.action),
-        launch_seconds=plan.accumulation * (work.launch_seconds + sum(costs.launch for costs in work.costs)),
         awaited=awaited if awaited != "compute" and exposed[awaited] > 1e-6 * seconds else None,
         spans=first,
     )
