@@ -14,7 +14,9 @@ from torch.utils.checkpoint import checkpoint
 from elixir_planner.structures import map_tensors, snapshot, tensors_in
 
 _HOLE = torch.empty(0, device="meta")
-_CONTAINERS = {list, dict, set, OrderedDict}
+# A module has a dozen empty containers. Copies that lived until backward would soon set off a full garbage
+# collection, which stalls a process that has imported Transformers for half a second. So they share these.
+_EMPTY: dict[type, Any] = {kind: kind() for kind in (list, dict, set, OrderedDict)}
 
 
 class _Moment:
@@ -23,37 +25,44 @@ class _Moment:
     torch's checkpoint takes care of torch's generators and of autocast.
     """
 
-    def __init__(self, modules: list[nn.Module], private: bool) -> None:
-        self._saved = [(module, _private(vars(module)) if private else dict(vars(module))) for module in modules]
-        self._generators = random.getstate(), np.random.get_state()
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._modules = modules
+        self._attributes = [_copied(vars(module), _EMPTY) for module in modules]
+        self._generators = _get_generators()
 
-    def restore(self, private: bool) -> None:
-        for module, attributes in self._saved:
+    @contextmanager
+    def again(self) -> Iterator[None]:
+        """Updates to buffers, such as BatchNorm's statistics, go to copies and are dropped."""
+        attributes, generators = [vars(module).copy() for module in self._modules], _get_generators()
+        self._install([_copied(saved, {}) for saved in self._attributes], self._generators)
+        try:
+            yield
+        finally:
+            self._install(attributes, generators)
+
+    def _install(self, attributes: list[dict[str, Any]], generators: Any) -> None:
+        for module, wanted in zip(self._modules, attributes, strict=True):
             current = vars(module)
-            for name in current.keys() - attributes.keys():
+            current.update(wanted)
+            for name in current.keys() - wanted.keys() if len(current) > len(wanted) else ():
                 del current[name]
-            current.update(_private(attributes) if private else attributes)
-        random.setstate(self._generators[0])
-        np.random.set_state(self._generators[1])
+        random.setstate(generators[0])
+        np.random.set_state(generators[1])
 
 
-def _private(attributes: dict[str, Any]) -> dict[str, Any]:
+def _get_generators() -> Any:
+    return random.getstate(), np.random.get_state()
+
+
+def _copied(attributes: dict[str, Any], empties: dict[type, Any]) -> dict[str, Any]:
     """Containers are copied, so that hooks, swapped parameters and lists of side losses are as they were too."""
-    copied = {name: value.copy() if type(value) in _CONTAINERS else value for name, value in attributes.items()}
+    copied = attributes.copy()
+    for name, value in attributes.items():
+        if (kind := type(value)) in _EMPTY:
+            copied[name] = value.copy() if value else empties[kind] if empties else kind()
     if copied["_buffers"]:
         copied["_buffers"] = map_tensors(copied["_buffers"], torch.clone)
     return copied
-
-
-@contextmanager
-def _back_at(moment: _Moment, modules: list[nn.Module]) -> Iterator[None]:
-    """Updates to buffers, such as BatchNorm's statistics, go to copies and are dropped."""
-    now = _Moment(modules, private=False)
-    moment.restore(private=True)
-    try:
-        yield
-    finally:
-        now.restore(private=False)
 
 
 def run_recomputed(modules: list[nn.Module], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -61,7 +70,7 @@ def run_recomputed(modules: list[nn.Module], forward: Callable[..., Any], args: 
     inputs = tensors_in((args, kwargs))
     # The block may change its arguments, as it does when it appends to a key-value cache.
     template = snapshot(map_tensors((args, kwargs), lambda _: _HOLE))
-    moment = _Moment(modules, private=True)
+    moment = _Moment(modules)
     first = [(args, kwargs)]
 
     def run(*tensors: torch.Tensor) -> Any:
@@ -70,7 +79,7 @@ def run_recomputed(modules: list[nn.Module], forward: Callable[..., Any], args: 
             return forward(*given_args, **given_kwargs)
         remaining = iter(tensors)
         given_args, given_kwargs = map_tensors(snapshot(template), lambda _: next(remaining))
-        with _back_at(moment, modules):
+        with moment.again():
             return forward(*given_args, **given_kwargs)
 
     return checkpoint(run, *inputs, use_reentrant=False)
