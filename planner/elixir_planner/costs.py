@@ -11,7 +11,7 @@ from .plan import Chunk
 # A profile's update rates are for that; other dtypes and optimizers scale by their bytes.
 UPDATE_BYTES = 26
 # The runtime's own work on the host, in operator launches.
-_WATCH_LAUNCHES = 7.0  # Intercepting one weight's uses in a pass.
+_WATCH_LAUNCHES = 8.0  # Intercepting one weight's uses in a pass.
 _DEPOSIT_LAUNCHES = 2.5  # Taking one weight's gradient from autograd.
 _STEP_LAUNCHES = 0.5  # One weight's bookkeeping in `step()` and `zero_grad()`.
 _TRANSFER_LAUNCHES = 10.0  # Queueing one chunk's fetch, or its reduction.

@@ -52,6 +52,14 @@ class _Program:
             return values[0]
         return pulp.lpSum(value * x for value, x in zip(values, self.placed[index], strict=True) if value)
 
+    def replayed(self, block: str, index: int) -> Any:
+        """At least 1 if the block is recomputed and the chunk is watched."""
+        watched = self.per_chunk(index, [float(option.is_watched) for option in self.problem.options[index]])
+        recomputed = pulp.lpSum(x for mode, x in self.moded[block].items() if "recompute" in mode)
+        both = self.variable()
+        self.lp += both >= recomputed + watched - 1
+        return both
+
     def _device_memory(self) -> Any:
         problem, job, unit = self.problem, self.problem.job, self.unit_bytes
         buffers = [self.variable() for _ in BUFFERS]
@@ -133,9 +141,9 @@ class FastestProgram:
             Costs(*(program.per_chunk(index, list(values)) for values in zip(*(o.costs for o in options), strict=True)))
             for index, options in enumerate(problem.options)
         ]
-        work = problem.workload(costs, lambda block, mode: program.moded[block][mode]).scaled(1 / unit)
+        work = problem.workload(costs, lambda block, mode: program.moded[block][mode], program.replayed)
         self._time = program.variable()
-        program.lp += self._time >= step_seconds(work, _LinearClock(program))
+        program.lp += self._time >= step_seconds(work.scaled(1 / unit), _LinearClock(program))
         program.lp.setObjective(1.0 * self._time)
         self._limit(budget.device_bytes, budget.host_bytes)
         self.is_exact = program.exact

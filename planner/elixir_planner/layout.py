@@ -11,9 +11,11 @@ from .tracing.trace import Trace, Weight
 from .tracing.work import launch_seconds_of, seconds_of
 from .units import round_up
 
-# The host's work in each pass, in operator launches: for a block that has a mode, and for each tensor that it saves.
-_BLOCK_LAUNCHES = 20.0
-_SAVE_LAUNCHES: dict[Mode, float] = {"keep": 0.0, "recompute": 1.0, "offload": 4.0, "recompute+offload": 1.5}
+# The host's work for a block's mode, in operator launches.
+_CHECKPOINT_LAUNCHES = 20.0  # For the block in forward, and twice as much in backward.
+_HOOK_LAUNCHES = 1.7  # Likewise, for each tensor that it would have saved.
+_MOVE_LAUNCHES = 12.0  # For each offloaded tensor, each way.
+_REPLAY_LAUNCHES = 12.0  # For each weight that is used again, if its uses are watched.
 
 
 @dataclass
@@ -27,7 +29,10 @@ class Extra:
 
 @dataclass
 class Segment:
-    """Consecutive operators. `uses` and `grads` hold weights at first, and chunks once those are cut."""
+    """Consecutive operators. `uses`, `grads` and `replays` hold weights at first, and chunks once those are cut.
+
+    `replays` has the host's seconds that a recomputed block and a watched weight cost together, beyond each alone.
+    """
 
     pass_index: int
     block: str | None
@@ -37,6 +42,7 @@ class Segment:
     seconds: float = 0.0
     launch_seconds: float = 0.0
     extras: list[tuple[str, Mode, Extra]] = field(default_factory=list)
+    replays: dict[tuple[str, int], float] = field(default_factory=lambda: defaultdict(float))
 
     def absorb(self, other: "Segment") -> None:
         self.seconds += other.seconds
@@ -65,7 +71,9 @@ def segments_of(trace: Trace, owners: list[str | None], activations: Activations
         forward, backward = at[call.start], at[min(run.needed, len(at) - 1)]
         # Recomputation stops as soon as the last saved tensor exists again.
         replayed = trace.ops[call.start : max(save.packed for save in run.saves)]
-        backward.uses.update(index for op in trace.ops[call.start : call.stop] for index in op.uses)
+        weights = {index for op in trace.ops[call.start : call.stop] for index in op.uses}
+        backward.uses |= weights
+        backward.replays.update({(run.block, index): _REPLAY_LAUNCHES * hardware.launch_seconds for index in weights})
         following = activations.runs[position + 1] if position + 1 < len(activations.runs) else None
         cover = at[min(trace.calls[following.call].start, len(at) - 1)].seconds if following else 0.0
         for mode, cost in activations.modes[run.block].items():
@@ -74,11 +82,13 @@ def segments_of(trace: Trace, owners: list[str | None], activations: Activations
             out = Extra(max(moved / hardware.download_bandwidth - cover, 0.0), 0.0, moved)
             back = Extra(max(moved / hardware.upload_bandwidth - 2 * cover, 0.0), 0.0, moved)
             back.seconds += 2 * moved / hardware.memory_bandwidth
-            launches = _BLOCK_LAUNCHES * (mode != "keep") + _SAVE_LAUNCHES[mode] * len(run.saves)
-            out.launch_seconds = back.launch_seconds = launches * hardware.launch_seconds
+            tensors = len(call.inputs) if "recompute" in mode else len(run.saves)
+            out.launch_seconds = back.launch_seconds = _MOVE_LAUNCHES * tensors * bool(moved) * hardware.launch_seconds
             if "recompute" in mode:
+                hooks = (_CHECKPOINT_LAUNCHES + _HOOK_LAUNCHES * len(run.saves)) * hardware.launch_seconds
+                out.launch_seconds += hooks
                 back.seconds += sum(seconds_of(op, hardware) for op in replayed)
-                back.launch_seconds += sum(launch_seconds_of(op, hardware) for op in replayed)
+                back.launch_seconds += 2 * hooks + sum(launch_seconds_of(op, hardware) for op in replayed)
             forward.extras.append((run.block, mode, out))
             backward.extras.append((run.block, mode, back))
     _adopt_unused(trace, segments)
@@ -162,6 +172,8 @@ def cut_stages(trace: Trace, segments: list[Segment], chunks: list[Chunk]) -> li
                 passes[segment.pass_index].append(last := Segment(segment.pass_index, None, segment.start))
             last.uses |= uses
             last.grads |= grads
+            for (block, index), seconds in segment.replays.items():
+                last.replays[block, chunk_of[trace.weights[index].name]] += seconds
         (last or leading).absorb(segment)
     next(iter(passes.values()))[0].absorb(leading)
     return [(*trace.passes[index], stages) for index, stages in passes.items()]

@@ -26,6 +26,7 @@ class Option:
     host_bytes: int
     reach: tuple[int, int, int]
     costs: Costs
+    is_watched: bool  # Its weights are stand-ins.
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ class Problem:
             grad_top * placement.caches_grads(cluster.nproc),
             STAGING_LANES * self.job.tile_numel * size.staged_element_bytes,
         )
-        return Option(chunk, size.device_bytes, size.host_bytes, reach, cluster.costs(chunk, self.job.tile_numel))
+        costs, is_plain = cluster.costs(chunk, self.job.tile_numel), placement.is_plain(cluster.nproc, chunk.trainable)
+        return Option(chunk, size.device_bytes, size.host_bytes, reach, costs, not is_plain)
 
     def offloaded_bytes(self, block: str, mode: Mode) -> int:
         return sum(self.modes[block][mode].moved_bytes.values())
@@ -90,14 +92,20 @@ class Problem:
         host += sum(self.offloaded_bytes(block, mode) for block, mode in choice.modes.items())
         return Memory(device, job.reserve_bytes(activations), host * job.cluster.ranks_per_host)
 
-    def workload(self, costs: Sequence[Costs], share: Callable[[str, Mode], Any]) -> Workload:
-        """`share(block, mode)` is 1 or 0 for a finished choice, and a variable for the ILP."""
+    def workload(
+        self, costs: Sequence[Costs], share: Callable[[str, Mode], Any], replayed: Callable[[str, int], Any]
+    ) -> Workload:
+        """`share(block, mode)` is 1 or 0 for a finished choice, and a variable for the ILP.
+
+        So is `replayed(block, chunk)`, for a block that is recomputed while the chunk is watched.
+        """
         stages = []
         for _, _, segments in self._stages:
             row = []
             for segment in segments:
                 seconds: Any = segment.seconds
                 launch: Any = segment.launch_seconds
+                launch += sum(each * replayed(*pair) for pair, each in segment.replays.items())
                 shared: Any = 0.0
                 for block, mode, extra in segment.extras:
                     if mode != "keep":
@@ -111,7 +119,12 @@ class Problem:
         return Workload(self.passes, sizes, costs, stages, self.job.accumulation)
 
     def _chosen_workload(self, choice: Choice) -> Workload:
-        return self.workload([o.costs for o in self._picked(choice)], lambda block, mode: choice.modes[block] == mode)
+        picked = self._picked(choice)
+        return self.workload(
+            [option.costs for option in picked],
+            lambda block, mode: choice.modes[block] == mode,
+            lambda block, chunk: "recompute" in choice.modes[block] and picked[chunk].is_watched,
+        )
 
     def seconds(self, choice: Choice) -> float:
         return float(step_seconds(self._chosen_workload(choice), Stopwatch()))

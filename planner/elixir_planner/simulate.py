@@ -13,6 +13,8 @@ from .plan import Action, Pass, Plan, Stage
 
 Time = Any  # A float or a linear expression.
 _LANES = ("compute", "launch", "upload", "download", "network", "cpu", "shared")
+# The share of the host's work that comes in pauses, such as garbage collections, long enough to starve the device.
+_PAUSE_SHARE = 0.04
 
 
 class Clock(Protocol):
@@ -130,11 +132,12 @@ class _MicroBatch:
         """The device can wait for a transfer on its own. For the CPU's update the host waits, and so loses its lead."""
         updates = [self.updating.pop(chunk) for chunk in stage.uses if chunk in self.updating]
         issued = self.clock.latest(self.lanes["launch"], *updates)
-        self.lanes["launch"] = self.clock.spend("launch", action, issued, times.launch + watching)
+        launch = times.launch + watching
+        self.lanes["launch"] = self.clock.spend("launch", action, issued, launch)
         needs = [("fetch", chunk) for chunk in stage.uses] + [("open", chunk) for chunk in stage.grads]
         waits = [self.arriving.pop(need) for need in needs if need in self.arriving]
         self._share(action, times.shared)
-        start = self.clock.latest(self.lanes["compute"], issued, *waits)
+        start = self.clock.latest(self.lanes["compute"], issued, *waits) + _PAUSE_SHARE * launch
         self.lanes["compute"] = self.clock.spend("compute", action, start, times.compute)
 
     def _fetch(self, action: Action, costs: Costs) -> None:
