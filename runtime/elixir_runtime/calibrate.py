@@ -78,7 +78,8 @@ def _compute(bench: _Bench) -> dict[str, float]:
         operands,
         3.5 * 2 * operands[0].numel() * length,
     )
-    images = bench.random(128 if bench.on_gpu else 2, 28, 28, 128, dtype=dtype, grad=True).permute(0, 3, 1, 2)
+    # A smaller batch would time a slow host's launches instead.
+    images = bench.random(1024 if bench.on_gpu else 2, 28, 28, 128, dtype=dtype, grad=True).permute(0, 3, 1, 2)
     filters = bench.random(128, 3, 3, 128, dtype=dtype, grad=True).permute(0, 3, 1, 2)
     count = 6 * images.numel() * 128 * 9 * dtype.itemsize / 2
     rates["convolution_flops"] = bench.flops(lambda x, w: functional.conv2d(x, w, padding=1), [images, filters], count)
