@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,23 +41,22 @@ def _transformer(name: str, vocabulary: int, shape: tuple[int, int], **sizes: An
     return build
 
 
-def _vit() -> Built:
+def _vit(batch_size: int, **sizes: Any) -> Built:
     from transformers import ViTConfig, ViTForImageClassification
 
-    sizes = {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 24, "num_attention_heads": 16}
     with META:
         model = ViTForImageClassification(ViTConfig(num_labels=1000, **sizes))
-    images = torch.randn(128, 3, 224, 224, dtype=torch.bfloat16)
-    return model.train(), {"pixel_values": images, "labels": torch.randint(1000, (128,))}
+    images = torch.randn(batch_size, 3, 224, 224, dtype=torch.bfloat16)
+    return model.train(), {"pixel_values": images, "labels": torch.randint(1000, (batch_size,))}
 
 
-def _resnet152() -> Built:
-    from torchvision.models import resnet152
+def _torchvision(name: str, batch_size: int) -> Built:
+    from torchvision.models import get_model
 
     with META:
-        model = Classifier(resnet152().to(memory_format=torch.channels_last))
-    images = torch.randn(256, 224, 224, 3, dtype=torch.bfloat16).permute(0, 3, 1, 2)
-    return model, {"images": images, "labels": torch.randint(1000, (256,))}
+        model = Classifier(get_model(name).to(memory_format=torch.channels_last))
+    images = torch.randn(batch_size, 224, 224, 3, dtype=torch.bfloat16).permute(0, 3, 1, 2)
+    return model, {"images": images, "labels": torch.randint(1000, (batch_size,))}
 
 
 def _lora() -> Built:
@@ -73,6 +73,12 @@ _T5_SIZES = {"d_model": 1024, "d_ff": 4096, "num_layers": 24, "num_heads": 16, "
 _T5 = _transformer("T5ForConditionalGeneration", 32128, (32, 512), **_T5_SIZES)
 _OPT_SIZES = {"hidden_size": 2048, "ffn_dim": 8192, "num_hidden_layers": 24, "num_attention_heads": 32}
 _OPT = _transformer("OPTForCausalLM", 50272, (8, 2048), **_OPT_SIZES)
+_GPT2_XL = _transformer("GPT2LMHeadModel", 50257, (16, 1024), n_embd=1600, n_layer=48, n_head=25)
+_QWEN_SIZES = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "num_attention_heads": 12}
+_QWEN = _transformer(
+    "Qwen2ForCausalLM", 151_936, (4, 2048), num_key_value_heads=2, tie_word_embeddings=True, **_QWEN_SIZES
+)
+_HUGE = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 16}
 
 JOBS = {
     "fits": Job(_workload("fits"), "76GiB", fitted=True),
@@ -84,9 +90,13 @@ JOBS = {
     "t5-large": Job(_T5, "24GiB", fitted=True),
     "resnet50": Job(_workload("resnet50"), "76GiB", fitted=True),
     "fits-least": Job(_workload("fits"), "least", fitted=True),
-    "vit-large": Job(_vit, "16GiB"),
-    "lora-6.7b": Job(_lora, "16GiB"),
-    "opt-1.3b": Job(_OPT, "24GiB"),
-    "resnet152": Job(_resnet152, "12GiB"),
-    "bert-large-least": Job(_BERT, "least"),
+    "vit-large": Job(partial(_vit, 128, **_LARGE), "16GiB", fitted=True),
+    "lora-6.7b": Job(_lora, "16GiB", fitted=True),
+    "opt-1.3b": Job(_OPT, "24GiB", fitted=True),
+    "resnet152": Job(partial(_torchvision, "resnet152", 256), "12GiB", fitted=True),
+    "bert-large-least": Job(_BERT, "least", fitted=True),
+    "gpt2-xl": Job(_GPT2_XL, "24GiB"),
+    "qwen2-1.5b": Job(_QWEN, "32GiB"),
+    "vit-huge": Job(partial(_vit, 128, patch_size=14, **_HUGE), "20GiB"),
+    "wide-resnet101": Job(partial(_torchvision, "wide_resnet101_2", 256), "14GiB"),
 }

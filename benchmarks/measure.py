@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -87,6 +88,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     before = _allocator_stats()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
+    gc.collect()  # A full collection comes once in dozens of steps, and would swamp a window this short.
     started = time.perf_counter()
     loss = train(steps)
     step_seconds = (time.perf_counter() - started) / steps

@@ -54,6 +54,7 @@ def measure(built: Built, plan: Plan) -> dict[str, float]:
 
         # From the end of one backward pass to the end of another: whole steps, each with its overlapped update.
         steps = max(3, int(_WINDOW_SECONDS / plan.predicted.step_seconds))
+        gc.collect()  # A full collection comes once in dozens of steps, and would swamp a window this short.
         events = [step() for _ in range(steps + 2)]
         model.synchronize()
         stats = model.memory_stats()
