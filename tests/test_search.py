@@ -115,6 +115,7 @@ def test_a_model_that_fits_moves_nothing():
     plan = search(models.Stack(), models.features(), hardware="h100")
     assert not any(chunk.placement.offloads for chunk in plan.chunks)
     assert {block.mode for block in plan.blocks} == {"keep"}
+    assert len(plan.chunks) == 1
     assert plan.weight_cache_bytes == plan.grad_cache_bytes == plan.predicted.host_bytes == 0
 
 

@@ -13,9 +13,10 @@ from .layout import cut_chunks
 from .placement import Placement, candidates
 from .plan import Baseline, Chunk, Plan
 from .problem import Choice, Options, Problem
-from .units import format_bytes
+from .units import MIB, format_bytes
 
 _CHUNK_COUNTS = (8, 32, 128)
+_RESIDENT_CHUNK_BYTES = 256 * MIB
 _DEPTHS = (1, 2, 0)
 _MAX_LARGE_PROGRAMS = 2  # Each takes seconds, and the later ones rarely win.
 _UNLIMITED = 2**62
@@ -83,14 +84,18 @@ def _improve(problems: list[Problem], budget: Budget, best: Proposal, time_limit
 
 def best_plan(job: Job, budget: Budget, zero: int | None, use_ilp: bool, time_limit: float) -> Plan:
     nproc = job.cluster.nproc
-    problems = [
-        Problem(job, chunks, depth, lambda chunk: candidates(chunk.trainable, nproc, zero))
-        for chunks in layouts(job)
-        for depth in _DEPTHS
-    ]
+
+    def options(chunk: Chunk) -> list[Placement]:
+        return candidates(chunk.trainable, nproc, zero)
+
+    problems = [Problem(job, chunks, depth, options) for chunks in layouts(job) for depth in _DEPTHS]
     best = fit(problems, budget, zero)
     moves_nothing = nproc == 1 and not any(best.choice.options) and set(best.choice.modes.values()) <= {"keep"}
-    if use_ilp and not moves_nothing:
+    if moves_nothing:  # Chunks then only cost launches.
+        chunks = cut_chunks(job.trace.weights, job.segments, nproc, max(job.weight_bytes // 8, _RESIDENT_CHUNK_BYTES))
+        few = Problem(job, chunks, 1, options)
+        best = _fastest([best, *_propose(few, solve_greedy(few, budget))])
+    elif use_ilp:
         best = _improve(problems, budget, best, time_limit)
     return replace(best.problem.plan(best.choice, budget), baselines=_baselines(job, budget))
 

@@ -66,6 +66,7 @@ class Executor:
         self._script: _Script | None = None
         self._expected = 0  # The pass that the trace had next.
         self._cursor = self._stage = 0
+        self._held_up = False  # The next action waits only for an update, and is worth trying again.
         self._held: set[int] = set()
         self._syncing = True
         self._active_at = 0.0
@@ -118,7 +119,7 @@ class Executor:
     def _advance(self, stage: int) -> None:
         script = self._script
         assert script is not None
-        self._stage = stage
+        self._stage, self._held_up = stage, False
         required = (
             script.computes[stage] if 0 <= stage < len(script.computes) else -1 if stage < 0 else len(script.actions)
         )
@@ -144,7 +145,10 @@ class Executor:
         """Whether an action beyond the current stage has to stay there for now."""
         if kind == "reduce" or not self._lanes.overlap:
             return True
-        return store.whole is None if kind == "release" else self._weights.would_block(store)
+        if kind == "release":
+            return store.whole is None
+        self._held_up = self._weights.would_block(store)
+        return self._held_up
 
     def _notice(self, event: str, store: Store) -> None:
         """Move on to the first stage, from the current one, that has this event."""
@@ -152,7 +156,9 @@ class Executor:
         stages = self._script.stages.get((event, store.index), ())
         position = bisect.bisect_left(stages, self._stage)
         self._active_at = time.monotonic()
-        self._advance(stages[position] if position < len(stages) else self._stage)
+        stage = stages[position] if position < len(stages) else self._stage
+        if stage != self._stage or self._held_up:
+            self._advance(stage)
 
     def use(self, store: Store) -> Lease:
         """The chunk's whole weights, ready for the current stream."""
