@@ -1,7 +1,10 @@
 """Says which of a plan's assumptions a run has broken."""
 
+import functools
 import math
+import sys
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +15,22 @@ from elixir_planner.structures import tensors_in
 from elixir_planner.units import format_bytes
 
 from .core.engine import Engine
+
+_LIVE: "weakref.WeakSet[Diagnosis]" = weakref.WeakSet()
+_NOTE = "The plan predicted"
+
+
+@functools.cache
+def _explain_uncaught() -> None:
+    """A plain `loss.backward()` fails outside all of our code, so its note is added when Python reports the error."""
+    report = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        for diagnosis in list(_LIVE) if isinstance(error, torch.OutOfMemoryError) else ():
+            diagnosis.annotate(error)
+        report(kind, error, traceback)
+
+    sys.excepthook = hook
 
 
 class Diagnosis:
@@ -24,6 +43,8 @@ class Diagnosis:
         if engine.device.type == "cuda":
             own_bytes = engine.memory.held_bytes["device"] + engine.memory.workspace_bytes
             self.baseline_bytes = torch.cuda.memory_allocated(engine.device) - own_bytes
+        _LIVE.add(self)
+        _explain_uncaught()
 
     def see_input(self, inp: Any) -> None:
         if not torch.is_grad_enabled():
@@ -62,11 +83,15 @@ class Diagnosis:
             found.append("the step depends on its data and may have left the traced path: lower device_memory for room")
         return found or ["the loop holds tensors that the traced step did not: describe it in step_fn, or free them"]
 
+    def annotate(self, error: BaseException) -> None:
+        if not self._engine.closed and not any(note.startswith(_NOTE) for note in getattr(error, "__notes__", ())):
+            predicted = format_bytes(self._engine.plan.predicted.device_bytes)
+            error.add_note("\n- ".join([f"{_NOTE} {predicted}. What differs from it:", *self.causes()]))
+
     @contextmanager
     def explaining(self) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError as error:
-            predicted = format_bytes(self._engine.plan.predicted.device_bytes)
-            error.add_note("\n- ".join([f"The plan predicted {predicted}. What differs from it:", *self.causes()]))
+            self.annotate(error)
             raise
