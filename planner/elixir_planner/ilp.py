@@ -16,6 +16,13 @@ from .simulate import step_seconds
 
 # A node limit, unlike a time limit, ends the search at the same point on every machine.
 _MAX_NODES = 30
+# In so few nodes, strong branching and these two heuristics take two thirds of the time and find nothing better.
+_SHORT_SEARCH = {
+    "mip_max_nodes": _MAX_NODES,
+    "mip_pscost_minreliable": 0,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+}
 _EXACT_BINARIES = 64  # Up to this many, the program is solved to optimality.
 _GAP = 0.005
 
@@ -165,7 +172,7 @@ class FastestProgram:
         """The best choice, if one is faster than `below_seconds`."""
         options: dict[str, Any] = {"mip_allow_restart": False}
         if not self.is_exact:
-            options["mip_max_nodes"] = _MAX_NODES
+            options |= _SHORT_SEARCH
         if below_seconds < float("inf"):
             options["objective_bound"] = below_seconds / self._unit_seconds
         for attempt in range(1, 4):
