@@ -164,7 +164,7 @@ def _max_batch(args: argparse.Namespace) -> None:
         lambda batch: load_model(args.model, batch, args.seq, meta=True),
         args.batch or 2,  # BatchNorm refuses a batch of 1.
         args.up_to,
-        questions.Searcher(**search_keywords(args)),
+        search_keywords(args),
         show,
     )
     _save(found.plan, args.output)
@@ -183,9 +183,8 @@ def _sweep(args: argparse.Namespace) -> None:
     words = " ".join(keywords.pop("nproc", ["1"])).replace(",", " ").split() or [""]
     nprocs = [parse_count(word, "--nproc", 1, MAX_NPROC) for word in words]
     sizes = _split_sizes(keywords.pop("device_memory")) if "device_memory" in keywords else [None]
-    searcher = questions.Searcher(**keywords)
     model, inp = load_model(args.model, args.batch, args.seq, meta=True)
-    for number, trial in enumerate(questions.sweep(model, inp, nprocs, sizes, searcher)):
+    for number, trial in enumerate(questions.sweep(model, inp, nprocs, sizes, keywords)):
         if not number:
             print(
                 f"Simulated, not measured, from the {trial.hardware.source} profile {printable(trial.hardware.name)}:"

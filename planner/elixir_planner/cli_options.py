@@ -6,16 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 from .errors import ElixirError
+from .mesh.options import MAX_MICROBATCHES
 from .plan import MAX_NPROC
 from .searching import search
 from .units import parse_count, parse_seconds
 from .validate import MAX_ACCUMULATION
 
 MAX_BATCH = 2**24
-DEFAULT_TIME_LIMIT: float = inspect.signature(search).parameters["time_limit"].default
+_DEFAULT_TIME_LIMIT: float = inspect.signature(search).parameters["time_limit"].default
 _KEYWORDS = (
     *("nproc", "device_memory", "host_memory", "hardware", "precision", "optimizer"),
     *("accumulation", "solver", "time_limit", "zero", "recompute"),
+    *("tensor", "pipeline", "microbatches", "schedule", "splits"),
 )
 
 
@@ -47,20 +49,27 @@ def add_search_options(parser: argparse.ArgumentParser, *, lists: bool = False) 
     size = option_type(parse_count, 1, MAX_BATCH)
     add = parser.add_argument_group("the job").add_argument
     add("--nproc", metavar="N", help="devices (default: 1)", **(many or one))
-    add("--batch", type=size, metavar="B", help="samples per device in one micro-batch")
+    add("--batch", type=size, metavar="B", help="samples that a data rank loads at once")
     add("--seq", type=size, metavar="S", help="sequence length")
     add("--precision", metavar="NAME", help="bf16, fp16 or fp32 (default: the model's own dtypes)")
     add("--optimizer", metavar="NAME", help="a name from torch.optim (default: adamw)")
     passes = option_type(parse_count, 1, MAX_ACCUMULATION)
-    add("--accumulation", type=passes, metavar="K", help="micro-batches per update (default: 1)")
+    add("--accumulation", type=passes, metavar="K", help="batches per update (default: 1)")
     add = parser.add_argument_group("the machine").add_argument
     add("--device-memory", metavar="SIZE", help="per device, such as 24GiB or 80%% (default: what is free)", **many)
     add("--host-memory", metavar="SIZE", help="per host (default: what is free)")
     add("--hardware", metavar="PROFILE", help="a name from `elixir-plan profiles`, or a path (default: this machine)")
+    add = parser.add_argument_group("the mesh").add_argument
+    add("--tensor", metavar="N", help="ranks that share each layer: 4, 2x2 or auto (default: 1)")
+    add("--pipeline", metavar="N", help="stages, or auto (default: 1)")
+    parts = option_type(parse_count, 1, MAX_MICROBATCHES)
+    add("--microbatches", type=parts, metavar="M", help="parts to cut a batch into (default: 1)")
+    add("--schedule", metavar="NAME", help="gpipe or 1f1b (default: 1f1b, given a micro-batch for each stage)")
+    add("--splits", nargs="+", action="extend", metavar="PATTERN=KIND", help="pin weights to column, row or replicate")
     add = parser.add_argument_group("the search").add_argument
     add("--solver", metavar="NAME", help="ilp (default) or greedy")
     seconds = option_type(parse_seconds)
-    add("--time-limit", type=seconds, metavar="SECONDS", help=f"for the ILP (default: {DEFAULT_TIME_LIMIT:g})")
+    add("--time-limit", type=seconds, metavar="SECONDS", help=f"for the ILP (default: {_DEFAULT_TIME_LIMIT:g})")
     add("--zero", type=option_type(parse_count, 0, 3), metavar="LEVEL", help="pin ZeRO level 0 to 3")
     add("--no-recompute", dest="recompute", action="store_const", const=False, help="forbid added recomputation")
 

@@ -7,6 +7,7 @@ from typing import Literal
 
 from . import records
 from .hardware import Hardware
+from .mesh.description import Candidate, Mesh
 from .optimizers import OptimizerSpec
 from .placement import Footprint, Placement, dtype_named, footprint
 
@@ -118,6 +119,8 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Plan:
+    """With a `mesh`, the chunks, passes and blocks are in `local_plans`, and `predicted` is for the fullest rank."""
+
     nproc: int
     ranks_per_host: int
     precision: Literal["bf16", "fp16", "fp32"] | None
@@ -136,10 +139,18 @@ class Plan:
     cast_buffers: tuple[str, ...]  # Buffers that `precision` must cast too, because kernels mix them with weights.
     predicted: Prediction
     notes: tuple[str, ...] = ()
+    mesh: Mesh | None = None
+    local_plans: tuple["Plan", ...] = ()  # For each pipeline stage: how one rank's local model is data-parallel.
     # Default budgets follow the memory that is free at the moment, which must not make equal plans differ.
     device_budget_bytes: int = field(default=0, compare=False)
     host_budget_bytes: int = field(default=0, compare=False)
     baselines: tuple[Baseline, ...] = field(default=(), compare=False)
+    candidates: tuple[Candidate, ...] = field(default=(), compare=False)
+
+    @property
+    def rank_plans(self) -> tuple["Plan", ...]:
+        """The plan that the ranks of each pipeline stage run."""
+        return self.local_plans or (self,)
 
     def to_json(self) -> str:
         return records.to_json(self, FORMAT_VERSION)

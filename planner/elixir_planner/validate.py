@@ -24,6 +24,9 @@ def _require(condition: object, problem: str) -> None:
 def validate(plan: Plan) -> None:
     _require(1 <= plan.nproc <= MAX_NPROC, f"nproc must be from 1 to {MAX_NPROC:,}, not {plan.nproc}")
     _require(1 <= plan.ranks_per_host <= plan.nproc, "ranks_per_host must be from 1 to nproc")
+    if plan.mesh is not None or plan.local_plans:
+        _check_mesh(plan)
+        return
     _require(len(plan.chunks) <= MAX_CHUNKS, f"it has more than the limit of {MAX_CHUNKS:,} chunks")
     _require(plan.chunks, "it has no chunks")
     _require(1 <= plan.accumulation <= MAX_ACCUMULATION, f"accumulation must be from 1 to {MAX_ACCUMULATION:,}")
@@ -40,6 +43,35 @@ def validate(plan: Plan) -> None:
         replay.run(each)
     _require(not replay.weights.present, "a fetched chunk is never released")
     _require(len(replay.fetched) == len(plan.chunks), "a chunk is never fetched")
+
+
+def _check_mesh(plan: Plan) -> None:
+    """Each local plan has checked itself."""
+    mesh, local_plans = plan.mesh, plan.local_plans
+    _require(mesh and not (plan.chunks or plan.passes or plan.blocks), "it must have a mesh, or chunks of its own")
+    assert mesh is not None
+    grid = mesh.grid
+    _require(grid.nproc == plan.nproc, f"its mesh of {grid} is not for nproc={plan.nproc}")
+    _require(len(local_plans) == grid.stages == len(mesh.boundaries) + 1, "its stages and boundaries do not match")
+    _require(mesh.microbatches >= (grid.stages if mesh.schedule == "1f1b" else 1), "it has too few micro-batches")
+    for local in local_plans:
+        _require(local.mesh is None and local.nproc == grid.data, f"a local plan is not for {grid.data} data ranks")
+        _require(local.accumulation == plan.accumulation * mesh.microbatches, "a local plan has other micro-batches")
+        _require(local.precision == plan.precision, "a local plan has another precision")
+        needed = local.predicted.device_bytes + local.predicted.reserve_bytes
+        _require(needed <= plan.device_budget_bytes, "it exceeds its device budget")
+    _require(plan.predicted.host_bytes <= plan.host_budget_bytes, "it exceeds its host budget")
+    peak = max(local.predicted.device_bytes for local in local_plans)
+    _require(peak == plan.predicted.device_bytes, f"it needs {format_bytes(peak)} per device, not as predicted")
+    shapes = {member.name: member.shape for local in local_plans for chunk in local.chunks for member in chunk.members}
+    for split in mesh.splits:
+        shape, cuts = shapes.get(split.name, ()), [cut for cut in split.cuts if cut]
+        fits = all(cut.dim < len(shape) and cut.groups and shape[cut.dim] % cut.groups == 0 for cut in cuts)
+        distinct = len({cut.dim for cut in cuts}) == len(cuts) > 0
+        _require(len(split.cuts) == 2 and fits and distinct, f"the split of {split.name[:200]} does not fit it")
+    units = {unit.name for unit in mesh.units if unit.stage < grid.stages}
+    named = {each.unit for boundary in mesh.boundaries for each in (boundary, *boundary.crossings)}  # type: ignore[attr-defined]
+    _require(len(units) == len(mesh.units) and named <= units, "its boundaries and units do not match")
 
 
 def _check_chunk(plan: Plan, index: int, chunk: Chunk) -> None:

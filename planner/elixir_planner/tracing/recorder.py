@@ -93,6 +93,8 @@ class Recorder(TorchDispatchMode):
 
     def track(self, tensor: torch.Tensor) -> int | None:
         """The number of an activation's storage, which is counted from the first time that it is seen."""
+        if getattr(tensor, "holds_nothing", False):  # It stands for a tensor on another pipeline stage.
+            return None
         if tensor.layout != torch.strided or (storage := tensor.untyped_storage()) in self._persistent:
             return None
         if storage not in self._storages:
@@ -138,6 +140,11 @@ class Recorder(TorchDispatchMode):
         for call in (self.trace.calls[index] for index in self._stack):
             if is_weight or (number is not None and self.trace.storages[number].born < call.start):
                 call.replayable = False
+
+    def forbid_replay(self, innermost: bool = False) -> None:
+        """The module calls that are under way, or only the last of them, must not be recomputed."""
+        for index in self._stack[-1:] if innermost else self._stack:
+            self.trace.calls[index].replayable = False
 
     def _on_gradient(self, index: int, weight: torch.Tensor) -> None:
         size, self._depositing_task = weight.numel() * weight.element_size(), torch._C._current_graph_task_id()

@@ -1,0 +1,33 @@
+"""Cuts a batch into micro-batches. The search and the runtime share this rule."""
+
+from typing import Any
+
+import torch
+
+from ..errors import ElixirError
+from ..structures import map_tensors, snapshot, tensors_in
+
+
+def batch_size(batch: Any) -> int:
+    """The first dimension of the first tensor. Tensors with a first dimension of 1 are passed over, if others exist."""
+    lengths = [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
+    return next((length for length in lengths if length != 1), min(len(lengths), 1))
+
+
+def microbatches_of(batch: Any, count: int) -> list[Any]:
+    """Tensors whose first dimension is the batch's are cut along it. All else goes whole to every micro-batch."""
+    if count == 1:
+        return [batch]
+    size = batch_size(batch)
+    if not size:
+        raise ElixirError(f"microbatches={count} needs a batch with a tensor to cut along its first dimension")
+    if size % count:
+        raise ElixirError(
+            f"a batch of {size} does not divide into microbatches={count} equal parts. "
+            f"Give a batch that is a multiple of {count} along its first dimension, or another microbatches="
+        )
+
+    def part(tensor: torch.Tensor, number: int) -> torch.Tensor:
+        return tensor.narrow(0, number * size // count, size // count) if tensor.shape[:1] == (size,) else tensor
+
+    return [snapshot(map_tensors(batch, lambda tensor: part(tensor, number))) for number in range(count)]  # noqa: B023

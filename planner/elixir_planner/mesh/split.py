@@ -1,0 +1,202 @@
+"""A tensor with its whole shape, of which this rank holds a share. Split weights and their results are such.
+
+An operator with a rule runs on the shares. Any other gets whole tensors, so a model needs no changes, and a missing
+rule costs time but never the result. Unlike a DTensor, it mixes with plain tensors, splits fused projections by
+head, and can be traced with no process group.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from ..errors import ElixirError
+from ..tracing.fakes import tensors_of
+from .description import UNCUT, Cuts, whole_shape
+from .moves import Links, move
+
+Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # It returns NotImplemented for what it does not cover.
+RULES: dict[str, Rule] = {}
+_OWN = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "device", "layout"}
+_OWN |= {"element_size", "itemsize", "nbytes", "grad_fn", "_base", "retains_grad", "output_nr", "names", "get_device"}
+_OWN |= {"__dir__", "_backward_hooks", "_post_accumulate_grad_hooks", "_cdata", "_is_view"}
+_LOCAL = {"stride", "is_contiguous", "untyped_storage", "data_ptr", "storage_offset", "_version"}
+_LOCAL |= {"new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"}
+_AUTOGRAD = {"requires_grad", "requires_grad_", "grad"}
+
+
+def name_of(func: Any) -> str:
+    """A property goes by its own name, whether it is read or set."""
+    name: str = getattr(func, "__name__", "")
+    return func.__self__.__name__ if name in ("__get__", "__set__") else name
+
+
+def describes(name: str) -> bool:
+    """Whether a function reads only what a tensor is, and none of its values."""
+    return name in _OWN or (name.startswith("is_") and name not in ("is_contiguous", "is_nonzero"))
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Exchange two tensors, so that whoever holds the one now holds the other."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+
+
+class Split(torch.Tensor):
+    """One without cuts is a view of a gathered copy, which must not be edited since the edit would be lost."""
+
+    held: torch.Tensor
+    cuts: Cuts
+    links: Links
+    gathers = False  # Whether a product with this weight is made whole at once.
+    weight_name: str | None = None
+
+    @staticmethod
+    def __new__(cls: Any, held: torch.Tensor, cuts: Cuts, links: Links) -> "Split":
+        shape = whole_shape(held.shape, cuts, links.sizes)
+        self: Split = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=held.dtype, device=held.device)
+        torch._C._set_throw_on_mutable_data_ptr(self)
+        self.held, self.cuts, self.links = held, cuts, links
+        return self
+
+    @property
+    def local(self) -> torch.Tensor:
+        """The share, with its history. That of a custom autograd function's result is on the wrapper alone."""
+        if self.held.requires_grad or self.weight_name or not (torch.is_grad_enabled() and self.requires_grad):
+            return self.held
+        return _Unwrap.apply(self)  # type: ignore[no-any-return]
+
+    def like(self, local: torch.Tensor, cuts: Cuts) -> "Split":
+        result = wrap(local, cuts, self.links)
+        result.gathers = self.gathers
+        return result
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        if describes(name) or (name in _AUTOGRAD and isinstance(args[0], Split) and not args[0].weight_name):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if any(getattr(kind, "holds_nothing", False) for kind in types):
+            return NotImplemented
+        if name in _LOCAL and isinstance(args[0], Split):
+            return func(args[0].held, *args[1:], **kwargs)
+        if name in RULES and "out" not in kwargs and (result := RULES[name](func, args, kwargs)) is not NotImplemented:
+            return result
+        return run_whole(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Only autograd gets here, with what a custom function has saved or returned."""
+        if any(getattr(kind, "holds_nothing", False) for kind in types):
+            return NotImplemented
+        if func is torch.ops.aten.detach.default:
+            return Split(args[0].held.detach(), args[0].cuts, args[0].links)
+        with torch.no_grad():
+            args, kwargs = pytree.tree_map_only(Split, whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Split(shape={tuple(self.shape)}, dtype={self.dtype}, on this rank: {tuple(self.held.shape)})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        values = whole(self).detach().clone()
+        return nn.Parameter(values, self.requires_grad) if self.weight_name else values
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+class _Wrap(torch.autograd.Function):
+    """Rules work on the shares' own history. This one serves custom functions, which see only the wrapper."""
+
+    @staticmethod
+    def forward(ctx: Any, local: torch.Tensor, cuts: Cuts, links: Links) -> Split:
+        ctx.cuts, ctx.links = cuts, links
+        return Split(local, cuts, links)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        return share(grad, ctx.links, ctx.cuts), None, None
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, split: Split) -> torch.Tensor:
+        ctx.cuts, ctx.links = split.cuts, split.links
+        return split.held.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        return move(grad, ctx.links, ctx.cuts, UNCUT)
+
+
+def wrap(local: torch.Tensor, cuts: Cuts, links: Links) -> Split:
+    return _Wrap.apply(local, cuts, links) if local.requires_grad else Split(local, cuts, links)  # type: ignore[no-any-return]
+
+
+def cuts_of(tensor: Any) -> Cuts:
+    return tensor.cuts if isinstance(tensor, Split) else UNCUT
+
+
+def share(tensor: torch.Tensor, links: Links, cuts: Cuts, spread: Sequence[int] = ()) -> torch.Tensor:
+    """This rank's part of a split or plain tensor under `cuts`."""
+    return move(tensor.local if isinstance(tensor, Split) else tensor, links, cuts_of(tensor), cuts, spread)
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    return share(tensor, tensor.links, UNCUT) if isinstance(tensor, Split) else tensor
+
+
+def edited(split: Split, local: torch.Tensor) -> Split:
+    """After an edit in place, the wrapper needs the share's new history."""
+    if local.requires_grad and torch.is_grad_enabled():
+        become(split, split.like(local, split.cuts))
+    return split
+
+
+def run_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operator on gathered copies, and write back those that it changed."""
+    splits = {id(leaf): leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Split)}
+    tracks = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(tracks):  # Inference tensors count no edits.
+        copies = {key: whole(split) for key, split in splits.items()}
+    versions = {key: copy._version for key, copy in copies.items()}
+    args, kwargs = pytree.tree_map_only(Split, lambda split: copies[id(split)], (args, kwargs))
+    result = func(*args, **kwargs)
+    for key, split in splits.items():
+        copy = copies[key]
+        if copy._version != versions[key]:
+            if not any(split.cuts):
+                raise ElixirError(
+                    f"{name_of(func)} edits a part of a split tensor through a view, which the ranks cannot do. "
+                    "Assign to the part, as in x[index] = value, or keep the layer whole with splits={name: 'replicate'}"
+                )
+            edited(split, split.local.copy_(share(copy, split.links, split.cuts)))
+            result = split if result is copy else result
+        elif any(_is_view_of(tensor, copy) for tensor in tensors_of(result)):
+            result = pytree.tree_map_only(torch.Tensor, lambda t, links=split.links: wrap(t, UNCUT, links), result)
+    return result
+
+
+def _is_view_of(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
+    return not isinstance(tensor, Split) and tensor._base is (copy if copy._base is None else copy._base)
+
+
+def split_weight(name: str, local: torch.Tensor, cuts: Cuts, links: Links, gathers: bool) -> Split:
+    """What the model sees in the place of a parameter of which `local` is this rank's share."""
+
+    def refuse(_: torch.Tensor) -> None:
+        raise ElixirError(
+            f"{name} is split, and a custom autograd function uses it. Search with splits={{{name!r}: 'replicate'}}"
+        )
+
+    weight = Split(local, cuts, links)
+    with torch._C.DisableTorchFunctionSubclass():
+        weight.requires_grad_(True).register_hook(refuse)
+    vars(weight).update(gathers=gathers, weight_name=name, _is_param=True)
+    return weight

@@ -1,0 +1,217 @@
+"""Runs one pipeline stage of an unmodified model.
+
+Every stage calls the model's own forward. The units of earlier stages return ghosts at once, the tensors that cross
+into this stage take the place of their ghosts, and the first unit of the next stage ends the call. Whatever needs no
+weights, such as masks and positions, each stage computes for itself.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import ElixirError
+from ..placement import dtype_named
+from ..structures import tensors_in
+from ..tracing.recorder import in_backward
+from ..units import round_up
+from .description import Crossing, Mesh
+from .ghosts import Form, Ghost, NotPlain, form_of, haunt, outline
+from .split import become, whole
+
+Message = list[tuple[Form, bool]]  # The tensors that cross a boundary, and whether each needs a gradient.
+Outlines = dict[str, Any]  # What each call of a unit returns.
+_ALIGN_BYTES = 16
+
+
+def call_key(unit: str, call: int) -> str:
+    return f"{unit}#{call}"
+
+
+def arguments_of(args: Any, kwargs: Any) -> list[Any]:
+    return [*tensors_in((args, kwargs)), *args, *kwargs.values()]
+
+
+def in_custom_function() -> bool:
+    """Reentrant checkpoints are such. They record no history, and turn forward-mode gradients off too."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def message_numel(message: Message) -> int:
+    sizes = (math.prod(shape) * dtype_named(dtype).itemsize for (shape, _, dtype), _ in message)
+    return max(sum(round_up(size, _ALIGN_BYTES) for size in sizes), _ALIGN_BYTES) // 4
+
+
+def _views(packed: torch.Tensor, message: Message) -> list[torch.Tensor]:
+    views, start = [], 0
+    for (shape, strides, name), _ in message:
+        size = math.prod(shape) * dtype_named(name).itemsize
+        views.append(packed.view(torch.uint8)[start : start + size].view(dtype_named(name)).as_strided(shape, strides))
+        start += round_up(size, _ALIGN_BYTES)
+    return views
+
+
+def _packed(tensors: Any, message: Message, device: torch.device) -> torch.Tensor:
+    packed = torch.zeros(message_numel(message), dtype=torch.float32, device=device)
+    for view, tensor in zip(_views(packed, message), tensors, strict=True):
+        if tensor is not None:
+            view.copy_(tensor)
+    return packed
+
+
+class _Pack(torch.autograd.Function):
+    """One buffer of raw bytes goes each way, whatever the tensors' number and dtypes. It always needs a gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, message: Message, received: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.message = message
+        return _packed(tensors, message, received.device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        views = zip(_views(grad, ctx.message), ctx.message, strict=True)
+        return None, None, *(view.clone() if needed else None for view, (_, needed) in views)
+
+
+class _Unpack(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, message: Message, packed: torch.Tensor) -> Any:
+        ctx.message, ctx.device = message, packed.device
+        ctx.set_materialize_grads(False)
+        tensors = [view.clone() for view in _views(packed, message)]
+        ctx.mark_non_differentiable(*(t for t, (_, needed) in zip(tensors, message, strict=True) if not needed))
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return None, _packed(grads, ctx.message, ctx.device)
+
+
+class _Leave(Exception):
+    """The next stage starts here."""
+
+
+class _UnitForward:
+    def __init__(self, stage: "StageRunner", name: str, module: nn.Module) -> None:
+        self._stage, self._name, self.module = stage, name, module
+        self.own = vars(module).get("forward")
+        self.__wrapped__ = module.forward
+
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._stage.call_unit(self._name, self.__wrapped__, args, kwargs)
+
+
+def _strays(problem: str) -> ElixirError:
+    return ElixirError(
+        f"this forward pass does not follow the one that the pipeline was cut for: {problem}. Between the stages, "
+        "the order of the submodules and the shapes may depend on the batch's shapes only. Search without pipeline="
+    )
+
+
+class StageRunner:
+    """`outlines` must have the earlier stages' calls. A run with `records` adds this stage's."""
+
+    def __init__(self, model: nn.Module, mesh: Mesh, index: int, device: torch.device) -> None:
+        self._device = device
+        self._entry = mesh.boundaries[index - 1] if index else None
+        self._exit = mesh.boundaries[index] if index < len(mesh.boundaries) else None
+        self._forwards = [_UnitForward(self, unit.name, model.get_submodule(unit.name)) for unit in mesh.units]
+        for forward in self._forwards:
+            vars(forward.module)["forward"] = forward
+        self.outlines: Outlines = {}
+        self.sent: Message = []  # By the last run.
+        self.on_edge: Callable[[], None] = lambda: None  # Called wherever a run does other than the plain model.
+        self.is_running = self._records = self._has_entered = self._in_unit = False
+        self._calls = Counter[str]()
+        self._arriving: dict[Crossing, torch.Tensor] = {}
+        self._leaving: dict[Crossing, torch.Tensor] = {}
+
+    def run(self, step: Callable[[], Any], received: torch.Tensor, message: Message, records: bool = False) -> Any:
+        """`step` calls the model. Returns what goes to the next stage, or on the last stage what `step` returns."""
+        self._calls.clear()
+        self.is_running, self._records, self._has_entered = True, records, self._entry is None
+        try:
+            if self._entry and message:
+                self._arriving = dict(zip(self._entry.crossings, _Unpack.apply(message, received), strict=True))
+            result = step()
+        except _Leave:
+            return self._pack(received)
+        finally:
+            self.is_running, self._arriving, self._leaving = False, {}, {}
+        if missed := self._exit if self._has_entered else self._entry:
+            raise _strays(f"it does not call {missed.unit}")
+        if isinstance(result, Ghost):
+            raise _strays(f"its loss needs {result.source}, which stays on an earlier stage")
+        return result
+
+    def _pack(self, received: torch.Tensor) -> torch.Tensor:
+        assert self._exit is not None
+        for crossing in self._exit.crossings:
+            if crossing not in self._leaving:
+                raise _strays(f"it does not call {crossing.unit}")
+            if isinstance(ghost := self._leaving[crossing], Ghost):
+                raise _strays(f"it needs {ghost.source}, which stays on an earlier stage")
+        tensors = [whole(self._leaving[crossing]) for crossing in self._exit.crossings]
+        self.sent = [(form_of(tensor), tensor.requires_grad) for tensor in tensors]
+        return _Pack.apply(self.sent, received, *tensors)  # type: ignore[no-any-return]
+
+    def call_unit(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if not self.is_running or self._in_unit or in_backward():
+            return forward(*args, **kwargs)
+        call = self._calls[name]
+        self._calls[name] += 1
+        self._exchange(name, call, "input", (args, kwargs))
+        if self._exit and (self._exit.unit, self._exit.call) == (name, call):
+            self.on_edge()
+            raise _Leave
+        if self._entry and (self._entry.unit, self._entry.call) == (name, call):
+            self.on_edge()
+            self._has_entered = True
+        if self._has_entered:
+            output = self._run_unit(name, call, forward, args, kwargs)
+        elif call_key(name, call) in self.outlines:
+            self.on_edge()
+            output = haunt(self.outlines[call_key(name, call)], arguments_of(args, kwargs), self._device, name)
+        else:
+            raise _strays(f"it calls {name} on this stage, and did not on the one that has it")
+        self._exchange(name, call, "output", output)
+        return output
+
+    def _run_unit(self, name: str, call: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._in_unit = True
+        try:
+            output = forward(*args, **kwargs)
+        finally:
+            self._in_unit = False
+        if self._records:
+            try:
+                self.outlines[call_key(name, call)] = outline(output, arguments_of(args, kwargs))
+            except NotPlain as error:
+                raise _strays(f"{name} returns a {error}") from None
+        return output
+
+    def _exchange(self, name: str, call: int, side: str, values: Any) -> None:
+        """Put the tensors that have arrived in their places, and take those that will leave."""
+        for boundary in filter(None, (self._entry, self._exit)):
+            for crossing in (c for c in boundary.crossings if (c.unit, c.call, c.side) == (name, call, side)):
+                tensors = tensors_in(values)
+                if crossing.position >= len(tensors):
+                    raise _strays(f"{name} has fewer {side}s")
+                if in_custom_function():
+                    raise _strays(f"{name} runs in a reentrant checkpoint, where use_reentrant=False is needed")
+                if boundary is self._exit:
+                    self._leaving[crossing] = tensors[crossing.position]
+                elif self._arriving[crossing].shape == tensors[crossing.position].shape:
+                    become(tensors[crossing.position], self._arriving.pop(crossing))
+                else:
+                    raise _strays(f"an {side} of {name} has another shape")
+
+    def close(self) -> None:
+        for forward in self._forwards:
+            vars(forward.module).pop("forward")
+            if forward.own is not None:
+                vars(forward.module)["forward"] = forward.own
