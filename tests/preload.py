@@ -2,7 +2,8 @@
 
 import pytest  # noqa: F401
 import torch._dynamo
-import torch.distributed.checkpoint  # noqa: F401
+import torch.distributed.checkpoint
+import torch.distributed.pipelining  # noqa: F401
 import torchvision  # noqa: F401
 from transformers import GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from . import records
 from .hardware import Hardware
-from .mesh.description import Candidate, Mesh
+from .mesh.description import Candidate, Grid, Mesh
 from .optimizers import OptimizerSpec
 from .placement import Footprint, Placement, dtype_named, footprint
 
@@ -146,6 +146,14 @@ class Plan:
     host_budget_bytes: int = field(default=0, compare=False)
     baselines: tuple[Baseline, ...] = field(default=(), compare=False)
     candidates: tuple[Candidate, ...] = field(default=(), compare=False)
+
+    @property
+    def grid(self) -> Grid:
+        return self.mesh.grid if self.mesh else Grid(data=self.nproc)
+
+    @property
+    def microbatches(self) -> int:
+        return self.mesh.microbatches if self.mesh else 1
 
     @property
     def rank_plans(self) -> tuple["Plan", ...]:

@@ -4,7 +4,7 @@ import copy
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,15 +13,18 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from elixir_planner.errors import ElixirError
+from elixir_planner.mesh.batches import microbatches_of
+from elixir_planner.mesh.local import whole_outputs
 from elixir_planner.plan import Plan
 from elixir_planner.step import call_model, cast_dtype, loss_of
 from elixir_planner.structures import map_tensors
+from elixir_planner.tracing.recorder import in_backward
 
 from . import state_dicts
 from .activations.blocks import Blocks
 from .diagnosis import Diagnosis
 from .initialise import initialise
-from .startup import start_engine
+from .startup import start
 from .storage import export
 from .storage.pretrained import Pretrained
 from .update.scaling import LossScale, unscaling_others
@@ -48,7 +51,7 @@ class ElixirModule(nn.Module):
     initialised by its own code. Attributes and methods that this class lacks, such as `generate`, are the model's.
 
     Args:
-        group: The data-parallel ranks. Default: all of them.
+        group: The plan's `nproc` ranks. Default: all of them.
         prefetch: False finishes every transfer and update before computing on. The result has the same bits.
         weights: A folder of safetensors or a hub name, to fill the model from. See docs/checkpoints.md.
         timeout: Seconds to wait for another rank before raising.
@@ -67,21 +70,41 @@ class ElixirModule(nn.Module):
         super().__init__()
         with torch.inference_mode(False):
             pretrained = Pretrained(model, weights)
-            self._engine = engine = start_engine(model, plan, group, prefetch, timeout, pretrained.check)
-            self.module, self.plan, self.training = model, engine.plan, model.training
+            self._shares = shares = start(model, plan, group, prefetch, timeout, pretrained.check)
+            self._engine = engine = shares.engine
+            self.module, self.plan, self.training = model, shares.plan, model.training
             with engine.agreement.lock:
-                initialise(engine, pretrained.fill(engine))
+                initialise(shares, pretrained.fill(shares))
                 engine.buffers.sync()
             engine.executor.counts.clear()  # Initialisation is outside the schedule, and says nothing about it.
             self._blocks = Blocks(engine)
-        self._loss_scale = LossScale(any(c.trainable and c.dtype == "float16" for c in engine.plan.chunks))
+            self._pipeline = None
+            if self.plan.grid.stages > 1:
+                from .mesh.pipeline import Pipeline  # torch.distributed.pipelining is slow to import.
+
+                self._pipeline = Pipeline(shares)
+        chunks = (chunk for local in self.plan.rank_plans for chunk in local.chunks)
+        self._loss_scale = LossScale(any(chunk.trainable and chunk.dtype == "float16" for chunk in chunks))
         self._parameter_ids = {id(slot.parameter) for slot in engine.slots}
         self._diagnosis = Diagnosis(engine)
         self._hooks = [
             model.register_forward_pre_hook(_Hook(self._before_forward), prepend=True, with_kwargs=True),
             model.register_forward_hook(_Hook(self._after_forward), always_call=True),
         ]
+        if shares.ranks.replica.size > 1:
+            self._hooks.append(model.register_forward_pre_hook(_Hook(self._join), prepend=True, with_kwargs=True))
+            self._hooks.append(model.register_forward_hook(_Hook(whole_outputs), prepend=True))
         engine.lanes.synchronize()
+
+    def _join(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._pipeline is None:
+            if not in_backward():
+                self._shares.ranks.meet("calling the model", (args, kwargs))
+        elif not self._pipeline.runner.is_running:
+            raise ElixirError(
+                "this model is cut into pipeline stages, so it cannot be called. "
+                "Use model.forward_backward(inp), which under torch.no_grad() only gives the loss"
+            )
 
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._engine.enter_forward()
@@ -104,14 +127,17 @@ class ElixirModule(nn.Module):
         return map_tensors(value, move)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        engine = self._engine
         with self._diagnosis.explaining():
-            with engine.agreement.lock:
-                if engine.buffers.due:
-                    engine.rest()
-                    engine.buffers.sync()
-                engine.buffers.due = torch.is_grad_enabled() and engine.backward.syncing
+            self._sync_buffers()
             return self.module(*args, **kwargs)
+
+    def _sync_buffers(self) -> None:
+        engine = self._engine
+        with engine.agreement.lock:
+            if engine.buffers.due:
+                engine.rest()
+                engine.buffers.sync()
+            engine.buffers.due = torch.is_grad_enabled() and engine.backward.syncing
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         """`loss.backward(**kwargs)`, with loss scaling if there are fp16 weights."""
@@ -127,14 +153,31 @@ class ElixirModule(nn.Module):
     def forward_backward(
         self, inp: Any, target: Any = None, loss_fn: Callable[..., torch.Tensor] | None = None
     ) -> torch.Tensor:
-        """Run one batch, and return its loss: `loss_fn(output, target)`, or the model's own."""
-        output = call_model(self, inp)
+        """Run one batch in the plan's micro-batches, and return their mean loss, whose gradient is added.
+
+        The loss is `loss_fn(output, target)`, or the model's own. Under `torch.no_grad()` there is no backward pass.
+        """
         if loss_fn is None and target is not None:
             raise ElixirError("forward_backward got a target but no loss_fn. Pass both, or put the labels in inp")
-        arguments = () if target is None else (self._to_device(target, None),)
-        loss = loss_of(output) if loss_fn is None else loss_fn(output, *arguments)
-        self.backward(loss)
-        return loss.detach()
+        self._shares.ranks.meet("in forward_backward()", (inp, target))
+        batches = microbatches_of((inp, target), self.plan.microbatches)
+
+        def run_forward(batch: tuple[Any, Any]) -> torch.Tensor:
+            output, arguments = call_model(self, batch[0]), [] if target is None else [self._to_device(batch[1], None)]
+            return loss_of(output) if loss_fn is None else loss_fn(output, *arguments)
+
+        if self._pipeline:
+            self._sync_buffers()
+            with self._diagnosis.explaining():
+                return self._pipeline.run(batches, run_forward, self._loss_scale.value)
+        losses = []
+        for batch in batches:
+            with nullcontext() if len(losses) == len(batches) - 1 else self.no_sync():
+                loss = run_forward(batch)
+                if torch.is_grad_enabled():
+                    self.backward(loss if len(batches) == 1 else loss / len(batches))
+            losses.append(loss.detach())
+        return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
 
     @property
     def data_rank(self) -> int:
@@ -163,7 +206,7 @@ class ElixirModule(nn.Module):
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False, from_param: bool = False
     ) -> Any:  # type: ignore[override]
         """Whole tensors on the CPU under the model's own keys: fp32 masters for 16-bit weights that have them."""
-        values = self.gradients() if from_param else state_dicts.gather_weights(self._engine)
+        values = self.gradients() if from_param else state_dicts.gather_weights(self._shares)
         if destination is None and not prefix:
             return values
         destination = OrderedDict() if destination is None else destination
@@ -174,7 +217,7 @@ class ElixirModule(nn.Module):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> _IncompatibleKeys:
         """Every rank calls this with the same whole tensors. Values are always copied, whatever `assign` says."""
-        return state_dicts.load_weights(self._engine, state_dict, strict)
+        return state_dicts.load_weights(self._shares, state_dict, strict)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """Inside another module: give the keys from `state_dict()` back the level that it left out."""
@@ -192,11 +235,11 @@ class ElixirModule(nn.Module):
 
         Without `dtype`, weights are written as `state_dict()` gives them. A failure leaves the folder as it was.
         """
-        export.save_pretrained(self._engine, directory, max_shard_size, dtype)
+        export.save_pretrained(self._shares, directory, max_shard_size, dtype)
 
     def gradients(self) -> dict[str, torch.Tensor]:
         """The whole, averaged, unscaled gradient of each parameter that has one, on the CPU."""
-        return state_dicts.gather_gradients(self._engine)
+        return state_dicts.gather_gradients(self._shares)
 
     def memory_stats(self) -> dict[str, int]:
         """Measured bytes beside the plan's, and counts of what has moved. See docs/reference.md."""
@@ -208,7 +251,7 @@ class ElixirModule(nn.Module):
             peak = torch.cuda.max_memory_allocated(engine.device) - self._diagnosis.baseline_bytes
         return {
             "device_bytes": peak,
-            "predicted_device_bytes": self.plan.predicted.device_bytes,
+            "predicted_device_bytes": engine.plan.predicted.device_bytes,
             "host_bytes": held["host"] * self.plan.ranks_per_host,
             "predicted_host_bytes": self.plan.predicted.host_bytes,
             "held_device_bytes": held["device"],
@@ -223,10 +266,13 @@ class ElixirModule(nn.Module):
     def close(self) -> None:
         """Give all memory back. The weights go with it, so take `state_dict()` first. Every rank calls this."""
         if not self._engine.closed:
+            if self._pipeline:
+                self._pipeline.close()
             self._blocks.close()
             for hook in self._hooks:
                 hook.remove()
             self._engine.close()
+            self._shares.ranks.close()
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         return self.module.named_parameters(*args, **kwargs)

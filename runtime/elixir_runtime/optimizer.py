@@ -1,6 +1,5 @@
 """`ElixirOptimizer`: the user's optimizer, applied to each shard where it lives."""
 
-import json
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -56,8 +55,7 @@ class ElixirOptimizer(Optimizer):
         self.optimizer, self.max_norm = optimizer, max_norm
         self.grad_norm: torch.Tensor | None = None
         self.step_was_skipped = False
-        self._model, self._engine = model, model._engine
-        self._slots = {id(slot.parameter): slot for slot in self._engine.slots}
+        self._model, self._engine, self._shares = model, model._engine, model._shares
         self._keys = [self._check_group(group) for group in optimizer.param_groups]
         optimizers.check_settings(optimizer)
         self._has_stepped = False
@@ -77,7 +75,7 @@ class ElixirOptimizer(Optimizer):
     def _check_group(self, group: dict[str, Any]) -> tuple[str, ...]:
         kind, planned = type(self.optimizer), self._engine.plan.optimizer
         for parameter in group["params"]:
-            if id(parameter) not in self._slots:
+            if id(parameter) not in self._shares.by_id:
                 raise ElixirError(
                     f"the optimizer has a tensor of shape {tuple(parameter.shape)} that is not a parameter of the "
                     "wrapped model. Build it from model.parameters(), and give other tensors an optimizer of their own"
@@ -91,7 +89,9 @@ class ElixirOptimizer(Optimizer):
         return keys
 
     def _trained(self, group: dict[str, Any]) -> list[Slot]:
-        return [slot for p in group["params"] if (slot := self._slots[id(p)]).store.chunk.trainable]
+        """This rank's parts of the group's parameters."""
+        shares = (self._shares.by_id[id(parameter)] for parameter in group["params"])
+        return [share.slot for share in shares if share.slot and share.chunk.trainable]
 
     def _adopt(self, group: dict[str, Any], keys: tuple[str, ...]) -> None:
         """Make room for a group's state, and take over any that the optimizer already has."""
@@ -99,10 +99,12 @@ class ElixirOptimizer(Optimizer):
         for slot in self._trained(group):
             slot.store.grow_state(len(keys))
             slot.state_keys, slot.optimizer = keys, self._token
-            self._set_state(slot, self.optimizer.state.pop(slot.parameter, {}))
+            self._set_state(slot, self.optimizer.state.pop(self._shares.by_name[slot.name].parameter, {}))
             if adam.hyperparameters(type(self.optimizer), group, 1):
                 on_host = slot.store.placement.update == "host"
                 adam.find_kernel(torch.device("cpu") if on_host else self._engine.device, slot.store.dtype)
+        for parameter in group["params"]:  # Another stage has taken its own copy.
+            self.optimizer.state.pop(parameter, None)
         self._engine.lanes.synchronize()
 
     def _set_state(self, slot: Slot, state: dict[str, Any]) -> None:
@@ -110,7 +112,8 @@ class ElixirOptimizer(Optimizer):
         steps = int(state.get("step", 1)) if started else 0
         for number in range(len(slot.store.state)):
             if steps and number < len(slot.state_keys):
-                self._engine.access.put(slot, STATE + number, slot.flattened(state[slot.state_keys[number]].detach()))
+                own = self._shares.take(self._shares.by_name[slot.name], state[slot.state_keys[number]].detach())
+                self._engine.access.put(slot, STATE + number, slot.flattened(own))
             elif slot.steps:
                 self._engine.access.write_piece(slot, STATE + number, torch.zeros(()))
         slot.steps = steps
@@ -160,6 +163,7 @@ class ElixirOptimizer(Optimizer):
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler on it would warn otherwise.
         self._model._diagnosis.forwards_in_flight = 0
         with engine.agreement.lock, torch.no_grad(), self._model._diagnosis.explaining():
+            self._shares.ranks.meet("in optimizer.step()")
             engine.prepare_update()
             self._adopt_new_groups()
             self._adopt_late_options()
@@ -172,7 +176,7 @@ class ElixirOptimizer(Optimizer):
             self._updater.fence()
             factor = torch.full((), 1 / engine.gradients.scale, dtype=torch.float64, device=engine.device)
             if self.max_norm is not None or scale.enabled:
-                norm = self._updater.grad_norm(set(groups))
+                norm = self._grad_norm(set(groups))
                 self.grad_norm = norm.float()
                 if self.max_norm is not None:
                     factor *= (self.max_norm / (norm + 1e-6)).clamp(max=1.0)
@@ -184,6 +188,14 @@ class ElixirOptimizer(Optimizer):
         self._run_inner_hooks(self.optimizer._optimizer_step_post_hooks)
         return loss
 
+    def _grad_norm(self, slots: set[Slot]) -> torch.Tensor:
+        """Over the whole mesh, with each element counted once. It tells every rank of an overflow too."""
+        shares = self._shares
+        if shares.ranks.replica.size == 1:
+            return self._updater.grad_norm(slots)
+        own = self._updater.grad_norm({slot for slot in slots if shares.is_first_copy(slot.name)})
+        return shares.ranks.add_up(own.square()).sqrt()
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         with self._engine.agreement.lock:
             self._engine.backward.recover()
@@ -191,34 +203,36 @@ class ElixirOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state as the plain optimizer would give it, in whole tensors on the CPU. Every rank calls this."""
-        engine = self._engine
+        engine, shares, doing = self._engine, self._shares, "in optimizer.state_dict()"
         with engine.agreement.lock:
-            engine.meet()
+            shares.meet(doing)
             engine.lanes.synchronize()
             self._adopt_new_groups()
             packed = super().state_dict()
             started = [slot for group in self.param_groups for slot in self._trained(group) if slot.steps]
-            read = [
-                engine.access.read_all([slot for slot in started if n < len(slot.state_keys)], STATE + n)
-                for n in range(max(map(len, self._keys)))
-            ]
-            for group, numbers_ in zip(self.param_groups, packed["param_groups"], strict=True):
+            read = []
+            for n in range(max(map(len, self._keys))):
+                own = engine.access.read_all([slot for slot in started if n < len(slot.state_keys)], STATE + n)
+                read.append(shares.gather({slot.name: tensor for slot, tensor in own.items()}, doing))
+            listings = shares.ranks.replica.gather_values({slot.name: self._scalars(slot) for slot in started}, doing)
+            scalars = {name: listed for listing in listings for name, listed in listing.items()}
+            for group, keys, numbers_ in zip(self.param_groups, self._keys, packed["param_groups"], strict=True):
                 for parameter, number in zip(group["params"], numbers_["params"], strict=True):
-                    slot = self._slots[id(parameter)]
-                    if slot.steps:
-                        tensors = {key: read[n][slot] for n, key in enumerate(slot.state_keys)}
-                        if state := {**self._scalars(slot), **tensors}:
+                    if (name := shares.by_id[id(parameter)].name) in scalars:
+                        state = {
+                            key: torch.tensor(v) if is_tensor else v for key, (v, is_tensor) in scalars[name].items()
+                        }
+                        if state := state | {key: read[n][name] for n, key in enumerate(keys)}:
                             packed["state"][number] = state
             return packed
 
-    def _scalars(self, slot: Slot) -> dict[str, Any]:
-        """Only ranks that own a piece of a parameter have run the optimizer on it."""
+    def _scalars(self, slot: Slot) -> Any:
+        """Each with whether it is a tensor. Only ranks that own a piece of a parameter have run the optimizer on it."""
         if type(self.optimizer) in (torch.optim.Adam, torch.optim.AdamW):
-            return {"step": torch.tensor(float(slot.steps))}
+            return {"step": [float(slot.steps), True]}
         owner = min(slot.offset // slot.store.owned_numel, self._engine.peers.size - 1)
         listed = {k: [v.item(), True] if torch.is_tensor(v) else [v, False] for k, v in slot.scalars.items()}
-        listed = json.loads(self._engine.peers.share_text(json.dumps(listed), owner, "saving the optimizer"))
-        return {key: torch.tensor(value) if is_tensor else value for key, (value, is_tensor) in listed.items()}
+        return self._engine.peers.share_value(listed, owner, "saving the optimizer")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank calls this with the same state, from this class or from the plain optimizer."""
@@ -228,17 +242,17 @@ class ElixirOptimizer(Optimizer):
         states = []
         for group, saved, keys in zip(self.param_groups, saved_groups, self._keys, strict=True):
             for parameter, number in zip(group["params"], saved["params"], strict=True):
-                slot, state = self._slots[id(parameter)], state_dict["state"].get(number, {})
+                share, state = self._shares.by_id[id(parameter)], state_dict["state"].get(number, {})
                 if state and any(getattr(state.get(key), "shape", None) != parameter.shape for key in keys):
                     raise ElixirError(
-                        f"the saved state of {slot.name} is for another optimizer or shape: it needs {keys}"
+                        f"the saved state of {share.name} is for another optimizer or shape: it needs {keys}"
                     )
-                states.append((slot, state))
+                states.append((share.slot, state))
         with self._engine.agreement.lock, torch.no_grad():
-            self._engine.meet()
+            self._shares.meet("in optimizer.load_state_dict()")
             self._engine.lanes.synchronize()
             for slot, state in states:
-                if slot.store.chunk.trainable:
+                if slot and slot.store.chunk.trainable:
                     self._set_state(slot, state)
             for group, saved in zip(self.param_groups, saved_groups, strict=True):
                 group.update({key: value for key, value in saved.items() if key != "params"})

@@ -11,20 +11,22 @@ from elixir_planner import records
 from elixir_planner.errors import ElixirError
 from elixir_planner.plan import FORMAT_VERSION, Plan
 
-from .core.binding import check_match
 from .core.engine import Engine
 from .core.peers import Peers
 from .helpers import gpu_device, init_distributed
+from .mesh import localising
+from .mesh.ranks import Ranks
+from .mesh.shares import Shares
 
 
-def start_engine(
+def start(
     model: nn.Module,
     plan: Plan,
     group: dist.ProcessGroup | None,
     overlap: bool,
     timeout: float,
     check: Callable[[], None],
-) -> Engine:
+) -> Shares:
     """`check` is one more reason to refuse, on every rank, while the model is still untouched."""
     if not isinstance(plan, Plan):
         raise ElixirError(f"the plan must come from search() or Plan.load(path), and is a {type(plan).__name__}")
@@ -47,13 +49,18 @@ def start_engine(
     if size > 1:  # Ranks that searched with different amounts of free memory have different plans.
         plan = records.from_json(Plan, peers.share_text(plan.to_json(), 0, "wrapping the model"), FORMAT_VERSION)
     _check_everywhere(model, plan, peers, check)
-    return Engine(model, plan, peers, device, overlap)
+    shares = Shares(model, plan, ranks := Ranks(peers, plan.grid, device))
+    local = model if ranks.replica.size == 1 else localising.localise(shares)
+    shares.attach(Engine(local, plan.rank_plans[ranks.place.stage], ranks.data, device, overlap))
+    if ranks.replica.size > 1:
+        localising.show_whole(shares)
+    return shares
 
 
 def _check_everywhere(model: nn.Module, plan: Plan, peers: Peers, check: Callable[[], None]) -> None:
     problem = ""
     try:
-        check_match(model, plan)
+        localising.check_match(model, plan)
         check()
     except ElixirError as error:
         problem = str(error)

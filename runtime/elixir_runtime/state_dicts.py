@@ -9,44 +9,49 @@ from torch.nn.modules.module import _IncompatibleKeys
 from elixir_planner.errors import ElixirError
 
 from .core.access import GRAD, WEIGHT
-from .core.engine import Engine
+from .mesh.shares import Shares
 
 
-def gather_weights(engine: Engine) -> dict[str, Any]:
+def gather_weights(shares: Shares) -> dict[str, Any]:
     """Tied names share one tensor."""
+    engine, doing = shares.engine, "in state_dict()"
     with engine.agreement.lock:
         engine.rest()
-        slots = {id(slot.parameter): slot for slot in engine.slots}
-        values = engine.module.state_dict(keep_vars=True)
-        listed = [slots[id(value)] for value in values.values() if id(value) in slots]
-        copies = {id(slot.parameter): copy for slot, copy in engine.access.read_all(listed, WEIGHT).items()}
-        for key, value in list(values.items()):
-            if isinstance(value, torch.Tensor):
-                values[key] = copies[id(value)] if id(value) in copies else value.detach().to("cpu", copy=True)
+        others = shares.gather_others(doing)
+        values = shares.model.state_dict(keep_vars=True)
+        listed = {key: shares.by_id[id(value)] for key, value in values.items() if key not in others}
+        read = engine.access.read_all([share.slot for share in listed.values() if share.slot], WEIGHT)
+        copies = shares.gather({slot.name: copy for slot, copy in read.items()}, doing)
+        values.update({key: copies[share.name] for key, share in listed.items()})
+        values.update({key: v.detach().to("cpu", copy=True) for key, v in others.items() if torch.is_tensor(v)})
         return values
 
 
-def gather_gradients(engine: Engine) -> dict[str, torch.Tensor]:
+def gather_gradients(shares: Shares) -> dict[str, torch.Tensor]:
+    engine, doing = shares.engine, "in gradients()"
     with engine.agreement.lock:
         engine.rest()
+        shares.ranks.meet(doing)
         ours = [slot for slot, stand_in in engine.backward.stand_ins.items() if slot.parameter.grad is stand_in]
         read = {id(slot.parameter): grad for slot, grad in engine.access.read_all(ours, GRAD).items()}
-        return {
+        own = {
             name: read[id(parameter)] if id(parameter) in read else parameter.grad.detach().to("cpu", copy=True)
             for name, parameter in engine.module.named_parameters()
             if parameter.grad is not None
         }
+        found = shares.gather(own, doing)
+        return {name: found[name] for name, _ in shares.model.named_parameters() if name in found}
 
 
-def load_weights(engine: Engine, given: Mapping[str, Any], strict: bool) -> _IncompatibleKeys:
+def load_weights(shares: Shares, given: Mapping[str, Any], strict: bool) -> _IncompatibleKeys:
     """Everything is checked before anything is changed."""
+    engine, known = shares.engine, shares.by_id
     with engine.agreement.lock, torch.no_grad():
-        engine.meet()
-        own = engine.module.state_dict(keep_vars=True)
+        shares.meet("in load_state_dict()")
+        own = shares.model.state_dict(keep_vars=True)
         if given and not own.keys() & given.keys() and all(key.startswith("module.") for key in given):
             given = {key.removeprefix("module."): value for key, value in given.items()}  # Saved from DDP.
-        slots = {id(slot.parameter): slot for slot in engine.slots}
-        covered = {id(own[key]) for key in given if key in own and id(own[key]) in slots}  # One name of a tie will do.
+        covered = {id(own[key]) for key in given if key in own and id(own[key]) in known}  # One name of a tie will do.
         missing = [key for key in own if key not in given and id(own[key]) not in covered]
         unexpected = [key for key in given if key not in own]
         if strict and (missing or unexpected):
@@ -60,9 +65,9 @@ def load_weights(engine: Engine, given: Mapping[str, Any], strict: bool) -> _Inc
             if isinstance(own[key], torch.Tensor) and not key.endswith("_extra_state") and shape != own[key].shape:
                 raise ElixirError(f"{key} has shape {shape} in the state dict, and {own[key].shape} in the model")
         for key in shared:
-            if (slot := slots.get(id(own[key]))) is not None:
-                engine.access.put(slot, WEIGHT, slot.flattened(given[key].detach()))
+            if (share := known.get(id(own[key]))) and (slot := share.slot):
+                engine.access.put(slot, WEIGHT, slot.flattened(shares.take(share, given[key].detach())))
                 torch.autograd.graph.increment_version(slot.parameter)
-        engine.module.load_state_dict({key: given[key] for key in shared if id(own[key]) not in slots}, strict=False)
+        shares.model.load_state_dict({key: given[key] for key in shared if id(own[key]) not in known}, strict=False)
         engine.meet()
         return _IncompatibleKeys(missing, unexpected)

@@ -18,7 +18,7 @@ _REMEDY = "Use model.state_dict() or model.gradients() to read it, and ElixirOpt
 def form_of(tensor: torch.Tensor) -> Form:
     """The order of the dimensions in memory is kept, so that a channels-last tensor stays so."""
     shape, given, strides, step = list(tensor.shape), tensor.stride(), [0] * tensor.dim(), 1
-    for dim in sorted(reversed(range(len(shape))), key=lambda dim: given[dim] or float("inf")):
+    for dim in sorted(range(len(shape)), key=lambda dim: (given[dim] or float("inf"), -dim)):
         strides[dim], step = step, step * max(shape[dim], 1)
     return [shape, strides, dtype_name(tensor.dtype)]
 

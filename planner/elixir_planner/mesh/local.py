@@ -58,7 +58,8 @@ def trace_local(step: Step, mesh: Mesh, cutting: Cutting | None, stage: int) -> 
     model, splits = step.model, {split.name: split for split in mesh.splits}
     originals = dict(model.named_parameters())
     names = {id(parameter): name for name, parameter in originals.items()}
-    entries = [(m._parameters, key, names[id(p)]) for m in model.modules() for key, p in m._parameters.items() if id(p) in names]  # fmt: skip
+    registries: list[dict[str, Any]] = [module._parameters for module in model.modules()]
+    entries = [(each, key, names[id(p)]) for each in registries for key, p in each.items() if p is not None]
 
     @functools.cache
     def local(name: str) -> nn.Parameter | None:

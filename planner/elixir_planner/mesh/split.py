@@ -174,7 +174,7 @@ def run_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if not any(split.cuts):
                 raise ElixirError(
                     f"{name_of(func)} edits a part of a split tensor through a view, which the ranks cannot do. "
-                    "Assign to the part, as in x[index] = value, or keep the layer whole with splits={name: 'replicate'}"
+                    "Assign to the part, as in x[index] = value, or pin the layer to 'replicate' in splits"
                 )
             edited(split, split.local.copy_(share(copy, split.links, split.cuts)))
             result = split if result is copy else result

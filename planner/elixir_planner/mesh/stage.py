@@ -105,7 +105,7 @@ class _UnitForward:
         return self._stage.call_unit(self._name, self.__wrapped__, args, kwargs)
 
 
-def _strays(problem: str) -> ElixirError:
+def strays(problem: str) -> ElixirError:
     return ElixirError(
         f"this forward pass does not follow the one that the pipeline was cut for: {problem}. Between the stages, "
         "the order of the submodules and the shapes may depend on the batch's shapes only. Search without pipeline="
@@ -143,18 +143,18 @@ class StageRunner:
         finally:
             self.is_running, self._arriving, self._leaving = False, {}, {}
         if missed := self._exit if self._has_entered else self._entry:
-            raise _strays(f"it does not call {missed.unit}")
+            raise strays(f"it does not call {missed.unit}")
         if isinstance(result, Ghost):
-            raise _strays(f"its loss needs {result.source}, which stays on an earlier stage")
+            raise strays(f"its loss needs {result.source}, which stays on an earlier stage")
         return result
 
     def _pack(self, received: torch.Tensor) -> torch.Tensor:
         assert self._exit is not None
         for crossing in self._exit.crossings:
             if crossing not in self._leaving:
-                raise _strays(f"it does not call {crossing.unit}")
+                raise strays(f"it does not call {crossing.unit}")
             if isinstance(ghost := self._leaving[crossing], Ghost):
-                raise _strays(f"it needs {ghost.source}, which stays on an earlier stage")
+                raise strays(f"it needs {ghost.source}, which stays on an earlier stage")
         tensors = [whole(self._leaving[crossing]) for crossing in self._exit.crossings]
         self.sent = [(form_of(tensor), tensor.requires_grad) for tensor in tensors]
         return _Pack.apply(self.sent, received, *tensors)  # type: ignore[no-any-return]
@@ -177,7 +177,7 @@ class StageRunner:
             self.on_edge()
             output = haunt(self.outlines[call_key(name, call)], arguments_of(args, kwargs), self._device, name)
         else:
-            raise _strays(f"it calls {name} on this stage, and did not on the one that has it")
+            raise strays(f"it calls {name} on this stage, and did not on the one that has it")
         self._exchange(name, call, "output", output)
         return output
 
@@ -191,7 +191,7 @@ class StageRunner:
             try:
                 self.outlines[call_key(name, call)] = outline(output, arguments_of(args, kwargs))
             except NotPlain as error:
-                raise _strays(f"{name} returns a {error}") from None
+                raise strays(f"{name} returns a {error}") from None
         return output
 
     def _exchange(self, name: str, call: int, side: str, values: Any) -> None:
@@ -200,15 +200,15 @@ class StageRunner:
             for crossing in (c for c in boundary.crossings if (c.unit, c.call, c.side) == (name, call, side)):
                 tensors = tensors_in(values)
                 if crossing.position >= len(tensors):
-                    raise _strays(f"{name} has fewer {side}s")
+                    raise strays(f"{name} has fewer {side}s")
                 if in_custom_function():
-                    raise _strays(f"{name} runs in a reentrant checkpoint, where use_reentrant=False is needed")
+                    raise strays(f"{name} runs in a reentrant checkpoint, where use_reentrant=False is needed")
                 if boundary is self._exit:
                     self._leaving[crossing] = tensors[crossing.position]
                 elif self._arriving[crossing].shape == tensors[crossing.position].shape:
                     become(tensors[crossing.position], self._arriving.pop(crossing))
                 else:
-                    raise _strays(f"an {side} of {name} has another shape")
+                    raise strays(f"an {side} of {name} has another shape")
 
     def close(self) -> None:
         for forward in self._forwards:

@@ -42,8 +42,11 @@ def check_match(module: nn.Module, plan: Plan) -> None:
             break
     lacking = [*planned, *sorted({block.name for block in plan.blocks} - dict(module.named_modules()).keys())]
     if problem or lacking:
-        problem = problem or f"the model has no {lacking[0]}"
-        raise ElixirError(f"the plan is for another model: {problem}. Run search() on this one")
+        raise other_model(problem or f"the model has no {lacking[0]}")
+
+
+def other_model(problem: str) -> ElixirError:
+    return ElixirError(f"the plan is for another model: {problem}. Run search() on this one")
 
 
 def make_slots(engine: "Engine") -> list[Slot]:
@@ -69,7 +72,7 @@ class _Planned:
         return bool, ()
 
 
-def _become(parameter: torch.Tensor, other: torch.Tensor) -> None:
+def replace_data(parameter: torch.Tensor, other: torch.Tensor) -> None:
     """Like `torch.utils.swap_tensors`, which refuses parameters that an RNN or an old graph refers to."""
     hooks, late_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
     other.requires_grad_(parameter.requires_grad)
@@ -103,7 +106,9 @@ def bind(engine: "Engine") -> None:
     for slot, meta in zip(engine.slots, is_meta.tolist(), strict=True):
         if not meta:
             engine.access.put(slot, WEIGHT, _from_rank_zero(engine, slot))
-        _become(slot.parameter, nn.Parameter(slot.alias(), False) if slot.store.is_plain else _stand_in(engine, slot))
+        replace_data(
+            slot.parameter, nn.Parameter(slot.alias(), False) if slot.store.is_plain else _stand_in(engine, slot)
+        )
         slot.is_bound = True
     for attributes, name, slot, (shape, stride, offset) in views:
         with torch.enable_grad():
@@ -165,6 +170,6 @@ def unbind(engine: "Engine") -> None:
     for slot in engine.slots:
         if slot.store.is_plain:
             try:
-                _become(slot.parameter, _stand_in(engine, slot))
+                replace_data(slot.parameter, _stand_in(engine, slot))
             except RuntimeError:  # torch cannot swap a tensor that its profiler has recorded.
                 slot.parameter.data = slot.parameter.new_empty(0)

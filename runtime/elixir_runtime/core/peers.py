@@ -1,7 +1,11 @@
 """The other ranks: a private group for tensors on the device, and one for small messages on the CPU."""
 
+import contextlib
 import copy
+import json
 import uuid
+import zlib
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 from unittest import mock
@@ -32,43 +36,56 @@ class Peers:
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout_seconds: float) -> None:
         self.timeout_seconds, self.are_lost = timeout_seconds, False
+        self.group: Any = None
         self.rank, self.size = (dist.get_rank(group), dist.get_world_size(group)) if dist.is_initialized() else (0, 1)
         if self.size == 1:
             return
-        timeout = timedelta(seconds=timeout_seconds)
-        self._ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+        self._ranks, self._device = dist.get_process_group_ranks(group or dist.group.WORLD), device
         token = torch.frombuffer(bytearray(uuid.uuid4().bytes), dtype=torch.uint8)
         token = token if "gloo" in dist.get_backend(group) else token.to(device)
         dist.broadcast(token, self._ranks[0], group=group)
-        name = f"elixir-{bytes(token.tolist()).hex()}"
+        self._connect(f"elixir-{bytes(token.tolist()).hex()}")
+
+    def _connect(self, name: str) -> None:
+        self._name, timeout = name, timedelta(seconds=self.timeout_seconds)
         self.store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
         # Unregistered, so that it outlives `destroy_process_group` on a rank that others still read from.
         self._control: Any = dist.ProcessGroupGloo(
             dist.PrefixStore("control", self.store), self.rank, self.size, timeout
         )  # type: ignore[attr-defined]
         # torch names groups from a counter that must agree on all ranks. Only the members would advance it here, and
-        # the next group of all ranks would then hang.
-        with mock.patch.object(dist.distributed_c10d, "_process_group_name", return_value=f"{name}-data"):
-            self._data: Any = dist.new_group(
+        # the next group of all ranks would then hang. Splitting NCCL's first communicator needs all ranks too.
+        with (
+            mock.patch.object(dist.distributed_c10d, "_process_group_name", return_value=f"{name}-data"),
+            mock.patch.object(dist.distributed_c10d, "_get_split_source", return_value=None),
+        ):
+            self.group = dist.new_group(
                 self._ranks,
                 timeout,
-                backend="nccl" if device.type == "cuda" else "gloo",
+                backend="nccl" if self._device.type == "cuda" else "gloo",
                 use_local_synchronization=self.size != dist.get_world_size(),
             )
+
+    def among(self, members: list[int]) -> "Peers":
+        """Groups for some of these ranks, this one among them. Only they call this, and once."""
+        some = copy.copy(self)
+        some.rank, some.size, some.group = members.index(self.rank), len(members), None
+        if some.size > 1:
+            some._ranks = [self._ranks[member] for member in members]
+            some._connect(f"{self._name}-{members[0]}-{len(members)}-{zlib.crc32(str(members).encode())}")
+        return some
 
     def side_channel(self, name: str) -> "Peers":
         """The same ranks, for another thread's small messages. Every rank calls this with the same new name."""
         side = copy.copy(self)
         if self.size > 1:
             store, timeout = dist.PrefixStore(name, self.store), timedelta(seconds=self.timeout_seconds)
-            side._control, side._data = dist.ProcessGroupGloo(store, self.rank, self.size, timeout), None
+            side._control, side.group = dist.ProcessGroupGloo(store, self.rank, self.size, timeout), None
         return side
 
     def _finish(self, work: Any, doing: str) -> None:
-        try:
+        with self.reporting(doing):
             work.wait()
-        except RuntimeError as error:
-            raise self._lost(doing) from error
 
     def _lost(self, doing: str) -> ElixirError:
         self.are_lost = True
@@ -103,11 +120,27 @@ class Peers:
             self.share(torch.frombuffer(data, dtype=torch.uint8), source, doing)
         return data.decode()
 
-    def _collective(self, doing: str, collective: Any, *args: Any) -> None:
+    def share_value(self, value: Any, source: int, doing: str) -> Any:
+        """Whatever JSON can hold."""
+        return json.loads(self.share_text(json.dumps(value), source, doing))
+
+    def gather_values(self, value: Any, doing: str) -> list[Any]:
+        text = json.dumps(value)
+        return [json.loads(self.share_text(text, rank, doing)) for rank in range(self.size)]
+
+    @contextlib.contextmanager
+    def reporting(self, doing: str) -> Iterator[None]:
+        """Around work that can fail only in its communication."""
         try:
-            collective(*args, group=self._data)
+            yield
+        except (ElixirError, torch.OutOfMemoryError):
+            raise
         except RuntimeError as error:
             raise self._lost(doing) from error
+
+    def _collective(self, doing: str, collective: Any, *args: Any) -> None:
+        with self.reporting(doing):
+            collective(*args, group=self.group)
 
     def all_gather(self, whole: torch.Tensor, shard: torch.Tensor) -> None:
         gather = self._gather_in_place if whole.is_cpu else _all_gather
@@ -138,6 +171,6 @@ class Peers:
         self._collective("copying rank 0's tensors", dist.broadcast, as_bytes(tensor), self._ranks[0])
 
     def close(self) -> None:
-        if self.size > 1 and dist.is_initialized():
-            dist.destroy_process_group(self._data)
-        self._data = self._control = None
+        if self.group is not None and dist.is_initialized():
+            dist.destroy_process_group(self.group)
+        self.group = self._control = None

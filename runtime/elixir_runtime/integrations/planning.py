@@ -13,8 +13,8 @@ from elixir_planner import Plan, search
 from elixir_planner.errors import ElixirError, InfeasibleError
 from elixir_planner.step import StepFn
 
+from ..helpers import generators_kept
 from ..module import ElixirModule
-from .samples import generators_kept
 
 _SET_BY_THE_LOOP = {"model", "inp", "nproc", "optimizer", "accumulation"}
 _MODEL_PARALLEL = {"tensor", "pipeline", "microbatches"}

@@ -3,11 +3,9 @@
 import heapq
 import itertools
 import math
-import random
 import time
 import warnings
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -16,23 +14,11 @@ from torch.utils.data import IterableDataset
 
 from elixir_planner.errors import ElixirError
 
-from ..helpers import gpu_device
+from ..helpers import generators_kept
 
 _STREAM_ROWS = 1000
 _SCAN_SECONDS = 60.0
 _UNIFORM_SECONDS = 5.0  # Rows that have all been of one size for this long, such as images, are taken to stay so.
-
-
-@contextmanager
-def generators_kept() -> Iterator[None]:
-    """Augmentation, masking and initialisation draw random numbers, and setting up must not change the run."""
-    python_state, numpy_state, device = random.getstate(), np.random.get_state(), gpu_device()
-    try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 def _size(value: Any) -> int:

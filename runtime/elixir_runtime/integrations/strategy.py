@@ -25,11 +25,11 @@ from torchmetrics import Metric
 from elixir_planner.errors import ElixirError
 from elixir_planner.step import PRECISIONS
 
-from ..helpers import gpu_device
+from ..helpers import generators_kept, gpu_device
 from ..module import ElixirModule
 from ..optimizer import ElixirOptimizer
 from .planning import PlanLike, Planning, Weights
-from .samples import generators_kept, longest_batch
+from .samples import longest_batch
 
 _PRECISIONS = {"32-true": None, "bf16-mixed": "bf16", "bf16-true": "bf16", "16-mixed": "fp16", "16-true": "fp16"}
 _STAGES = {

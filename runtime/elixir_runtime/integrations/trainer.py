@@ -11,9 +11,10 @@ from transformers import Trainer
 
 from elixir_planner.errors import ElixirError
 
+from ..helpers import generators_kept
 from ..module import ElixirModule
 from .planning import PlanLike, Planning, Weights
-from .samples import generators_kept, longest_batch
+from .samples import longest_batch
 from .trainer_parts import ElixirAccelerator, check_arguments, precision_of, widen_outputs
 from .trainer_saving import SavingTrainer
 

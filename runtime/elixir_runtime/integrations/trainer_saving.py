@@ -104,17 +104,17 @@ class SavingTrainer(Trainer):
         self.accelerator.wait_for_everyone()  # Rank 0 goes on to delete checkpoints.
 
     def _load_export(self, folder: str) -> None:
-        engine, doing = self.elixir._engine, f"loading weights from {folder}"
+        shares, engine, doing = self.elixir._shares, self.elixir._engine, f"loading weights from {folder}"
         with engine.agreement.lock:
             engine.meet()
             if self._is_peft:
-                with together(engine.peers, doing):
+                with together(shares.ranks.everyone, doing):
                     state = _read_adapters(self.model, Path(folder))
                 self.elixir.load_state_dict(state, strict=False)
             else:
-                with together(engine.peers, doing):
+                with together(shares.ranks.everyone, doing):
                     (pretrained := Pretrained(self.model, folder)).check()
-                pretrained.fill(engine)
+                pretrained.fill(shares)
 
 
 def _read_adapters(model: Any, folder: Path) -> dict[str, torch.Tensor]:

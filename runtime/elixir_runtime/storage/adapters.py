@@ -3,6 +3,7 @@
 import re
 import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,6 @@ import torch
 from torch import nn
 
 from elixir_planner.errors import ElixirError
-
-from ..core.access import WEIGHT
-from ..core.engine import Engine
 
 # The levels that PEFT's wrappers add to a name. A module that is trained in full starts as a copy of the base's.
 _WRAPPING = re.compile(r"(?<=\.)(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\.")
@@ -79,27 +77,21 @@ def reset_adapters(model: nn.Module) -> None:
             layer.reset_lora_parameters(name, starts.get(name, True))
 
 
-def write_adapters(engine: Engine, folder: Path, dtype: torch.dtype | None) -> None:
-    """PEFT writes its own files, from real tensors for what it saves and meta ones for the rest of the base."""
+def write_adapters(model: Any, folder: Path, values: Callable[[str], torch.Tensor]) -> None:
+    """PEFT writes its own files, from real tensors for what it saves and meta ones for the rest of the base.
+
+    `values` gives the whole tensor for a key of the state dict.
+    """
     from peft import get_peft_model_state_dict
 
-    model: Any = engine.module
-    slots = {id(slot.parameter): slot for slot in engine.slots}
     own = {key: value for key, value in model.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
     in_base = {id(tensor) for tensors in base_tensors(model).values() for tensor in tensors}
-
-    def values(tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in slots:
-            return tensor.detach().to("cpu", copy=True)
-        whole = engine.access.read(slots[id(tensor)], WEIGHT)
-        return whole.to(dtype) if dtype and whole.is_floating_point() else whole
-
     state = {
-        key: torch.empty(value.shape, dtype=value.dtype, device="meta") if id(value) in in_base else values(value)
+        key: torch.empty(value.shape, dtype=value.dtype, device="meta") if id(value) in in_base else values(key)
         for key, value in own.items()
     }
     with warnings.catch_warnings(action="ignore"):  # The real save repeats them.
         chosen = [get_peft_model_state_dict(model, dict(state), name) for name in model.peft_config]
     needed = {id(tensor) for tensors in chosen for tensor in tensors.values() if tensor.is_meta}
-    state.update({key: values(own[key]) for key, tensor in state.items() if id(tensor) in needed})
+    state.update({key: values(key) for key, tensor in state.items() if id(tensor) in needed})
     model.save_pretrained(str(folder), state_dict=state)

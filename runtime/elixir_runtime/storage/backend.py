@@ -29,7 +29,7 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.placement import dtype_named
 
 from . import manifest
-from .parts import Box, Part, narrow
+from .parts import Box, Part, Piece, narrow
 from .tensor_files import TensorFile, raw, write_file
 from .together import folder_named
 
@@ -56,6 +56,10 @@ def _run(function: Callable[..., Any], *args: Any, planner: Any) -> None:
         raise cause from cause.__cause__
 
 
+def _pieces(key: str, part: Part) -> dict[MetadataIndex, tuple[Box, Piece]]:
+    return {MetadataIndex(key, piece.offsets): (box, piece) for box in part.boxes() for piece in part.pieces(box)}
+
+
 class _Alone:
     """The steps that have nothing to do when a rank plans for itself."""
 
@@ -76,28 +80,29 @@ class _Alone:
 class SavePlanner(_Alone, dcp.SavePlanner):  # type: ignore[misc]
     def __init__(self, parts: Mapping[str, Part]) -> None:
         self._parts = parts
-        self._boxes = {MetadataIndex(key, box.offsets): box for key, part in parts.items() for box in part.boxes()}
+        self._pieces = {index: found for key, part in parts.items() for index, found in _pieces(key, part).items()}
         self._copies: dict[MetadataIndex, torch.Tensor] = {}
 
     def copy_all(self) -> None:
         """Take every tile now, so that training may go on. Each is freed once it is written."""
-        self._copies = {index: self._read(index) for index in self._boxes}
+        self._copies = {index: self._read(index) for index in self._pieces}
 
     def drop_copies(self) -> None:
         self._copies = {}
 
     def _read(self, index: MetadataIndex) -> torch.Tensor:
-        part, box = self._parts[index.fqn], self._boxes[index]
-        return part.shaped(box, part.read(box.span))
+        part, (box, piece) = self._parts[index.fqn], self._pieces[index]
+        tile = part.shaped(box, part.read(box.span))
+        return tile if piece.sizes == box.sizes else narrow(tile, piece.within, piece.sizes).clone()
 
     def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
         pass
 
     def create_local_plan(self) -> dcp.SavePlan:
         items = []
-        for index, box in self._boxes.items():
-            meta = self._parts[index.fqn].meta
-            data = TensorWriteData(_chunk(box.offsets, box.sizes), TensorProperties(meta.dtype), meta.shape)
+        for index, (_, piece) in self._pieces.items():
+            part = self._parts[index.fqn]
+            data = TensorWriteData(_chunk(piece.offsets, piece.sizes), TensorProperties(part.meta.dtype), part.shape)
             items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
         return dcp.SavePlan(items)
 
@@ -143,21 +148,25 @@ class LoadPlanner(_Alone, dcp.LoadPlanner):  # type: ignore[misc]
 
     def __init__(self, parts: Mapping[str, Part], metadata: dcp.Metadata) -> None:
         self._parts = parts
-        self._boxes: dict[MetadataIndex, Box] = {}
-        self._filling: dict[MetadataIndex, torch.Tensor] = {}
-        self._lacking = Counter[MetadataIndex]()
+        self._pieces: dict[MetadataIndex, tuple[Box, Piece]] = {}
+        self._filling: dict[object, torch.Tensor] = {}
+        self._lacking = Counter[object]()
         self.items: list[dcp.ReadItem] = []
         for key, part in parts.items():
-            boxes, stored = list(part.boxes()), metadata.state_dict_metadata[key]
+            pieces, stored = _pieces(key, part), metadata.state_dict_metadata[key]
             assert isinstance(stored, dcp.TensorStorageMetadata)
-            self._boxes.update({MetadataIndex(key, box.offsets): box for box in boxes})
-            items = create_read_items_for_chunk_list(key, stored, [_chunk(box.offsets, box.sizes) for box in boxes])
+            self._pieces.update(pieces)
+            chunks = [_chunk(piece.offsets, piece.sizes) for _, piece in pieces.values()]
+            items = create_read_items_for_chunk_list(key, stored, chunks)
             self.items += sorted(items, key=lambda item: item.dest_index.index or 0)
         for item in self.items:
-            self._lacking[item.dest_index] += math.prod(item.lengths)
-        for index, box in self._boxes.items():
-            if self._lacking[index] != math.prod(box.sizes):
+            self._lacking[self._box_key(item.dest_index)] += math.prod(item.lengths)
+        for index, (box, _) in self._pieces.items():
+            if self._lacking[self._box_key(index)] != math.prod(box.sizes):
                 raise ElixirError(f"the checkpoint is damaged: it has only a part of {index.fqn}. {manifest.REMEDY}")
+
+    def _box_key(self, index: MetadataIndex) -> object:
+        return index.fqn, self._pieces[index][0].offsets
 
     def set_up_planner(self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False) -> None:
         pass
@@ -170,16 +179,17 @@ class LoadPlanner(_Alone, dcp.LoadPlanner):  # type: ignore[misc]
 
     def resolve_tensor(self, read_item: dcp.ReadItem) -> torch.Tensor:
         index = read_item.dest_index
-        part, box = self._parts[index.fqn], self._boxes[index]
-        if index not in self._filling:
-            self._filling[index] = torch.empty(math.prod(box.sizes), dtype=part.meta.dtype, device="cpu")
-        return narrow(part.shaped(box, self._filling[index]), read_item.dest_offsets, read_item.lengths)
+        part, (box, piece), key = self._parts[index.fqn], self._pieces[index], self._box_key(index)
+        if key not in self._filling:
+            self._filling[key] = torch.empty(math.prod(box.sizes), dtype=part.meta.dtype, device="cpu")
+        target = narrow(part.shaped(box, self._filling[key]), piece.within, piece.sizes)
+        return narrow(target, read_item.dest_offsets, read_item.lengths)
 
     def commit_tensor(self, read_item: dcp.ReadItem, tensor: torch.Tensor) -> None:
-        index = read_item.dest_index
-        self._lacking[index] -= tensor.numel()
-        if not self._lacking[index]:
-            self._parts[index.fqn].write(self._boxes[index].span, self._filling.pop(index))
+        index, key = read_item.dest_index, self._box_key(read_item.dest_index)
+        self._lacking[key] -= tensor.numel()
+        if not self._lacking[key]:
+            self._parts[index.fqn].write(self._pieces[index][0].span, self._filling.pop(key))
 
 
 class CheckpointReader(_Alone, dcp.StorageReader):  # type: ignore[misc]

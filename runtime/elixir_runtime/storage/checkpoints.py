@@ -1,7 +1,6 @@
 """`save_checkpoint` and `load_checkpoint`: everything needed to resume, under any plan and on any number of ranks."""
 
 import contextlib
-import json
 import os
 import threading
 import warnings
@@ -17,14 +16,14 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.placement import dtype_name
 from elixir_planner.units import format_bytes
 
-from ..core.engine import Engine
 from ..core.memory import trim_heap
 from ..core.peers import Peers
+from ..mesh.shares import Shares
 from ..module import ElixirModule
 from ..optimizer import ElixirOptimizer
 from . import contents, manifest
 from .parts import Part
-from .together import folder_named, gather_text, together
+from .together import folder_named, together
 
 if TYPE_CHECKING:
     from .backend import SavePlanner
@@ -45,13 +44,13 @@ def _check_arguments(model: Any, optimizer: Any, extra: Any) -> Mapping[str, Any
     return extra or {}
 
 
-def _meet(engine: Engine) -> None:
+def _meet(shares: Shares, doing: str) -> None:
     """Background saves finish first: a later save would delete their files, and a load should see them."""
     for thread in threading.enumerate():
         if thread.name == _THREAD and thread is not threading.current_thread():
             thread.join()
-    engine.meet()
-    engine.lanes.synchronize()
+    shares.meet(doing)
+    shares.engine.lanes.synchronize()
 
 
 def save_checkpoint(
@@ -73,27 +72,27 @@ def save_checkpoint(
     from .backend import SavePlanner  # torch.distributed.checkpoint is slow to import.
 
     extra = _check_arguments(model, optimizer, extra)
-    folder, engine, peers = folder_named(path), model._engine, model._engine.peers
+    folder, engine, peers = folder_named(path), model._engine, model._shares.ranks.everyone
     doing = f"saving a checkpoint to {folder}"
     with engine.agreement.lock, torch.no_grad():
-        _meet(engine)
+        _meet(model._shares, "in save_checkpoint()")
         data = peers.share_text(manifest.new_data_name(), 0, doing)
-        earlier = gather_text(peers, json.dumps(list(extra)), doing)[: peers.rank]
-        taken = {key for text in earlier for key in json.loads(text)}
+        earlier = peers.gather_values(list(extra), doing)[: peers.rank]
+        taken = {key for keys in earlier for key in keys}
         with together(peers, doing):
             parts, values = contents.collect(model, optimizer, {k: v for k, v in extra.items() if k not in taken})
             planner = SavePlanner(parts)
             if peers.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 manifest.sweep(folder)
-        listed = {key: {"dtype": dtype_name(part.meta.dtype), "shape": part.meta.shape} for key, part in parts.items()}
-        share = {"tensors": listed, "values": values}
-        if background and _has_room(engine, parts, doing):
+        listed = {key: {"dtype": dtype_name(part.meta.dtype), "shape": part.shape} for key, part in parts.items()}
+        listing = {"tensors": listed, "values": values}
+        if background and _has_room(model._shares, parts, doing):
             with together(peers, doing):
                 planner.copy_all()
             side = peers.side_channel(data)
-            return _in_background(lambda: _write(side, folder, data, planner, share, doing))
-        _write(peers, folder, data, planner, share, doing)
+            return _in_background(lambda: _write(side, folder, data, planner, listing, doing))
+        _write(peers, folder, data, planner, listing, doing)
     if not background:
         return None
     finished: Future[None] = Future()
@@ -101,10 +100,10 @@ def save_checkpoint(
     return finished
 
 
-def _has_room(engine: Engine, parts: Mapping[str, Part], doing: str) -> bool:
+def _has_room(shares: Shares, parts: Mapping[str, Part], doing: str) -> bool:
     size_bytes = sum((part.span.stop - part.span.start) * part.meta.itemsize for part in parts.values())
-    mine = torch.tensor([size_bytes * engine.plan.ranks_per_host, machine.host_memory()[0]], device="cpu")
-    for needed_bytes, free_bytes in engine.peers.exchange(mine, doing).tolist():
+    mine = torch.tensor([size_bytes * shares.plan.ranks_per_host, machine.host_memory()[0]], device="cpu")
+    for needed_bytes, free_bytes in shares.ranks.everyone.exchange(mine, doing).tolist():
         if needed_bytes > free_bytes:
             warnings.warn(
                 f"a background save needs {format_bytes(needed_bytes)} of host memory for its copy, and "
@@ -132,17 +131,17 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
     return future
 
 
-def _write(peers: Peers, folder: Path, data: str, planner: "SavePlanner", share: dict[str, Any], doing: str) -> None:
+def _write(peers: Peers, folder: Path, data: str, planner: "SavePlanner", listing: dict[str, Any], doing: str) -> None:
     from .backend import Writer
 
     try:
         writer = Writer(folder / data, peers.rank)
         with together(peers, doing):
             writer.save(planner)
-        texts = gather_text(peers, json.dumps({**share, "boxes": writer.boxes}), doing)
+        listings = peers.gather_values({**listing, "boxes": writer.boxes}, doing)
         with together(peers, doing):
             if peers.rank == 0:
-                manifest.commit(folder, {"data": data, "world_size": peers.size, **_merge(texts)})
+                manifest.commit(folder, {"data": data, "world_size": peers.size, **_merge(listings)})
                 manifest.sweep(folder)
     except BaseException:
         if peers.rank == 0:
@@ -153,13 +152,13 @@ def _write(peers: Peers, folder: Path, data: str, planner: "SavePlanner", share:
         trim_heap()
 
 
-def _merge(texts: list[str]) -> manifest.Manifest:
+def _merge(listings: list[dict[str, Any]]) -> manifest.Manifest:
     tensors: dict[str, Any] = {}
     values: dict[str, Any] = {}
-    for share in map(json.loads, texts):
-        values.update(share["values"])
-        for key, listed in share["tensors"].items():
-            tensors.setdefault(key, {**listed, "boxes": []})["boxes"] += share["boxes"].get(key, [])
+    for listing in listings:
+        values.update(listing["values"])
+        for key, listed in listing["tensors"].items():
+            tensors.setdefault(key, {**listed, "boxes": []})["boxes"] += listing["boxes"].get(key, [])
     return {"values": values, "tensors": tensors}
 
 
@@ -177,16 +176,16 @@ def load_checkpoint(
     from .backend import CheckpointReader, LoadPlanner
 
     extra = _check_arguments(model, optimizer, extra)
-    folder, engine, peers = folder_named(path), model._engine, model._engine.peers
+    folder, engine, peers = folder_named(path), model._engine, model._shares.ranks.everyone
     doing = f"loading the checkpoint at {folder}"
     with engine.agreement.lock, torch.no_grad(), contextlib.ExitStack() as cleanup:
-        _meet(engine)
+        _meet(model._shares, "in load_checkpoint()")
         with together(peers, doing):
             reader = cleanup.enter_context(contextlib.closing(CheckpointReader(folder)))
             restoration = contents.Restoration(reader.manifest, model, optimizer, extra)
             reader.load(LoadPlanner(restoration.loose, reader.metadata))
             reader.verify(planner := LoadPlanner(restoration.sharded, reader.metadata))
-        if len(set(gather_text(peers, reader.manifest["data"], doing))) > 1:
+        if len(set(peers.gather_values(reader.manifest["data"], doing))) > 1:
             raise ElixirError(f"the ranks found different checkpoints at {folder}. Give all of them one shared folder")
         with contextlib.ExitStack() as undo:
             with together(peers, doing):

@@ -1,19 +1,17 @@
 """What a checkpoint takes from a running job, and how it is checked and put back."""
 
 import contextlib
-import random
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.placement import dtype_named
 
 from ..core.access import STATE, WEIGHT
-from ..core.engine import Engine
 from ..core.store import Slot
+from ..helpers import random_state, set_random_state
 from . import values
 from .manifest import Manifest
 from .parts import Part, outdate, part_to_load, part_to_save, whole_part
@@ -29,27 +27,8 @@ def _is_stateful(value: Any) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
-def _other_state(engine: Engine) -> dict[str, Any]:
-    """Persistent buffers, and whatever else the model puts into its state dict."""
-    parameters = {id(slot.parameter) for slot in engine.slots}
-    return {key: v for key, v in engine.module.state_dict(keep_vars=True).items() if id(v) not in parameters}
-
-
-def _random_state(device: torch.device) -> dict[str, Any]:
-    state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False), "cpu": torch.get_rng_state()}
-    return {**state, "cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else state
-
-
-def _set_random_state(device: torch.device, state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["cpu"])
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"], device)
-
-
 def _group_names(optimizer: "ElixirOptimizer") -> list[list[str]]:
-    return [sorted(optimizer._slots[id(p)].name for p in group["params"]) for group in optimizer.param_groups]
+    return [sorted(optimizer._shares.by_id[id(p)].name for p in group["params"]) for group in optimizer.param_groups]
 
 
 def _trained(optimizer: "ElixirOptimizer") -> list[Slot]:
@@ -60,23 +39,26 @@ def collect(
     model: "ElixirModule", optimizer: "ElixirOptimizer | None", extra: Mapping[str, Any]
 ) -> tuple[dict[str, Part], dict[str, Any]]:
     """This rank's share: its parts of tensors, and encoded values. No two ranks have a value under the same key."""
-    engine, rank = model._engine, model._engine.peers.rank
-    parts = {f"model/{slot.name}": part_to_save(engine, slot, WEIGHT) for slot in engine.slots}
-    found: dict[str, Any] = {f"random/{rank}": _random_state(engine.device)}
+    shares, engine, ranks = model._shares, model._engine, model._shares.ranks
+    firsts = {share.slot: share for share in shares.held if shares.is_first_copy(share.name)}
+    parts = {f"model/{share.name}": part_to_save(shares, share, WEIGHT) for share in firsts.values()}
+    found: dict[str, Any] = {f"random/{ranks.everyone.rank}": random_state(engine.device)}
     found.update({f"extra/{key}": value.state_dict() if _is_stateful(value) else value for key, value in extra.items()})
-    if rank == 0:  # Its buffers are the ones that the next forward pass would give to all.
-        found.update({f"model/{key}": value for key, value in _other_state(engine).items()})
-        found["parameters"] = [slot.name for slot in engine.slots]
+    if ranks.place.data == 0:  # Its buffers are the ones that the next forward pass would give to all.
+        found.update({f"model/{key}": v for key, v in shares.other_state().items() if shares.is_first_copy(key)})
+    if ranks.everyone.rank == 0:
+        found["parameters"] = list(shares.by_name)
         if model._loss_scale.enabled:
             found["loss_scale"] = {name: getattr(model._loss_scale, name) for name in _SCALE_FIELDS}
     if optimizer is not None:
-        for slot in (slot for slot in _trained(optimizer) if slot.steps):
+        for slot in (slot for slot in _trained(optimizer) if slot.steps and slot in firsts):
             for number, key in enumerate(slot.state_keys):
-                parts[f"optimizer/{slot.name}/{key}"] = part_to_save(engine, slot, STATE + number)
+                parts[f"optimizer/{slot.name}/{key}"] = part_to_save(shares, firsts[slot], STATE + number)
             span = parts[f"model/{slot.name}"].span
-            if span.start == 0 < span.stop:  # Only ranks that own a piece have run the optimizer on it.
+            # Only ranks that own a piece have run the optimizer on it.
+            if span.start == 0 < span.stop and ranks.tensor.rank == 0:
                 found[f"optimizer/{slot.name}"] = {"steps": slot.steps, "scalars": slot.scalars}
-        if rank == 0:
+        if ranks.everyone.rank == 0:
             groups = zip(optimizer.param_groups, _group_names(optimizer), strict=True)
             found["optimizer"] = {
                 "class": type(optimizer.optimizer).__name__,
@@ -108,13 +90,13 @@ class Restoration:
     def __init__(
         self, manifest: Manifest, model: "ElixirModule", optimizer: "ElixirOptimizer | None", extra: Mapping[str, Any]
     ) -> None:
-        self._model, self._engine, self._optimizer = model, model._engine, optimizer
+        self._model, self._engine, self._shares, self._optimizer = model, model._engine, model._shares, optimizer
         self._tensors, self._encoded = manifest["tensors"], manifest["values"]
         self.loose: dict[str, Part] = {}
         self.sharded: dict[str, Part] = {}
         self._buffers = self._match_model()
         self._groups, self._histories = self._match_optimizer(optimizer) if optimizer is not None else ([], {})
-        self._random = self._value(f"random/{self._engine.peers.rank}")
+        self._random = self._value(f"random/{self._shares.ranks.everyone.rank}")
         self._loss_scale = self._value("loss_scale") or {}
         self.extra = {key[6:]: self._value(key) for key in self._encoded if key.startswith("extra/")}
         self._objects = {key: value for key, value in extra.items() if _is_stateful(value)}
@@ -139,14 +121,14 @@ class Restoration:
             raise _other_model(f"{name} is {own.dtype}, and {dtype} there")
 
     def _match_model(self) -> dict[str, Any]:
-        engine, others = self._engine, _other_state(self._engine)
+        shares, others = self._shares, self._shares.other_state()
         saved = {*self._value("parameters"), *(key[6:] for key in self._encoded if key.startswith("model/"))}
-        own = {*(slot.name for slot in engine.slots), *others}
+        own = {*shares.by_name, *others}
         if own != saved:
             raise _other_model(f"it lacks {min(own - saved)}" if own - saved else f"it also has {min(saved - own)}")
-        for slot in engine.slots:
-            self._check_tensor(slot.name, slot.meta)
-            self.sharded[f"model/{slot.name}"] = part_to_load(engine, slot, WEIGHT)
+        for share in shares.by_name.values():
+            self._check_tensor(share.name, share.meta)
+        self.sharded.update({f"model/{share.name}": part_to_load(shares, share, WEIGHT) for share in shares.held})
         for key, value in others.items():
             if isinstance(value, torch.Tensor) and not key.endswith("_extra_state"):
                 self._check_tensor(key, value)
@@ -169,7 +151,8 @@ class Restoration:
         histories = {slot: self._value(f"optimizer/{slot.name}") for slot in _trained(optimizer)}
         for slot in (slot for slot, history in histories.items() if history):
             for number, key in enumerate(slot.state_keys):
-                self.sharded[f"optimizer/{slot.name}/{key}"] = part_to_load(self._engine, slot, STATE + number)
+                share = self._shares.by_name[slot.name]
+                self.sharded[f"optimizer/{slot.name}/{key}"] = part_to_load(self._shares, share, STATE + number)
         return saved["groups"], histories
 
     def restore_objects(self, undo: contextlib.ExitStack) -> None:
@@ -187,7 +170,7 @@ class Restoration:
     def restore_values(self) -> None:
         """All but `sharded`, which must be read next."""
         engine = self._engine
-        engine.module.load_state_dict(self._buffers, strict=False)
+        self._shares.model.load_state_dict(self._buffers, strict=False)
         for slot in engine.slots:
             outdate(engine, slot)
         if self._optimizer is not None:
@@ -201,7 +184,7 @@ class Restoration:
         for name in self._loss_scale.keys() & _SCALE_FIELDS:
             setattr(self._model._loss_scale, name, self._loss_scale[name])
         if self._random is not None:  # A rank that the saved run did not have keeps its own.
-            _set_random_state(engine.device, self._random)
+            set_random_state(engine.device, self._random)
 
 
 def _try_loading(holder: Any, state: Any) -> None:

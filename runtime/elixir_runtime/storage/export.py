@@ -7,20 +7,20 @@ import shutil
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.placement import dtype_name
+from elixir_planner.mesh.description import TENSOR_AXES
+from elixir_planner.placement import dtype_name, state_dtype
 from elixir_planner.units import parse_bytes, parse_choice
 
 from ..core.access import WEIGHT
-from ..core.engine import Engine
 from ..core.memory import trim_heap
-from ..core.store import Slot
+from ..mesh.shares import Share, Shares
 from . import adapters, conversions
 from .drafts import drafting
 from .parts import read_span, tiles
@@ -35,68 +35,72 @@ _DTYPES = {
 
 
 def save_pretrained(
-    engine: Engine, directory: str | os.PathLike[str], max_shard_size: int | str, dtype: torch.dtype | str | None
+    shares: Shares, directory: str | os.PathLike[str], max_shard_size: int | str, dtype: torch.dtype | str | None
 ) -> None:
     folder, shard_bytes = folder_named(directory), parse_bytes(max_shard_size, "max_shard_size", 0)
     if shard_bytes == 0:
         raise ElixirError(f'max_shard_size={max_shard_size!r} leaves no room: give a size such as "5GB"')
     cast = None if dtype is None else parse_choice(dtype, "dtype", _DTYPES)
-    with engine.agreement.lock, torch.no_grad():
-        engine.meet()
-        with together(engine.peers, f"exporting to {folder}"):
-            if adapters.has_adapters(engine.module):
-                _export_adapters(engine, folder, cast)
+    peers, doing = shares.ranks.everyone, f"exporting to {folder}"
+    with shares.engine.agreement.lock, torch.no_grad():
+        shares.meet(_DOING)
+        courier = _Courier(shares, cast)
+        # The draft is published on leaving the stack, by when every rank has said that it sent good tiles.
+        with together(peers, doing), ExitStack() as stack, together(peers, doing):
+            if peers.rank > 0:
+                courier.serve()
             else:
-                _export_model(engine, folder, shard_bytes, cast)
+                try:
+                    _write(shares, courier, folder, stack.enter_context(drafting(folder)), shard_bytes)
+                finally:
+                    courier.dismiss()
     trim_heap()
 
 
-def _export_adapters(engine: Engine, folder: Path, dtype: torch.dtype | None) -> None:
-    try:
-        if engine.peers.rank == 0:
-            with drafting(folder) as draft:
-                if (folder / "README.md").is_file():  # PEFT adds to a model card that is already there.
-                    shutil.copyfile(folder / "README.md", draft / "README.md")
-                adapters.write_adapters(engine, draft, dtype)
-    finally:
-        engine.meet()  # Waiting here, the other ranks answer rank 0's reads.
-
-
-def _export_model(engine: Engine, folder: Path, shard_bytes: int, dtype: torch.dtype | None) -> None:
-    courier = _Courier(engine)
-    # The draft is published on leaving the stack, by when every rank has said that it sent good tiles.
-    with ExitStack() as stack, together(engine.peers, f"exporting to {folder}"):
-        if engine.peers.rank > 0:
-            return courier.serve()
-        try:
-            _write_model(engine, courier, stack.enter_context(drafting(folder)), shard_bytes, dtype)
-        finally:
-            courier.dismiss()
+def _write(shares: Shares, courier: "_Courier", folder: Path, draft: Path, shard_bytes: int) -> None:
+    if adapters.has_adapters(shares.model):
+        if (folder / "README.md").is_file():  # PEFT adds to a model card that is already there.
+            shutil.copyfile(folder / "README.md", draft / "README.md")
+        adapters.write_adapters(shares.model, draft, courier.whole)
+    else:
+        _write_model(shares, courier, draft, shard_bytes)
 
 
 class _Courier:
     """Rank 0 asks for one tile at a time, so it can give up at any point without leaving the others behind."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._peers = engine, engine.peers
+    def __init__(self, shares: Shares, cast: torch.dtype | None) -> None:
+        self._shares, self._peers, self._cast = shares, shares.ranks.everyone, cast
+        self._listed, self._others = list(shares.by_name.values()), shares.gather_others(_DOING)
+        self._numbers = {share: number for number, share in enumerate(self._listed)}
+        own = shares.model.state_dict(keep_vars=True)
+        self.shares = {key: shares.by_id[id(value)] for key, value in own.items() if key not in self._others}
 
     def _announce(self, *numbers: int) -> list[int]:
         self._peers.share(request := torch.tensor(numbers, device="cpu"), 0, _DOING)
         return request.tolist()
 
-    def _blank(self, slot: Slot, span: slice) -> torch.Tensor:
-        return torch.empty(span.stop - span.start, dtype=self._engine.access.dtype(slot, WEIGHT), device="cpu")
+    def _stored_dtype(self, share: Share) -> torch.dtype:
+        return state_dtype(share.meta.dtype) if share.chunk.trainable else share.meta.dtype
+
+    def dtype(self, key: str) -> torch.dtype:
+        stored = self._stored_dtype(self.shares[key])
+        return self._cast if self._cast and stored.is_floating_point else stored
+
+    def _tile(self, share: Share, span: slice, is_mine: bool) -> torch.Tensor:
+        if is_mine and share.slot:
+            return read_span(self._shares.engine, share.slot, WEIGHT, span)
+        return torch.empty(span.stop - span.start, dtype=self._stored_dtype(share), device="cpu")
 
     def serve(self) -> None:
         failure = None
         while (request := self._announce(0, 0, 0, 0))[0] >= 0:
-            slot, span, owner = self._engine.slots[request[0]], slice(request[1], request[2]), request[3]
+            share, span, owner = self._listed[request[0]], slice(request[1], request[2]), request[3]
             if owner > 0:
                 try:
-                    mine = owner == self._peers.rank
-                    tile = read_span(self._engine, slot, WEIGHT, span) if mine else self._blank(slot, span)
+                    tile = self._tile(share, span, owner == self._peers.rank)
                 except Exception as error:  # The others are already waiting for this tile.
-                    failure, tile = error, self._blank(slot, span)
+                    failure, tile = error, self._tile(share, span, False)
                 self._peers.share(tile, owner, _DOING)
         if failure is not None:
             raise failure
@@ -104,22 +108,38 @@ class _Courier:
     def dismiss(self) -> None:
         self._announce(-1, 0, 0, 0)
 
-    def stream(self, slot: Slot) -> Iterator[torch.Tensor]:
-        """The weight in memory order. Rank 0's own tiles are announced too, as a sign of life."""
-        for owner in range(self._peers.size if slot.store.is_sharded else 1):
-            for span in tiles(slot.overlap(slot.store.owned_by(owner))[1]):
-                self._announce(slot.index, span.start, span.stop, owner)
-                if owner == 0:
-                    yield read_span(self._engine, slot, WEIGHT, span)
-                else:
-                    self._peers.share(tile := self._blank(slot, span), owner, _DOING)
-                    yield tile
+    def _holders(self, share: Share) -> list[int]:
+        """The ranks of the first replica that have the weight between them."""
+        grid = self._shares.ranks.grid
+        ranks = grid.along(0, "stage", *TENSOR_AXES)
+        return [rank for rank in ranks if self._shares.is_first_copy(share.name, grid.place(rank))]
 
-    def whole(self, slot: Slot, dtype: torch.dtype) -> torch.Tensor:
-        flat, start = torch.empty(slot.meta.numel(), dtype=dtype, device="cpu"), 0
-        for tile in self.stream(slot):
-            flat[start : (start := start + len(tile))] = tile
-        return slot.shaped(flat)
+    def stream(self, share: Share, holder: int | None = None) -> Iterator[torch.Tensor]:
+        """A holder's share in memory order. Rank 0's own tiles are announced too, as a sign of life."""
+        owners = self._shares.ranks.grid.along(self._holders(share)[0] if holder is None else holder, "data")
+        owners, member = owners if share.chunk.placement.zero else owners[:1], share.member
+        edges = [number * share.chunk.numel // len(owners) - member.offset for number in range(len(owners) + 1)]
+        for owner, (start, stop) in zip(owners, pairwise(edges), strict=True):
+            for span in tiles(slice(max(start, 0), min(stop, member.numel))):
+                self._announce(self._numbers[share], span.start, span.stop, owner)
+                tile = self._tile(share, span, owner == 0)
+                if owner > 0:
+                    self._peers.share(tile, owner, _DOING)
+                yield tile
+
+    def whole(self, key: str) -> torch.Tensor:
+        if (share := self.shares.get(key)) is None:
+            return self._others[key].detach().to("cpu", copy=True)  # type: ignore[no-any-return]
+        result = torch.empty_like(share.meta, dtype=self.dtype(key), device="cpu")
+        for holder in self._holders(share):
+            is_split, start = any(share.cuts), 0
+            flat = result.new_empty(share.member.numel) if is_split else result.as_strided((result.numel(),), (1,))
+            for tile in self.stream(share, holder):
+                flat[start : (start := start + len(tile))] = tile
+            if is_split:
+                target = self._shares.view(share, result, self._shares.ranks.grid.place(holder))
+                target.copy_(flat.view(target.shape))
+        return result
 
 
 def _without_ties(model: torch.nn.Module) -> dict[str, torch.Tensor]:
@@ -136,12 +156,9 @@ def _without_ties(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {key: value for key, value in own.items() if key not in redundant}
 
 
-def _write_model(engine: Engine, courier: _Courier, draft: Path, shard_bytes: int, dtype: torch.dtype | None) -> None:
-    model, own = engine.module, _without_ties(engine.module)
-    by_id = {id(slot.parameter): slot for slot in engine.slots}
-    slots = {key: by_id[id(value)] for key, value in own.items() if id(value) in by_id}
-    dtypes = {key: engine.access.dtype(slot, WEIGHT) for key, slot in slots.items()}
-    dtypes = {key: dtype if dtype and kind.is_floating_point else kind for key, kind in dtypes.items()}
+def _write_model(shares: Shares, courier: _Courier, draft: Path, shard_bytes: int) -> None:
+    model, own = shares.model, _without_ties(shares.model)
+    dtypes = {key: courier.dtype(key) for key in own if key in courier.shares}
     metas = {key: torch.empty(t.shape, dtype=dtypes.get(key, t.dtype), device="meta") for key, t in own.items()}
     if conversions.is_transformers(model):
         floats = [kind for kind in dtypes.values() if kind.is_floating_point]
@@ -150,18 +167,15 @@ def _write_model(engine: Engine, courier: _Courier, draft: Path, shard_bytes: in
     else:
         groups = conversions.unchanged(metas)
 
-    def fetch(key: str) -> torch.Tensor:
-        return courier.whole(slots[key], dtypes[key]) if key in slots else own[key].detach().cpu()
-
     def contents() -> Iterator[Iterable[torch.Tensor]]:
         for group in groups:
             if group.convert:
-                made = group.convert(fetch)
+                made = group.convert(courier.whole)
                 yield from ([made.pop(key)] for key in group.outputs)
-            elif (key := group.inputs[0]) in slots and slots[key].meta.is_contiguous():
-                yield courier.stream(slots[key])
+            elif (share := courier.shares.get(group.inputs[0])) and share.meta.is_contiguous() and not any(share.cuts):
+                yield courier.stream(share)
             else:
-                yield [fetch(key)]
+                yield [courier.whole(group.inputs[0])]
 
     outputs = {key: meta for group in groups for key, meta in group.outputs.items()}
     files, stream = _cut_files(outputs, shard_bytes), contents()
@@ -169,7 +183,7 @@ def _write_model(engine: Engine, courier: _Courier, draft: Path, shard_bytes: in
         write_file(draft / name, members, islice(stream, len(members)))
     if len(files) > 1:
         totals = {
-            "total_parameters": sum(slot.meta.numel() for slot in engine.slots),
+            "total_parameters": sum(share.meta.numel() for share in shares.by_name.values()),
             "total_size": sum(meta.nbytes for meta in outputs.values()),
         }
         index = {"metadata": totals, "weight_map": {key: name for name, members in files.items() for key in members}}

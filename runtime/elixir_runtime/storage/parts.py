@@ -1,6 +1,7 @@
 """One rank's part of a tensor, read and written in tiles so that no whole copy is ever needed."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import torch
 from ..core.access import WEIGHT
 from ..core.engine import Engine
 from ..core.store import Slot
+from ..mesh.shares import Share, Shares
 
 TILE_NUMEL = 2**20
 
@@ -22,13 +24,48 @@ class Box(NamedTuple):
     span: slice
 
 
+class Piece(NamedTuple):
+    """A block that lies at `within` in a box, and at `offsets` in the whole tensor."""
+
+    offsets: tuple[int, ...]
+    within: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+class Stripes(NamedTuple):
+    """Along `dim`, a tensor rank has one stripe of `width` in every `ranks`: number `place`."""
+
+    dim: int
+    width: int
+    ranks: int
+    place: int
+
+
 class Part(NamedTuple):
-    """`span` and the functions count elements in memory order, which the strides of `meta` give."""
+    """`span` and the functions count elements in memory order, which the strides of `meta` give.
+
+    `meta` is the whole tensor, or with `stripes` a tensor rank's share of it.
+    """
 
     meta: torch.Tensor
     span: slice
     read: Callable[[slice], torch.Tensor]
     write: Callable[[slice, torch.Tensor], object]
+    stripes: tuple[Stripes, ...] = ()
+
+    @property
+    def shape(self) -> torch.Size:
+        counts = {stripes.dim: stripes.ranks for stripes in self.stripes}
+        return torch.Size(size * counts.get(dim, 1) for dim, size in enumerate(self.meta.shape))
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        runs = [[(offset, 0, size)] for offset, size in zip(box.offsets, box.sizes, strict=True)]
+        for dim, width, ranks, place in self.stripes:
+            start, stop = box.offsets[dim], box.offsets[dim] + box.sizes[dim]
+            edges = itertools.pairwise([start, *range(start - start % width + width, stop, width), stop])
+            runs[dim] = [((a // width * ranks + place) * width + a % width, a - start, b - a) for a, b in edges]
+        for chosen in itertools.product(*runs):
+            yield Piece(*(tuple(run[field] for run in chosen) for field in range(3)))
 
     def boxes(self) -> Iterator[Box]:
         shape, strides = self.meta.shape, self.meta.stride()
@@ -65,7 +102,7 @@ def whole_part(tensor: torch.Tensor) -> Part:
     return Part(meta, slice(0, len(flat)), lambda span: flat[span].to("cpu", copy=True), flat.__setitem__)
 
 
-def _window(slot: Slot, span: slice) -> Slot:
+def window_of(slot: Slot, span: slice) -> Slot:
     """A stretch of a parameter, posing as a parameter."""
     meta = torch.empty(span.stop - span.start, dtype=slot.meta.dtype, device="meta")
     window = dataclasses.replace(slot, offset=slot.offset + span.start, meta=meta, is_bound=False, short=None)
@@ -76,7 +113,7 @@ def _window(slot: Slot, span: slice) -> Slot:
 
 def read_span(engine: Engine, slot: Slot, what: int, span: slice) -> torch.Tensor:
     """A copy of elements that this rank owns."""
-    window = _window(slot, span)
+    window = window_of(slot, span)
     if slot.short is not None:
         short = slot.short - (span.start - slot.part.start)
         window.short = short[(short >= 0) & (short < span.stop - span.start)]
@@ -86,28 +123,41 @@ def read_span(engine: Engine, slot: Slot, what: int, span: slice) -> torch.Tenso
 
 
 def _write_span(engine: Engine, slot: Slot, what: int, span: slice, flat: torch.Tensor) -> None:
-    window = _window(slot, span)
+    window = window_of(slot, span)
     engine.access.put(window, what, flat)
     if window.short is not None:
         short = window.short + (span.start - slot.part.start)
         slot.short = short if slot.short is None else torch.cat([slot.short, short])
 
 
-def _part(engine: Engine, slot: Slot, what: int, span: slice) -> Part:
+def own_span(engine: Engine, slot: Slot) -> slice:
+    """Data ranks that all hold a chunk share the work on it."""
+    numel, rank = slot.store.chunk.numel // engine.peers.size, engine.peers.rank
+    return slot.overlap(slice(rank * numel, (rank + 1) * numel))[1]
+
+
+def _part(shares: Shares, share: Share, what: int, span: Callable[[Slot], slice]) -> Part:
+    engine, slot, ranks = shares.engine, share.slot, shares.ranks
+    assert slot is not None
     meta = torch.empty_like(slot.meta, dtype=engine.access.dtype(slot, what))
-    return Part(meta, span, partial(read_span, engine, slot, what), partial(_write_span, engine, slot, what))
+    axes = zip(share.cuts, ranks.grid.tensor, (ranks.place.row, ranks.place.column), strict=True)
+    stripes = tuple(Stripes(cut.dim, meta.shape[cut.dim] // cut.groups, *axis) for cut, *axis in axes if cut)
+    read, write = partial(read_span, engine, slot, what), partial(_write_span, engine, slot, what)
+    return Part(meta, span(slot), read, write, stripes)
 
 
-def part_to_save(engine: Engine, slot: Slot, what: int) -> Part:
-    """Ranks that all hold a chunk share the work of writing it."""
-    share, rank = slot.store.chunk.numel // engine.peers.size, engine.peers.rank
-    return _part(engine, slot, what, slot.overlap(slice(rank * share, (rank + 1) * share))[1])
+def part_to_save(shares: Shares, share: Share, what: int) -> Part:
+    return _part(shares, share, what, partial(own_span, shares.engine))
 
 
-def part_to_load(engine: Engine, slot: Slot, what: int) -> Part:
+def part_to_load(shares: Shares, share: Share, what: int) -> Part:
     """Call `outdate` before writing a weight's part."""
-    replicated = what == WEIGHT and slot.store.is_plain  # No fetch will ever bring the other ranks' pieces.
-    return _part(engine, slot, what, slice(0, slot.meta.numel()) if replicated else slot.part)
+
+    def span(slot: Slot) -> slice:
+        replicated = what == WEIGHT and slot.store.is_plain  # No fetch will ever bring the other ranks' pieces.
+        return slice(0, slot.meta.numel()) if replicated else slot.part
+
+    return _part(shares, share, what, span)
 
 
 def outdate(engine: Engine, slot: Slot) -> None:

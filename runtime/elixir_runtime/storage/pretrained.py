@@ -11,9 +11,8 @@ from torch import nn
 from elixir_planner.errors import ElixirError
 
 from ..core.access import WEIGHT
-from ..core.engine import Engine
 from ..core.memory import trim_heap
-from ..core.store import Slot
+from ..mesh.shares import Share, Shares
 from . import adapters, conversions
 from .conversions import Group, matches_any
 from .folders import Folder, refuse_quantised
@@ -122,23 +121,24 @@ class Pretrained:
         in_body = base.base_model is base or key.startswith(f"{base.base_model_prefix}.")
         return not in_body or "pooler" in key.split(".")
 
-    def fill(self, engine: Engine) -> list[Slot]:
+    def fill(self, shares: Shares) -> list[Share]:
         """Returns the parameters that still have no values."""
+        engine, peers, unfilled = shares.engine, shares.ranks.everyone, shares.unfilled()
         if self._source is None:
-            return engine.unfilled
+            return unfilled
         filled: set[int] = set()
-        with together(engine.peers, self._doing), contextlib.closing(self._folder), torch.no_grad():
-            slots, own = {id(slot.parameter): slot for slot in engine.slots}, adapters.base_tensors(self._model)
+        with together(peers, self._doing), contextlib.closing(self._folder), torch.no_grad():
+            own = adapters.base_tensors(self._model)
             total_bytes = sum(group.outputs[key].nbytes for group, keys in self._steps for key in keys)
-            progress = Progress(f"Loading {self._source}", total_bytes, engine.peers.rank == 0)
+            progress = Progress(f"Loading {self._source}", total_bytes, peers.rank == 0)
             buffers: dict[int, torch.Tensor] = {}
             for group, keys in self._steps:
                 made: conversions.Tensors = {}
                 for key in keys:
                     for tensor in (tensor for tensor in own[key] if id(tensor) not in filled):
                         filled.add(id(tensor))
-                        if id(tensor) in slots:
-                            self._fill_slot(engine, slots[id(tensor)], group, key, made)
+                        if id(tensor) in shares.by_id:
+                            self._fill_share(shares, shares.by_id[id(tensor)], group, key, made)
                         elif tensor.is_meta:
                             buffers[id(tensor)] = self._whole(group, key, made).to(
                                 engine.device, tensor.dtype, copy=True
@@ -151,9 +151,9 @@ class Pretrained:
             if conversions.is_transformers(self._base):
                 self._adopt_settings()
         trim_heap()
-        for note in self._notes if engine.peers.rank == 0 else ():
+        for note in self._notes if peers.rank == 0 else ():
             warnings.warn(note, stacklevel=3)
-        return [slot for slot in engine.unfilled if id(slot.parameter) not in filled]
+        return [share for share in unfilled if id(share.parameter) not in filled]
 
     def _whole(self, group: Group, key: str, made: conversions.Tensors) -> torch.Tensor:
         if not made:
@@ -162,16 +162,19 @@ class Pretrained:
             )
         return made[key]
 
-    def _fill_slot(self, engine: Engine, slot: Slot, group: Group, key: str, made: conversions.Tensors) -> None:
-        part = part_to_load(engine, slot, WEIGHT)
-        outdate(engine, slot)
+    def _fill_share(self, shares: Shares, share: Share, group: Group, key: str, made: conversions.Tensors) -> None:
+        if (slot := share.slot) is None:
+            return
+        part = part_to_load(shares, share, WEIGHT)
+        outdate(shares.engine, slot)
         for box in part.boxes():
-            if group.convert is None and slot.meta.is_contiguous():
+            if group.convert is None and slot.meta.is_contiguous() and not part.stripes:
                 flat = self._folder.read_flat(group.inputs[0], box.span)
             else:
                 whole = self._whole(group, key, made)
                 flat = torch.empty(box.span.stop - box.span.start, dtype=whole.dtype, device="cpu")
-                part.shaped(box, flat).copy_(narrow(whole, box.offsets, box.sizes))
+                for offsets, within, sizes in part.pieces(box):
+                    narrow(part.shaped(box, flat), within, sizes).copy_(narrow(whole, offsets, sizes))
             part.write(box.span, flat)
 
     def _adopt_settings(self) -> None:

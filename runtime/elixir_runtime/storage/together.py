@@ -41,10 +41,6 @@ def together(peers: Peers, doing: str) -> Iterator[None]:
         raise ElixirError(problem if failed.all() or rank == 0 else f"on rank {rank}, {problem}") from cause
 
 
-def gather_text(peers: Peers, text: str, doing: str) -> list[str]:
-    return [peers.share_text(text, rank, doing) for rank in range(peers.size)]
-
-
 def folder_named(path: str | os.PathLike[str]) -> Path:
     """Absolute, so that a later change of directory does not move a save that is under way."""
     if not isinstance(path, str | os.PathLike) or not str(path).strip():

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 
 from elixir_planner.errors import ElixirError
+from elixir_planner.mesh.ghosts import Ghost
+from elixir_planner.mesh.split import Split
 from elixir_planner.placement import dtype_name, dtype_named
 
 from ..core.tensors import StandIn
@@ -35,7 +37,9 @@ def encode(value: Any, where: str, tensors: dict[str, torch.Tensor]) -> Any:
         return {"array": encode(torch.from_numpy(np.array(value, order="C")), where, tensors)}
     if isinstance(value, np.generic) and value.dtype.name in _SCALARS:
         return {"scalar": [value.dtype.name, encode(value.item(), where, tensors)]}
-    if isinstance(value, StandIn):  # Reading it needs the other ranks, which are busy with their own parts.
+    if isinstance(
+        value, StandIn | Split | Ghost
+    ):  # Reading it needs the other ranks, which are busy with their own parts.
         raise ElixirError(f"{where} is a sharded tensor of the model. Leave it out, or pass a .clone() of it")
     if isinstance(value, torch.Tensor):
         check_storable(where, value)

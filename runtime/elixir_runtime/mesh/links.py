@@ -1,0 +1,41 @@
+"""The collectives of the tensor axes, as DTensor redistributions over a DeviceMesh for each."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Shard
+
+from elixir_planner.mesh import products  # noqa: F401  It registers its rules.
+from elixir_planner.mesh.description import Cuts
+from elixir_planner.mesh.moves import Links
+
+from ..core.tensors import StandIn
+from ..helpers import draw_seed, seeded
+from .ranks import Ranks
+
+
+class MeshLinks(Links):
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__(ranks.grid.tensor, (ranks.place.row, ranks.place.column))
+        self._device, self._peers = ranks.device, ranks.axes
+        self._meshes = [DeviceMesh.from_group(peers.group, ranks.device.type) for peers in ranks.axes if peers.size > 1]
+
+    def _whole(self, tensor: torch.Tensor, axis: int, placement: Placement) -> torch.Tensor:
+        local = tensor.clone(memory_format=torch.contiguous_format) if type(tensor) is StandIn else tensor.contiguous()
+        with self._peers[axis].reporting("exchanging the parts of a split tensor"):
+            return DTensor.from_local(local, self._meshes[axis], [placement], run_check=False).full_tensor()
+
+    def add_up(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+        return self._whole(tensor, axis, Partial())
+
+    def stack(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+        return self._whole(tensor.unsqueeze(0), axis, Shard(0))
+
+    @contextmanager
+    def own_randomness(self, cuts: Cuts) -> Iterator[None]:
+        """The seed comes from the shared generator, which so stays in step, and which a checkpoint replays."""
+        row, column = (place if cut else 0 for place, cut in zip(self.places, cuts, strict=True))
+        with seeded(draw_seed() + row * self.sizes[1] + column, self._device):
+            yield

@@ -1,0 +1,101 @@
+"""This rank's peers along each dimension of the mesh."""
+
+import random
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.mesh.description import TENSOR_AXES, Dimension, Grid
+from elixir_planner.structures import tensors_in
+
+from ..core.peers import Peers
+from ..helpers import random_state, set_random_state
+from ..storage import values
+
+_SAMPLE_NUMEL = 1024
+
+
+def _digest(value: Any) -> int:
+    """Of the tensors' shapes and a sample of their elements."""
+    digest = 0
+    for tensor in tensors_in(value):
+        digest = zlib.crc32(str(tensor.shape).encode(), digest)
+        if tensor.layout == torch.strided and not tensor.is_nested:
+            sample = tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLE_NUMEL | 1]
+            sample = sample.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            digest = zlib.crc32(sample.view(torch.uint8).numpy().tobytes(), digest)
+    return digest
+
+
+def _random_digest(device: torch.device) -> int:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    _, keys, position, *_ = np.random.get_state()
+    data = b"".join(state.numpy().tobytes() for state in states) + np.asarray(keys).tobytes()
+    return hash((zlib.crc32(data), position, random.getstate()[1]))
+
+
+class Ranks:
+    """A replica is the ranks that hold one copy of the model between them. With no mesh, it is this rank alone."""
+
+    def __init__(self, everyone: Peers, grid: Grid, device: torch.device) -> None:
+        self.everyone, self.grid, self.place, self.device = everyone, grid, grid.place(everyone.rank), device
+        self._groups = {tuple(range(everyone.size)): everyone}
+        self.data, self.replica = self.along("data"), self.along("stage", *TENSOR_AXES)
+        self.pipeline, self.tensor = self.along("stage"), self.along(*TENSOR_AXES)
+        self.axes = [self.along(axis) for axis in TENSOR_AXES]
+
+    def along(self, *dimensions: Dimension) -> Peers:
+        return self.among(self.grid.along(self.everyone.rank, *dimensions))
+
+    def among(self, members: list[int]) -> Peers:
+        """Each of the members must ask for them, in the same order among such calls."""
+        if tuple(members) not in self._groups:
+            self._groups[tuple(members)] = self.everyone.among(members)
+        return self._groups[tuple(members)]
+
+    def meet(self, doing: str, data: Any = None) -> None:
+        """Every joint act of a replica starts here, so that a rank that does something else is told, not waited for.
+
+        Given `data`, the ranks check that they have the same, and tensor ranks take their first's random state.
+        """
+        replica = self.replica
+        if replica.size == 1:
+            return
+        states = _random_digest(self.device) if data is not None and self.tensor.size > 1 else 0
+        rows = replica.exchange(torch.tensor([zlib.crc32(doing.encode()), _digest(data), states], device="cpu"), doing)
+        acts, digests, _ = (rows != rows[0]).unbind(dim=1)
+        if acts.any() or digests.any():
+            other = int((acts if acts.any() else digests).nonzero()[0])
+            first, second = (replica.share_text(doing, rank, doing) for rank in (0, other))
+            members = self.grid.along(self.everyone.rank, "stage", *TENSOR_AXES)
+            pair = f"ranks {members[0]} and {members[other]} hold parts of one copy of the model"
+            if acts.any():
+                raise ElixirError(f"{pair}, but one is {first} and the other {second}. Every rank must make this call")
+            raise ElixirError(
+                f"{pair}, but were given different batches. Load data by model.data_rank and model.data_world_size, "
+                "and seed its shuffling and augmentation by data_rank too"
+            )
+        if len(rows[:, 2].view(self.grid.stages, -1)[self.place.stage].unique()) > 1:
+            self._share_random_state(doing)
+
+    def _share_random_state(self, doing: str) -> None:
+        """Dropout on what tensor ranks hold alike must draw the same mask on each."""
+        tensors: dict[str, torch.Tensor] = {}
+        encoded = values.encode(random_state(self.device), "random", tensors)
+        for tensor in tensors.values():
+            self.tensor.share(tensor, 0, doing)
+        set_random_state(self.device, values.decode(self.tensor.gather_values(encoded, doing)[0], tensors.__getitem__))
+
+    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Over the replica, in place. One dimension at a time needs no further communicator."""
+        for peers in (*self.axes, self.pipeline):
+            if peers.size > 1:
+                peers.all_reduce(tensor)
+        return tensor
+
+    def close(self) -> None:
+        for peers in self._groups.values():
+            peers.close()
