@@ -46,6 +46,7 @@ class Task:
 
 
 LLAMA = Task(mesh_models.llama, mesh_models.tokens)
+GPT2 = Task(mesh_models.gpt2, mesh_models.tokens)
 VIT = Task(mesh_models.vit, mesh_models.images, mesh_models.classes)
 
 

@@ -122,9 +122,3 @@ def test_a_refusal_does_not_advise_a_budget_beyond_the_card():
     with pytest.raises(InfeasibleError, match="a larger card") as refusal:
         search(model, batch, hardware="l4", device_memory="200GiB")
     assert "device_memory of at least" not in str(refusal.value)
-
-
-@pytest.mark.parametrize("option", ["tensor", "pipeline", "microbatches"])
-def test_model_parallel_options_are_refused_by_name(option):
-    with pytest.raises(ElixirError, match=f"{option}=2 is not supported"):
-        search(models.Stack(), models.features(), 2, **{option: 2})

@@ -7,12 +7,12 @@ import torch
 
 import mesh_models
 from elixir_runtime import gpu_device
-from mesh_parity import LLAMA, VIT, OneProcess, Task, assert_close, compare, is_first, wrap
+from mesh_parity import GPT2, LLAMA, VIT, OneProcess, Task, assert_close, compare, is_first, wrap
 from parity import world
 from ranks import on_ranks
 
 REAL_MODELS = {
-    "gpt2": Task(mesh_models.gpt2, mesh_models.tokens),
+    "gpt2": GPT2,
     "bert": Task(mesh_models.bert, mesh_models.padded_tokens),
     "t5": Task(mesh_models.t5, mesh_models.padded_tokens),
     "hf_vit": Task(mesh_models.hf_vit, mesh_models.labelled_images),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from elixir_planner import Hardware, InfeasibleError, Plan, cli, hardware, search, searching
+from elixir_planner import Hardware, InfeasibleError, Plan, cli, hardware, request, search
 from elixir_planner.model_spec import load_model
 from elixir_planner.units import format_seconds
 
@@ -152,8 +152,8 @@ def test_sweep_traces_once_and_agrees_with_search(run, monkeypatch):
         for n in (1, 8)
         for size in ("1MiB", tight + 2**23, "1GiB")
     ]
-    traces, trace_step = [], searching.trace_step
-    monkeypatch.setattr(searching, "trace_step", lambda *a, **k: traces.append(1) or trace_step(*a, **k))
+    traces, trace_step = [], request.trace_step
+    monkeypatch.setattr(request, "trace_step", lambda *a, **k: traces.append(1) or trace_step(*a, **k))
     out = run(f"sweep {JOB} --accumulation 2 --no-recompute --nproc 1,8 --device-memory 1MiB,{tight + 2**23} 1GiB")
     title, _, *rows = out.splitlines()
     assert "Simulated" in title and len(traces) == 1

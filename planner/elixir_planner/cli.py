@@ -144,8 +144,9 @@ def _outcome(trial: questions.Trial, batch: int | None) -> tuple[str, ...]:
         return "-", "-", "-", f"does not fit: {excess} over on the device"
     batch = batch or next((shape[0] for shape in plan.input_shapes if shape), 1)
     seconds = plan.predicted.step_seconds
-    rate = batch * plan.nproc * plan.accumulation / seconds
-    remark = f"blocks: {describe_blocks(plan)}" if plan.blocks else "fits"
+    rate = batch * plan.grid.data * plan.accumulation / seconds
+    remark = f"blocks: {blocks}" if (blocks := describe_blocks(plan)) else "fits"
+    remark = f"{plan.grid}; {remark}" if plan.mesh else remark
     return format_seconds(seconds), f"{rate:,.{int(rate < 1000)}f}", format_bytes(plan.predicted.host_bytes), remark
 
 
@@ -168,7 +169,8 @@ def _max_batch(args: argparse.Namespace) -> None:
         show,
     )
     _save(found.plan, args.output)
-    answer = f"at least {found.batch} per device; {found.limit}" if found.limit else f"{found.batch} per device"
+    answer = f"{found.batch} per {'data rank' if found.plan.mesh else 'device'}"
+    answer = f"at least {answer}; {found.limit}" if found.limit else answer
     print(f"\nLargest batch: {answer}\n{found.plan}")
 
 

@@ -16,13 +16,13 @@ from torch import nn
 from torch.optim import Optimizer
 
 from elixir_planner import ElixirError, InfeasibleError, Plan, optimizers, search
-from elixir_planner.searching import OptimizerLike
-from elixir_planner.step import StepFn, call_model, loss_of
+from elixir_planner.request import OptimizerLike
+from elixir_planner.step import StepFn, loss_of
 from elixir_planner.structures import map_tensors, snapshot
 from elixir_planner.units import parse_choice, parse_count, tidy
 
 from .comparing import TWIN_LOSS_FACTOR, Difference, Judge, Outcome, require_finite
-from .helpers import gpu_device, init_distributed, seed_all
+from .helpers import gpu_device, init_distributed, random_digest, seed_all
 from .module import ElixirModule
 from .optimizer import ElixirOptimizer
 from .reference import Reference, copy_of, optimizer_like
@@ -71,7 +71,7 @@ def check(
 ) -> CheckReport:
     """Train copies of `model` under a plan and under DDP, and compare losses, buffers, gradients and weights.
 
-    Every rank calls this, each with its own data. The model and the random generators are left as found.
+    Every rank calls this, each data rank with its own data. The model and the random generators are left as found.
 
     Args:
         inp: This rank's batch. Without `batches`, every step trains on it.
@@ -186,8 +186,9 @@ class _Run:
         step_fn: StepFn | None,
     ) -> None:
         self._wrapped, self._optimizer, self._max_norm = wrapped, optimizer, optimizer.max_norm
-        self._step_fn: Callable[[Any, Any], Any] = step_fn or call_model
-        self._runs_backward = None if step_fn else False  # Whether `step_fn` does, once that is known.
+        self._step_fn: Callable[[Any, Any], Any] = step_fn or (lambda model, inp: model.forward_backward(inp))
+        self._runs_backward = None if step_fn else True  # Whether `step_fn` does, once that is known.
+        self._draws = False  # Whether the step uses random numbers.
         wrapped.synchronize()
         self._reference = Reference(model, wrapped.plan, template)
         self._twin = Reference(model, wrapped.plan, template, TWIN_LOSS_FACTOR)
@@ -239,7 +240,7 @@ class _Run:
 
     def _passes(self, model: Any, group: list[Any], step: int) -> Outcome:
         seed_all(step * world_size() + self._wrapped.data_rank)  # Dropout draws the same masks in every run.
-        losses = []
+        losses, generators = [], random_digest(gpu_device())
         for batch in group:
             batch = map_tensors(snapshot(batch), lambda tensor: tensor.detach().to(gpu_device(), copy=True))
             result = self._step_fn(model, batch)
@@ -250,8 +251,11 @@ class _Run:
             loss = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", result)
             if isinstance(loss, torch.Tensor | float):
                 losses.append(torch.as_tensor(loss).detach())
+        self._draws |= model is self._reference and generators != random_digest(gpu_device())
         gradients = model.gradients()
         buffers = {name: buffer.detach().to("cpu", copy=True) for name, buffer in model.named_buffers()}
+        if model is self._wrapped:
+            buffers = self._wrapped._shares.gather(buffers, "comparing buffers")
         return Outcome([loss.cpu() for loss in losses], gradients, buffers)
 
     def _weights(self) -> dict[str, torch.Tensor]:
@@ -263,5 +267,10 @@ class _Run:
 
     def _agree(self) -> None:
         for rank, difference in enumerate(from_every_rank(self._judge.first)):
+            if difference is not None and self._draws and self._wrapped._shares.ranks.replica.size > 1:
+                raise ElixirError(
+                    f"the step draws random numbers, and a mesh draws other ones than DDP, so {difference}. "
+                    "Set the model's dropout to 0 for the check"
+                )
             if difference is not None:
                 raise MismatchError(difference, rank)

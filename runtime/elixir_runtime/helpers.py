@@ -3,6 +3,7 @@
 import os
 import random
 import socket
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -63,6 +64,13 @@ def set_random_state(device: torch.device, state: dict[str, Any]) -> None:
     torch.set_rng_state(state["cpu"])
     if device.type == "cuda" and "cuda" in state:
         torch.cuda.set_rng_state(state["cuda"], device)
+
+
+def random_digest(device: torch.device) -> int:
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    _, keys, position, *_ = np.random.get_state()
+    data = b"".join(state.numpy().tobytes() for state in states) + np.asarray(keys).tobytes()
+    return hash((zlib.crc32(data), position, random.getstate()[1]))
 
 
 @contextmanager

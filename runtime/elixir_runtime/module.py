@@ -44,6 +44,18 @@ class _Hook:
         return self._function(*args) if self._function else None
 
 
+def accumulate(model: Any, batches: list[Any], run_forward: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+    """Add the gradient of the micro-batches' mean loss, and return that loss."""
+    losses: list[torch.Tensor] = []
+    for batch in batches:
+        with nullcontext() if len(losses) == len(batches) - 1 else model.no_sync():
+            loss = run_forward(batch)
+            if torch.is_grad_enabled():
+                model.backward(loss if len(batches) == 1 else loss / len(batches))
+        losses.append(loss.detach())
+    return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+
+
 class ElixirModule(nn.Module):
     """Trains `model` by `plan`, with the gradients that DDP would give.
 
@@ -170,14 +182,7 @@ class ElixirModule(nn.Module):
             self._sync_buffers()
             with self._diagnosis.explaining():
                 return self._pipeline.run(batches, run_forward, self._loss_scale.value)
-        losses = []
-        for batch in batches:
-            with nullcontext() if len(losses) == len(batches) - 1 else self.no_sync():
-                loss = run_forward(batch)
-                if torch.is_grad_enabled():
-                    self.backward(loss if len(batches) == 1 else loss / len(batches))
-            losses.append(loss.detach())
-        return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+        return accumulate(self, batches, run_forward)
 
     @property
     def data_rank(self) -> int:

@@ -14,12 +14,14 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from elixir_planner.errors import ElixirError
+from elixir_planner.mesh.batches import microbatches_of
 from elixir_planner.placement import dtype_named
 from elixir_planner.plan import Plan
-from elixir_planner.step import cast_dtype
+from elixir_planner.step import call_model, cast_dtype, loss_of
 from elixir_planner.structures import map_tensors
 
 from .helpers import gpu_device
+from .module import accumulate
 
 
 def copy_of(model: nn.Module) -> nn.Module:
@@ -96,7 +98,8 @@ class Reference:
         self.module, self._factor = copy_of(model).to(device), factor
         self.weights = dict(self.module.named_parameters())
         self.masters: dict[str, torch.Tensor] = {}
-        dtypes = {member.name: dtype_named(chunk.dtype) for chunk in plan.chunks for member in chunk.members}
+        chunks = [chunk for local in plan.rank_plans for chunk in local.chunks]
+        dtypes = {member.name: dtype_named(chunk.dtype) for chunk in chunks for member in chunk.members}
         for name, weight in self.weights.items():
             if plan.nproc > 1:
                 dist.broadcast(weight.data, 0)
@@ -106,7 +109,7 @@ class Reference:
             if weight.requires_grad:
                 weight.register_hook(lambda grad, name=name: self._parts.append((name, largest(grad))))
         for name, buffer in self.module.named_buffers():
-            if name in plan.cast_buffers:
+            if any(name in local.cast_buffers for local in plan.rank_plans):
                 buffer.data = buffer.data.to(cast_dtype(buffer, plan.precision))
         self.module.register_forward_pre_hook(
             lambda _, *call: map_tensors(call, lambda t: t.to(device, cast_dtype(t, plan.precision))),
@@ -119,7 +122,7 @@ class Reference:
             self._ddp = DistributedDataParallel(_Anchored(self.module, device), find_unused_parameters=True)
         self.loss_scale = self._scale_used = 1.0
         self._parts: list[tuple[str, torch.Tensor]] = []
-        self._syncing = True
+        self._syncing, self._microbatches = True, plan.microbatches
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.module, name)
@@ -135,6 +138,10 @@ class Reference:
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         self._scale_used = self.loss_scale
         (loss if self.loss_scale == 1 else loss.float() * self.loss_scale).backward(**kwargs)
+
+    def forward_backward(self, inp: Any) -> torch.Tensor:
+        batches = microbatches_of(inp, self._microbatches)
+        return accumulate(self, batches, lambda batch: loss_of(call_model(self, batch)))  # type: ignore[arg-type]
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:

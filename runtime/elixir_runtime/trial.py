@@ -13,12 +13,13 @@ from torch import nn
 from elixir_planner import Plan
 from elixir_planner.budgets import resolve_budget, resolve_hardware
 from elixir_planner.cli_options import search_keywords
+from elixir_planner.mesh.description import Grid
 from elixir_planner.model_spec import load_model
 from elixir_planner.report.summary import table
 from elixir_planner.structures import map_tensors, snapshot, tensors_in
 from elixir_planner.units import format_bytes, format_seconds, tidy
 
-from .checking import LEAST, check, find_plan, from_every_rank, make_optimizer, world_size
+from .checking import LEAST, check, find_plan, from_every_rank, make_optimizer
 from .helpers import gpu_device, init_distributed, local_world_size, seed_all
 from .launching import is_rank
 from .module import ElixirModule
@@ -40,27 +41,30 @@ def _say(text: object = "") -> None:
 def run(args: argparse.Namespace, plan: Plan | None) -> None:
     if is_rank():
         init_distributed()
-    model, inp = _load(args)
+    model, inp = _load(args, grid := plan.grid if plan else Grid(data=args.nproc))
     plan = plan or _search(model, inp, args)
+    if plan.grid != grid:
+        del model  # The ranks of one replica need the same batch.
+        model, inp = _load(args, plan.grid, quiet=True)
     _say(f"\n{plan}\n")
     if tuple(tuple(tensor.shape) for tensor in tensors_in(inp)) != plan.input_shapes and plan.input_shapes:
         _say(f"Note: the plan is for inputs of shapes {plan.input_shapes}. Give --batch and --seq to match it.\n")
     _train(model, inp, plan, args.steps)
     if args.check:
         _say(f"\nChecking against {'DDP' if plan.nproc > 1 else 'the plain model'}")
-        model, _ = _load(args, quiet=True)  # Training has taken the first one over.
+        model, _ = _load(args, plan.grid, quiet=True)  # Training has taken the first one over.
         _say(check(model, inp, plan, optimizer=_optimizer(model, plan), max_norm=_MAX_NORM, steps=args.steps))
     if is_rank():
         dist.destroy_process_group()
 
 
-def _load(args: argparse.Namespace, quiet: bool = False) -> tuple[nn.Module, Any]:
-    """Each rank draws its own batch. Transformers' models can be initialised shard by shard, so none exists whole."""
-    seed_all(_rank())
+def _load(args: argparse.Namespace, grid: Grid, quiet: bool = False) -> tuple[nn.Module, Any]:
+    """Each data rank draws its own batch. Transformers' models are initialised in shards, so none exists whole."""
+    seed_all(data_rank := grid.place(_rank()).data)
     meta = tidy(args.model).startswith("hf:") and not args.check
     model, inp = load_model(args.model, args.batch, args.seq, meta=meta)
-    if _is_shared(inp):
-        inp = _resampled(inp)
+    if grid.data > 1 and _is_shared(inp):
+        inp = _resampled(inp, data_rank)
         if _is_shared(inp) and not quiet:
             _say("Note: all ranks have the same batch. Let the model's function draw a random one.")
     return model, inp
@@ -70,17 +74,17 @@ def _is_shared(inp: Any) -> bool:
     digest = hashlib.sha256()
     for tensor in tensors_in(inp):
         digest.update(tensor.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
-    return world_size() > 1 and len(set(from_every_rank(digest.digest()))) == 1
+    return len(set(from_every_rank(digest.digest()))) == 1
 
 
-def _resampled(inp: Any) -> Any:
+def _resampled(inp: Any, rank: int) -> Any:
     """For a function that always gives the same batch: every rank but the first repeats one row in place of another."""
     tensors = [tensor for tensor in tensors_in(inp) if tensor.dim()]
     rows = len(tensors[0]) if tensors else 0
-    if rows < 2 or _rank() == 0 or any(len(tensor) != rows for tensor in tensors):
+    if rows < 2 or rank == 0 or any(len(tensor) != rows for tensor in tensors):
         return inp
     index = torch.arange(rows)
-    index[_rank() % rows] = (_rank() + 1) % rows
+    index[rank % rows] = (rank + 1) % rows
     return map_tensors(inp, lambda tensor: tensor[index] if tensor.dim() else tensor)
 
 
@@ -130,7 +134,8 @@ def _train(plain: nn.Module, inp: Any, plan: Plan, steps: int) -> None:
 def _report(plan: Plan, seconds: list[float], stats: dict[str, int]) -> str:
     predicted, on_gpu = plan.predicted, gpu_device().type == "cuda"
     # Only a GPU's allocator tells what activations take.
-    device_bytes = predicted.device_bytes - (0 if on_gpu else max(predicted.activation_bytes, default=0))
+    peaks = [local.predicted for local in plan.rank_plans]
+    device_bytes = max(peak.device_bytes - (0 if on_gpu else max(peak.activation_bytes)) for peak in peaks)
     rows = [
         ("", "predicted", "measured"),
         (

@@ -114,8 +114,8 @@ class _Probe(TorchFunctionMode):
         if func is functional.multi_head_attention_forward:
             with self:
                 return multi_head_attention(*args, **kwargs)
-        if name in PRODUCTS and (linear := as_linear(func, args, kwargs)) and self._weight(linear.weight, 2):
-            result = self._multiply(linear)
+        if name in PRODUCTS and (linear := as_linear(func, args, kwargs)) and (used := self._weight(linear.weight, 2)):
+            result = self._multiply(linear, *used)
         elif func is functional.embedding and (table := self._weight(args[1], 2)) and not kwargs["max_norm"]:
             self.tables.add(table[0])
             result = func(*args, **kwargs)
@@ -138,9 +138,8 @@ class _Probe(TorchFunctionMode):
         has_copy = any(isinstance(tensor, Split) and not any(tensor.cuts) for tensor in tensors_of(result))
         return pytree.tree_map_only(Split, lambda tensor: tensor.local.clone(), result) if has_copy else result
 
-    def _multiply(self, linear: Linear) -> torch.Tensor:
+    def _multiply(self, linear: Linear, name: str, stored: torch.Tensor) -> torch.Tensor:
         x, weight, bias = linear
-        name, stored = self._weight(weight, 2) or ("", None)
         arriving = cut if (cut := cuts_of(x)[0]) and cut.dim == x.dim() - 1 else None
         if name not in self.layers:
             self.layers[name] = layer = _Layer(tuple(stored.shape), int(weight.stride() != stored.stride()))

@@ -68,7 +68,8 @@ class _Units:
 
     def _boundaries(self) -> dict[int, Boundary]:
         """By the time at which they lie. Each crossing tensor goes by its first name after its last edit."""
-        skipped, names, edits = defaultdict(list), defaultdict(list), defaultdict(list)
+        skipped: dict[int, list[int]] = defaultdict(list)
+        names, edits = defaultdict(list), defaultdict(list)
         for visit, call in self.calls:
             skipped[visit.stop - 1] += [n.storage for n in visit.outputs if n and n not in visit.inputs]
             # A checkpoint has saved its inputs by the time that a stage could replace them.
@@ -125,9 +126,9 @@ class Cutter:
 
     def _units(self, stages: int) -> _Units:
         """The blocks, or what is inside them if they leave too few boundaries."""
-        flow, inner = self._flow, Counter[Visit | None]()
+        flow, inner = self._flow, dict[Visit | None, float]()
         for visit in flow.visits:
-            inner[visit.parent] += self._spent(visit)
+            inner[visit.parent] = inner.get(visit.parent, 0.0) + self._spent(visit)
         opened = {call.name for call, block in zip(flow.trace.calls, find_blocks(flow.trace), strict=True) if not block}
         large = self._seconds[-1] / (_UNITS_PER_STAGE * stages)
         for visit in flow.visits:

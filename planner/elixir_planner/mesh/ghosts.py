@@ -31,7 +31,8 @@ class Ghost(torch.Tensor):
 
     @staticmethod
     def __new__(cls: Any, form: Form, device: torch.device, source: str) -> "Ghost":
-        self: Ghost = torch.Tensor._make_wrapper_subclass(cls, *form[:2], dtype=dtype_named(form[2]), device=device)
+        shape, strides, dtype = form
+        self: Ghost = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype_named(dtype), device=device)
         torch._C._set_throw_on_mutable_data_ptr(self)
         self.source = source
         return self
@@ -127,7 +128,9 @@ def haunt(described: Any, arguments: list[Any], device: torch.device, source: st
     seen = list(arguments)
 
     def build(value: Any) -> Any:
-        kind, content = value or (None, None)
+        if value is None:
+            return None
+        kind, content = value
         if kind == "tensor":
             seen.append(Ghost(content, device, source))
             return seen[-1]
@@ -135,6 +138,6 @@ def haunt(described: Any, arguments: list[Any], device: torch.device, source: st
             return {key: build(item) for key, item in content.items()}
         if kind in ("tuple", "list"):
             return (tuple if kind == "tuple" else list)(map(build, content))
-        return seen[content] if kind == "same" else None
+        return seen[content]
 
     return build(described)

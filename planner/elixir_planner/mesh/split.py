@@ -6,6 +6,7 @@ head, and can be traced with no process group.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -179,7 +180,7 @@ def run_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             edited(split, split.local.copy_(share(copy, split.links, split.cuts)))
             result = split if result is copy else result
         elif any(_is_view_of(tensor, copy) for tensor in tensors_of(result)):
-            result = pytree.tree_map_only(torch.Tensor, lambda t, links=split.links: wrap(t, UNCUT, links), result)
+            result = pytree.tree_map_only(torch.Tensor, partial(wrap, cuts=UNCUT, links=split.links), result)
     return result
 
 

@@ -3,14 +3,13 @@
 import dataclasses
 import math
 import textwrap
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ..hardware import Hardware
 from ..plan import Baseline, Plan
 from ..units import format_bytes, format_seconds
 from .memory import memory_rows
-from .summary import printable, summarize, table
+from .mesh import mesh_sections, slowest_stage
+from .summary import Section, printable, share, summarize, table
 from .timing import LANES, Timing, timing_of
 
 _REMEDIES = {
@@ -23,22 +22,8 @@ _REMEDIES = {
 }
 
 
-@dataclass(frozen=True)
-class Section:
-    """The first row is the table's header. Its last `text_columns` columns are words and not figures."""
-
-    title: str
-    sentences: list[str]
-    rows: Sequence[tuple[str, ...]] = ()
-    text_columns: int = 0
-
-
 def _size(size_bytes: int) -> str:
     return format_bytes(size_bytes) if size_bytes else "-"
-
-
-def share(part: float, whole: float) -> str:
-    return f"{part / whole:.0%}" if whole else "-"
 
 
 def memory_section(plan: Plan) -> Section:
@@ -114,9 +99,10 @@ def baseline_section(plan: Plan) -> Section:
 
 
 def explain(plan: Plan) -> str:
-    lines = [summarize(plan)]
-    for section in (memory_section(plan), time_section(plan, timing_of(plan)), baseline_section(plan)):
-        lines += ["", section.title]
+    lines, (local, whose) = [summarize(plan)], slowest_stage(plan)
+    details = [memory_section(local), time_section(local, timing_of(local)), baseline_section(local)]
+    for section in mesh_sections(plan) + details:
+        lines += ["", section.title + whose * (section in details)]
         for sentence in section.sentences:
             lines += textwrap.wrap(sentence, 110, initial_indent="  ", subsequent_indent="  ")
         lines += table(section.rows, text_columns=section.text_columns)

@@ -5,8 +5,9 @@ from importlib import resources
 from ..plan import Plan
 from ..units import format_bytes, format_seconds
 from .charts import chunk_map, memory_curve, timeline
-from .explain import Section, baseline_section, memory_section, share, time_section
-from .summary import describe_blocks, headline, placement_rows
+from .explain import baseline_section, memory_section, time_section
+from .mesh import mesh_sections, slowest_stage
+from .summary import Section, describe_blocks, headline, placement_rows, share
 from .svg import Markup, tag
 from .timing import LANES, Timing, timing_of
 
@@ -17,21 +18,23 @@ _HEAD = Markup(
 
 
 def render_page(plan: Plan) -> str:
-    timing = timing_of(plan)
-    time = time_section(plan, timing)
-    placements = Section("Placements", [], placement_rows(plan))
-    blocks = f" Blocks: {describe_blocks(plan)}." if plan.blocks else ""
-    first = "The update and the first micro-batch. " * (plan.accumulation > 1)
+    local, whose = slowest_stage(plan)
+    timing = timing_of(local)
+    time = time_section(local, timing)
+    blocks = f" Blocks: {describe_blocks(local)}." if local.blocks else ""
+    first = "The update and the first micro-batch. " * (local.accumulation > 1)
+    order = f"{len(local.chunks)} chunks, in the order of their first use.{blocks}"
     body = [
         tag("h1", headline(plan)),
         tag("p", _job(plan), class_="lead"),
         _figures(plan, timing),
-        _card("Device memory over a step", "", memory_curve(plan)),
-        _card("Timeline", first + " ".join(time.sentences), timeline(plan, timing)),
-        _card("Chunk map", f"{len(plan.chunks)} chunks, in the order of their first use.{blocks}", chunk_map(plan)),
-        _section(baseline_section(plan)),
-        tag("div", _section(memory_section(plan)), _card(time.title, "", _table(time)), class_="pair"),
-        _section(placements),
+        *map(_section, mesh_sections(plan)),
+        _card(f"Device memory over a step{whose}", "", memory_curve(local)),
+        _card(f"Timeline{whose}", first + " ".join(time.sentences), timeline(local, timing)),
+        _card(f"Chunk map{whose}", order, chunk_map(local)),
+        _section(baseline_section(local), whose),
+        tag("div", _section(memory_section(local), whose), _card(time.title + whose, "", _table(time)), class_="pair"),
+        _section(Section("Placements", [], placement_rows(plan))),
     ]
     if plan.notes:
         body.append(_card("Notes", "", tag("ul", *(tag("li", note) for note in plan.notes))))
@@ -44,13 +47,13 @@ def _job(plan: Plan) -> str:
     shapes = [" × ".join(map(str, shape)) for shape in dict.fromkeys(plan.input_shapes) if shape]
     words = [plan.precision or "the model's own dtypes", plan.optimizer.name]
     words += [f"inputs of {', '.join(shapes[:4])}"] * bool(shapes)
-    words += [f"{plan.accumulation} micro-batches per update"] * (plan.accumulation > 1)
+    words += [f"{plan.accumulation} {'' if plan.mesh else 'micro-'}batches per update"] * (plan.accumulation > 1)
     return " · ".join([*words, f"simulated from a {plan.hardware.source} profile"])
 
 
 def _figures(plan: Plan, timing: Timing) -> Markup:
     predicted = plan.predicted
-    busy = share(timing.busy_seconds["compute"], timing.step_seconds)
+    busy = share(timing.busy_seconds["compute"], predicted.step_seconds if plan.mesh else timing.step_seconds)
     figures = (
         ("Step", format_seconds(predicted.step_seconds), f"lower bound {format_seconds(predicted.bound_seconds)}"),
         ("Device peak", format_bytes(predicted.device_bytes), f"budget {format_bytes(plan.device_budget_bytes)}"),
@@ -65,8 +68,8 @@ def _card(title: str, text: str, content: Markup) -> Markup:
     return tag("section", tag("h2", title), *[tag("p", text)] * bool(text), content)
 
 
-def _section(section: Section) -> Markup:
-    return _card(section.title, " ".join(section.sentences), _table(section))
+def _section(section: Section, whose: str = "") -> Markup:
+    return _card(section.title + whose, " ".join(section.sentences), _table(section))
 
 
 def _table(section: Section) -> Markup:

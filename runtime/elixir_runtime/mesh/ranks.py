@@ -1,10 +1,8 @@
 """This rank's peers along each dimension of the mesh."""
 
-import random
 import zlib
 from typing import Any
 
-import numpy as np
 import torch
 
 from elixir_planner.errors import ElixirError
@@ -12,7 +10,7 @@ from elixir_planner.mesh.description import TENSOR_AXES, Dimension, Grid
 from elixir_planner.structures import tensors_in
 
 from ..core.peers import Peers
-from ..helpers import random_state, set_random_state
+from ..helpers import random_digest, random_state, set_random_state
 from ..storage import values
 
 _SAMPLE_NUMEL = 1024
@@ -28,13 +26,6 @@ def _digest(value: Any) -> int:
             sample = sample.to("cpu", copy=True, memory_format=torch.contiguous_format)
             digest = zlib.crc32(sample.view(torch.uint8).numpy().tobytes(), digest)
     return digest
-
-
-def _random_digest(device: torch.device) -> int:
-    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    _, keys, position, *_ = np.random.get_state()
-    data = b"".join(state.numpy().tobytes() for state in states) + np.asarray(keys).tobytes()
-    return hash((zlib.crc32(data), position, random.getstate()[1]))
 
 
 class Ranks:
@@ -64,7 +55,7 @@ class Ranks:
         replica = self.replica
         if replica.size == 1:
             return
-        states = _random_digest(self.device) if data is not None and self.tensor.size > 1 else 0
+        states = random_digest(self.device) if data is not None and self.tensor.size > 1 else 0
         rows = replica.exchange(torch.tensor([zlib.crc32(doing.encode()), _digest(data), states], device="cpu"), doing)
         acts, digests, _ = (rows != rows[0]).unbind(dim=1)
         if acts.any() or digests.any():
