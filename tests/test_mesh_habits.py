@@ -1,7 +1,9 @@
 """What training code does besides forward and backward works on a mesh, or is refused on every rank."""
 
 import copy
+import gc
 import weakref
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -174,7 +176,7 @@ class Skipping(nn.Module):
 @on_ranks(4)
 def test_tensors_pass_through_stages():
     model = compare(Task(Skipping, mesh_models.features, mesh_models.classes), pipeline=4, microbatches=2)
-    assert len(model.plan.mesh.boundaries[-1].crossings) == 3
+    assert max(len(boundary.crossings) for boundary in model.plan.mesh.boundaries) == 3
 
 
 @on_ranks(4)
@@ -226,6 +228,16 @@ def test_check_compares_a_mesh_with_ddp():
         check(models.Stack(2, 16, 0.5), mesh_models.features(0), pipeline=2, solver="greedy", steps=1)
 
 
+@contextmanager
+def without_collector():
+    """Memory that only the cycle collector frees cannot be planned for."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 class Peak(TorchDispatchMode):
     """The most bytes that tensors made within it have held at once."""
 
@@ -273,7 +285,7 @@ def test_activations_stay_within_the_prediction(mesh):
             optimizer.zero_grad()
         measured, limit = model.memory_stats()["device_bytes"], predicted.device_bytes + predicted.reserve_bytes
     else:
-        with Peak() as peak:
+        with Peak() as peak, without_collector():
             model.forward_backward(*task.arguments(0, 0))
         measured, limit = peak.most, max(predicted.activation_bytes)
     print(f"{mesh}, rank {dist.get_rank()}: measured {measured}, limit {limit}", flush=True)

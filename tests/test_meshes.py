@@ -134,3 +134,26 @@ def test_llama_with_a_tied_head_on_all_three_dimensions_with_offload():
 @on_ranks(4)
 def test_unmodified_models_on_tensor_and_pipeline_dimensions(name):
     compare(REAL_MODELS[name], tensor=2, pipeline=2, microbatches=2)
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_tensor_parallelism_on_the_gpu():
+    check_row_splits(reentrant=False)
+    model = compare(LLAMA, tensor=2, device_memory="least")
+    assert model.memory_stats()["uploaded_weight_bytes"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+@on_ranks(2)
+def test_resnet_pipeline_on_the_gpu(schedule):
+    check_resnet(schedule)
+
+
+@pytest.mark.gpu
+@on_ranks(2)
+def test_tied_pipeline_on_the_gpu():
+    model = compare(LLAMA, accumulation=2, pipeline=2, microbatches=2, device_memory="least")
+    assert model.memory_stats()["offloaded_gradient_bytes"]
+    check_fp16(LLAMA, pipeline=2, microbatches=2)

@@ -7,6 +7,7 @@ column split, which starts one. That pairs up the layers of an MLP or of attenti
 import math
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,6 @@ from .products import PRODUCTS, Linear, as_linear, multi_head_attention
 from .split import Split, cuts_of, name_of, share, whole, wrap
 from .steps import Step
 
-_FUSED_GROUPS = (3, 2)  # Query, key and value; a gate and its input, or key and value.
 _TAKING_APART = (
     "view",
     "reshape",
@@ -177,6 +177,10 @@ class _Probe(TorchFunctionMode):
         layer.reason = "it is pinned so" if pin == "replicate" else "its shape does not divide"
 
 
+def _probe(step: Step, sizes: tuple[int, int], pins: Any, groups: Any, recorder: Recorder, inp: Any) -> _Probe:
+    return _Probe(step.model, sizes, pins, groups).run(step, recorder, inp)
+
+
 def _given_to_custom_functions(losses: list[torch.Tensor]) -> set[int]:
     """The ids of the weights whose gradients come from the user's own backward code."""
     found, seen, pending = set[int](), set[Any](), list[Any]([loss.grad_fn for loss in losses])
@@ -215,16 +219,18 @@ def match_pins(model: nn.Module, pins: Pins) -> dict[str, Pin]:
 def choose_splits(
     step: Step, sizes: tuple[int, int], pins: Pins
 ) -> tuple[tuple[WeightSplit, ...], tuple[Replica, ...]]:
-    pinned, held, groups = match_pins(step.model, pins), _held_elsewhere(step.model), dict[str, int]()
-    for count in (*_FUSED_GROUPS, None):
-        trace, probe = step.observe(lambda rec, inp: _Probe(step.model, sizes, pinned, groups).run(step, rec, inp))
+    pinned, held = match_pins(step.model, pins), _held_elsewhere(step.model)
+    barred, groups, counts = dict.fromkeys(held, "a module holds it outside its parameters"), dict[str, int](), [3, 2]
+    while True:  # Each round may show weights that cannot be split, or fused ones: a query, key and value, or a pair.
+        forced = {**dict.fromkeys(barred, "replicate"), **pinned}
+        trace, probe = step.observe(partial(_probe, step, sizes, forced, groups))
+        misled = {name for name in probe.other_uses.keys() & probe.layers.keys() if name not in forced}
+        barred = {name: f"{op} uses it" for name, op in probe.other_uses.items()} | barred
         fused = [name for name, layer in probe.layers.items() if layer.gathered_by in _TAKING_APART]
-        if not (fused and count):
+        if not misled and not (fused and counts):
             break
-        groups.update(dict.fromkeys(fused, count))
+        groups.update({} if misled else dict.fromkeys(fused, counts.pop(0)))
     splits, replicas = list[WeightSplit](), list[Replica]()
-    barred = {name: f"{op} uses it" for name, op in probe.other_uses.items()}
-    barred |= dict.fromkeys(held, "a module holds it outside its parameters")
     biases = [layer.bias for layer in probe.layers.values()]
     for name, shape in ((weight.name, weight.shape) for weight in trace.weights if len(weight.shape) > 1):
         pin = pinned.get(name)

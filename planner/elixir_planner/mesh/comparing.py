@@ -101,7 +101,7 @@ class MeshSearch:
         return *best, [found[grid] for grid in grids]
 
     def _bound(self, grid: Grid, budget: Budget, tensor: tuple[int, int]) -> float:
-        """A step of perfectly even stages, from the uncut trace for `tensor`. The data dimension's traffic overlaps."""
+        """A step of even stages, from the uncut trace for `tensor`. One micro-batch hides the data ranks' traffic."""
         request, count = self.request, self.request.mesh.microbatches
         mesh, local = self._trace(Grid(1, grid.nproc // math.prod(tensor), *tensor), None, 0)
         Pricing(request, mesh, budget).add_waits(local)
@@ -109,7 +109,7 @@ class MeshSearch:
         compute = sum(seconds_of(op, request.hardware) for op in local.trace.ops) / parts
         trained_bytes = int(sum(weight.size_bytes for weight in local.trace.weights if weight.trainable) / parts)
         network = 2 * Pricing(request, Mesh(grid), budget).cluster("data").collective_seconds(trained_bytes)
-        return max(request.accumulation * (count + grid.stages - 1) * compute, network)
+        return request.accumulation * (count + grid.stages - 1) * compute + max(network - compute, 0.0)
 
     def _trace(self, grid: Grid, cutting: Cutting | None, stage: int) -> tuple[Mesh, LocalTrace]:
         mesh, key = self._mesh(grid, cutting), (grid.tensor, cutting, stage)
@@ -161,7 +161,7 @@ class MeshSearch:
                 if limit < math.inf:  # Another mesh fits, so nobody will ask how much this one needs.
                     break
                 continue
-            if (seconds := pricing.pipeline_seconds([p.predicted.step_seconds for p in plans.values()])) >= limit:
+            if limit < math.inf and (seconds := pricing.pipeline_seconds([*plans.values()])) >= limit:
                 raise _Slower(seconds)
         if refusals:
             stage = max(refusals, key=lambda stage: refusals[stage].min_device_bytes)

@@ -100,44 +100,33 @@ class NotPlain(Exception):
     """An output holds an object that no other stage could make again."""
 
 
-def outline(output: Any, arguments: list[Any]) -> Any:
-    """An output as JSON, with the forms of its tensors. What it shares with `arguments`, or repeats, is named."""
-    seen = list(arguments)
-
-    def describe(value: Any) -> Any:
-        if value is None:
-            return None
-        if type(value) in (tuple, list):
-            return [type(value).__name__, list(map(describe, value))]
-        if type(value) is dict and all(isinstance(key, str) for key in value):
-            return ["dict", {key: describe(item) for key, item in value.items()}]
-        if not isinstance(value, int | float | str):
-            for position, earlier in enumerate(seen):
-                if earlier is value:
-                    return ["same", position]
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-            raise NotPlain(type(value).__name__)
-        seen.append(value)
-        return ["tensor", form_of(value)]
-
-    return describe(output)
+def outline(value: Any, seen: list[Any]) -> Any:
+    """An output as JSON, with the forms of its tensors. What is in `seen`, the arguments at first, is referred to."""
+    if value is None:
+        return None
+    if type(value) in (tuple, list):
+        return [type(value).__name__, [outline(item, seen) for item in value]]
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return ["dict", {key: outline(item, seen) for key, item in value.items()}]
+    for position, earlier in enumerate(() if isinstance(value, int | float | str) else seen):
+        if earlier is value:
+            return ["same", position]
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        raise NotPlain(type(value).__name__)
+    seen.append(value)
+    return ["tensor", form_of(value)]
 
 
-def haunt(described: Any, arguments: list[Any], device: torch.device, source: str) -> Any:
+def haunt(outlined: Any, seen: list[Any], device: torch.device, source: str) -> Any:
     """The output that `outline` described, with ghosts for its tensors."""
-    seen = list(arguments)
-
-    def build(value: Any) -> Any:
-        if value is None:
-            return None
-        kind, content = value
-        if kind == "tensor":
-            seen.append(Ghost(content, device, source))
-            return seen[-1]
-        if kind == "dict":
-            return {key: build(item) for key, item in content.items()}
-        if kind in ("tuple", "list"):
-            return (tuple if kind == "tuple" else list)(map(build, content))
+    if outlined is None:
+        return None
+    kind, content = outlined
+    if kind == "tensor":
+        seen.append(Ghost(content, device, source))
+        return seen[-1]
+    if kind == "dict":
+        return {key: haunt(item, seen, device, source) for key, item in content.items()}
+    if kind == "same":
         return seen[content]
-
-    return build(described)
+    return (tuple if kind == "tuple" else list)(haunt(item, seen, device, source) for item in content)

@@ -11,6 +11,7 @@ from ..job import Budget, Job
 from ..placement import ALIGN_BYTES
 from ..plan import Plan
 from ..request import Request
+from ..simulate import Stopwatch, step_seconds, workload_of
 from ..structures import tensors_in
 from ..tracing.blocks import find_blocks
 from ..tracing.trace import Trace
@@ -101,14 +102,15 @@ class Pricing:
         link, data = self.cluster("stage"), self.mesh.grid.data
         return sum(replace(link, nproc=len(s) * data).collective_seconds(8 * n) for s, n in numel.items() if n)
 
-    def pipeline_seconds(self, step_seconds: Sequence[float]) -> float:
-        """The slowest stage never waits but for one micro-batch to pass each of the others, forward and backward."""
-        return max(step_seconds) + (sum(step_seconds) - max(step_seconds)) / self.mesh.microbatches
+    def pipeline_seconds(self, plans: Sequence[Plan]) -> float:
+        """The slowest stage waits only for one micro-batch of each batch to pass the others, forward and backward."""
+        passes = [self._request.accumulation * _microbatch_seconds(plan) for plan in plans]
+        return sum(passes) + max(plan.predicted.step_seconds - own for plan, own in zip(plans, passes, strict=True))
 
     def plan(self, plans: Sequence[Plan]) -> Plan:
         request, grid, ranks = self._request, self.mesh.grid, self._ranks_per_host
         seconds = [plan.predicted.step_seconds for plan in plans]
-        bubble = self.pipeline_seconds(seconds) - max(seconds)
+        bubble = max(self.pipeline_seconds(plans) - max(seconds), 0.0) * (len(plans) > 1)
         ties = request.accumulation * self._tie_seconds(plans)
         on_host = [plans[rank // grid.stride("stage")].predicted.host_bytes for rank in range(grid.nproc)]
         fullest = max(plans, key=lambda plan: plan.predicted.device_bytes)
@@ -133,6 +135,12 @@ class Pricing:
             local_plans=tuple(plans),
             host_budget_bytes=self._budget.host_bytes,
         )
+
+
+def _microbatch_seconds(plan: Plan) -> float:
+    """What one more adds to a step."""
+    one, two = (step_seconds(replace(workload_of(plan), accumulation=count), Stopwatch()) for count in (1, 2))
+    return float(two - one)
 
 
 def _turn(trace: Trace) -> int:

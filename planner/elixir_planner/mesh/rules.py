@@ -62,8 +62,6 @@ def broadcast(func: Any, args: Any, kwargs: Any, kept: int = 0) -> Any:
     ends = recut(lead.cuts, lambda dim: dim - lead.dim())
 
     def align(value: Any) -> Any:
-        if isinstance(value, list | tuple) and tensors_of(value):
-            return [align(item) for item in value]
         if not isinstance(value, torch.Tensor):
             return value
         shape = value.shape
