@@ -49,7 +49,8 @@ class Job:
         owned_numel = sum(w.size_bytes // w.dtype.itemsize for w in trace.weights if w.trainable) // cluster.nproc
         self.tile_numel = min(max(1 << (owned_numel // 256).bit_length(), 1024), _MAX_TILE_NUMEL)
         on_gpu = cluster.hardware.kind == "cuda"
-        self.activations.base = [peak + _LIBRARY_BYTES * on_gpu for peak in self.activations.base]
+        self.library_bytes = _LIBRARY_BYTES * on_gpu
+        self.activations.base = [peak + self.library_bytes for peak in self.activations.base]
         scratch_bytes = (STAGING_LANES + 1) * min(self.tile_numel, SCRATCH_TILE_NUMEL) * SCRATCH_BYTES_PER_ELEMENT
         self.fixed_reserve_bytes = scratch_bytes + _GPU_SLACK_BYTES * on_gpu
         self.reserve_share = _GPU_SLACK_SHARE * on_gpu

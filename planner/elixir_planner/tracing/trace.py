@@ -36,6 +36,7 @@ class Op:
     moved_bytes: int = 0
     workspace_bytes: int = 0
     waiting_seconds: float = 0.0  # What the device waits for beside its own work, such as a collective.
+    extra_launches: float = 0.0  # The host's work around it, such as that for a split tensor.
     uses: tuple[int, ...] = ()
     grads: tuple[int, ...] = ()
 

@@ -110,7 +110,8 @@ def seconds_of(op: Op, hardware: Hardware) -> float:
 
 def launches_of(op: Op) -> float:
     """The host's effort to issue the operator. A view launches no kernel; convolutions and batch norms, several."""
-    return 0.25 if op.kind == "view" else 3.0 if op.kind == "convolution" or "batch_norm" in op.name else 1.0
+    own = 0.25 if op.kind == "view" else 3.0 if op.kind == "convolution" or "batch_norm" in op.name else 1.0
+    return own + op.extra_launches
 
 
 def launch_seconds_of(op: Op, hardware: Hardware) -> float:
