@@ -7,6 +7,7 @@ import torch
 
 import mesh_models
 from elixir_runtime import gpu_device
+from elixir_runtime.checking import from_every_rank
 from mesh_parity import GPT2, LLAMA, VIT, OneProcess, Task, assert_close, compare, is_first, wrap
 from parity import world
 from ranks import on_ranks
@@ -23,6 +24,12 @@ REAL_MODELS = {
 def held_numel(model):
     """What the engine has allocated for this rank's weights, less their padding."""
     return {slot.name: slot.meta.numel() for slot in model._engine.slots}
+
+
+def assert_offloads(model):
+    """The least budget is that of the stage that needs most, and the others may have room."""
+    everyone = from_every_rank(model.memory_stats())
+    assert any(stats["uploaded_weight_bytes"] and stats["offloaded_gradient_bytes"] for stats in everyone)
 
 
 def plain_loop(model, inp, target, loss_fn):
@@ -126,8 +133,7 @@ def test_llama_with_a_tied_head_on_all_three_dimensions_with_offload():
     model = compare(LLAMA, accumulation=2, tensor=2, pipeline=2, microbatches=2, device_memory="least")
     assert str(model.plan.grid) == "2 data x 2 tensor x 2 pipeline"
     assert held_numel(model)["model.embed_tokens.weight"] == model.get_input_embeddings().weight.numel() // 2
-    stats = model.memory_stats()
-    assert stats["uploaded_weight_bytes"] and stats["offloaded_gradient_bytes"]
+    assert_offloads(model)
 
 
 @pytest.mark.parametrize("name", REAL_MODELS)
@@ -141,7 +147,7 @@ def test_unmodified_models_on_tensor_and_pipeline_dimensions(name):
 def test_tensor_parallelism_on_the_gpu():
     check_row_splits(reentrant=False)
     model = compare(LLAMA, tensor=2, device_memory="least")
-    assert model.memory_stats()["uploaded_weight_bytes"]
+    assert_offloads(model)
 
 
 @pytest.mark.gpu
@@ -155,5 +161,5 @@ def test_resnet_pipeline_on_the_gpu(schedule):
 @on_ranks(2)
 def test_tied_pipeline_on_the_gpu():
     model = compare(LLAMA, accumulation=2, pipeline=2, microbatches=2, device_memory="least")
-    assert model.memory_stats()["offloaded_gradient_bytes"]
+    assert_offloads(model)
     check_fp16(LLAMA, pipeline=2, microbatches=2)

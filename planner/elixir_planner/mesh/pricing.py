@@ -84,7 +84,7 @@ class Pricing:
         fixed = count * (received + sent) + (count if mesh.schedule == "gpipe" else 2) * received + sent
         fixed += sum(tensor.nbytes for tensor in tensors_in(request.inp)) * (count > 1)
         activations = job.activations
-        waiting = (in_flight - 1) * activations.base[turn]
+        waiting = (in_flight - 1) * (activations.base[turn] - job.library_bytes)
         activations.base = [peak + fixed + waiting for peak in activations.base]
         for cost in (cost for costs in activations.modes.values() for cost in costs.values() if in_flight > 1):
             held = sum(change for segment, change in cost.steps.items() if segment <= turn)
