@@ -9,6 +9,8 @@ from unittest import mock
 import torch
 from torch.library import _scoped_library
 
+from . import recurrent
+
 aten = torch.ops.aten
 
 
@@ -66,4 +68,6 @@ def gpu_kernels() -> Iterator[None]:
             warnings.simplefilter("ignore")
             library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
             library.impl("dropout", _dropout, "AutogradCPU")
+            for name, kernel in recurrent.KERNELS.items() if torch.backends.cudnn.enabled else ():
+                library.impl(name, kernel, "AutogradCPU")
         yield
