@@ -4,6 +4,7 @@ Under torchrun every rank takes part in the collectives, and rank 0 measures the
 """
 
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -90,20 +91,38 @@ def _compute(bench: _Bench) -> dict[str, float]:
     return rates
 
 
-def _overheads(bench: _Bench) -> dict[str, float]:
-    """A model too small to keep the device busy shows what the host needs for each operator."""
-    model = nn.Sequential(*(layer for _ in range(20) for layer in (nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU())))
+def _launch_timer(bench: _Bench) -> Callable[[], float]:
+    """A model too thin to keep the device busy shows what the host needs for each operator.
+
+    It is deep enough that waking autograd's thread counts for little.
+    """
+    model = nn.Sequential(*(layer for _ in range(60) for layer in (nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU())))
     x = torch.randn(2, 4, 8)
     launches = sum(map(launches_of, trace_step(model, x, None, None, bench.on_gpu).ops))
     model, x = model.to(bench.device), x.to(bench.device)
-    launch = bench.seconds(lambda: torch.autograd.grad(model(x).sum(), list(model.parameters()))) / launches
+    parameters = list(model.parameters())
+    return lambda: bench.seconds(lambda: torch.autograd.grad(model(x).sum(), parameters), 0.1) / launches
+
+
+def _kernel_overhead(bench: _Bench) -> dict[str, float]:
     if not bench.on_gpu:
-        return {"launch_seconds": launch, "kernel_seconds": launch}
-    graph = torch.cuda.CUDAGraph()
+        return {}
+    x, graph = torch.zeros(64, device=bench.device), torch.cuda.CUDAGraph()
+    x.add_(1)
     with torch.cuda.graph(graph):
         for _ in range(200):
             x.add_(1)
-    return {"launch_seconds": launch, "kernel_seconds": bench.seconds(graph.replay, 0.05) / 200}
+    return {"kernel_seconds": bench.seconds(graph.replay, 0.05) / 200}
+
+
+def _rates(bench: _Bench) -> dict[str, float]:
+    """A shared host's cores can be half again as slow for seconds on end, so launches are timed between the rest."""
+    time_launch, rates = _launch_timer(bench), dict[str, float]()
+    samples = [time_launch() for _ in range(2)]
+    for measure in (_compute, _kernel_overhead, _host_path):
+        rates |= measure(bench)
+        samples += [time_launch() for _ in range(2)]
+    return dict.fromkeys(("launch_seconds", "kernel_seconds"), statistics.median(samples)) | rates
 
 
 def _update(bench: _Bench, tier: Tier, numel: int) -> Callable[[], object]:
@@ -196,7 +215,7 @@ def calibrate() -> Hardware | None:
         name, (free, device_bytes) = torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)
         context_bytes = min(device_bytes - free, GIB)  # Beyond that it is other processes' memory.
     bench = _Bench(device)
-    rates = _compute(bench) | _overheads(bench) | _host_path(bench)
+    rates = _rates(bench)
     return Hardware(
         name=name.removeprefix("NVIDIA ").lower(),
         kind="cuda" if bench.on_gpu else "cpu",
