@@ -56,6 +56,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     if not on_gpu and args.workload != "tiny":
         raise RuntimeError(f"{args.workload} needs a GPU; only the tiny workload runs without one")
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    machine = _machine()  # Reflow confines the main thread to a few cores later on.
     available_bytes = _meminfo_bytes("MemAvailable")
     torch.set_num_threads(core_count())
     torch.manual_seed(0)
@@ -108,7 +109,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         # Pinned pages are mapped and resident, so RSS has them. The machine's own count is a cross-check.
         "host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
         "host_available_drop_bytes": available_bytes - _meminfo_bytes("MemAvailable"),
-        "machine": _machine(),
+        "machine": machine,
         **trainer.details,
     }
 

@@ -34,15 +34,14 @@ class Split(NamedTuple):
 
 # Of n sub-groups Twin-Flow keeps the first int((1 - ratio) * n) on the GPU, at 16 bytes a parameter (master,
 # fp32 gradient, two moments), so its peak moves in steps of one sub-group. Each list starts with the fullest
-# split that should fit the cap and ends with one whose peak was measured; the others are extrapolated.
+# split that fitted the cap on an H100. The others are tried if it runs out of memory.
 TWIN_FLOW_SPLITS = {
     "capped": (
-        # A fourth sub-group of 2e8 would need 24.1 GiB, so only smaller ones can fill the cap.
-        Split(0.76, 150_000_000),  # 5 of 22 sub-groups, 22.9 GiB
-        Split(0.8),  # 3 of 16, 21 GiB
+        # A fourth sub-group of 2e8 would need 24.1 GiB, and 5 of 22 smaller ones ran out of memory.
+        Split(0.8),  # 3 of 16: 21.1 GiB, and 23.9 reserved
     ),
     "large": (
-        Split(0.45),  # 18 of 33, 73 GiB; one more would need 76.05
+        Split(0.45),  # 18 of 33: 73.1 GiB, and 75.8 reserved
         Split(0.48),  # 17 of 33, 70 GiB
         Split(0.5),  # 16 of 33, 67 GiB
     ),
