@@ -23,6 +23,10 @@ from .stage import Message, StageRunner, message_numel
 from .steps import Step
 
 _CPU = torch.device("cpu")
+# The host's work, in operator launches.
+_SPLIT_LAUNCHES = 4.0  # Applying a rule, for each split tensor that it makes.
+_COLLECTIVE_LAUNCHES = 18.0  # A DTensor's redistribution.
+_SKIP_LAUNCHES = 3.0  # Passing a unit of another stage.
 
 
 @dataclass
@@ -39,8 +43,14 @@ class _TracedLinks(Links):
         self._found = found
 
     def _note(self, result: torch.Tensor, axis: int, rounds: int) -> torch.Tensor:
-        self._found.collectives.append((self._found.trace.ops[-1], axis, rounds * result.nbytes))
+        op = self._found.trace.ops[-1]
+        op.extra_launches += _COLLECTIVE_LAUNCHES
+        self._found.collectives.append((op, axis, rounds * result.nbytes))
         return result
+
+    def on_split(self) -> None:
+        for op in self._found.trace.ops[-1:]:
+            op.extra_launches += _SPLIT_LAUNCHES
 
     def add_up(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
         return self._note(super().add_up(tensor, axis), axis, 2)
@@ -114,6 +124,7 @@ def _run_stage(step: Step, mesh: Mesh, cutting: Cutting, stage: int, recorder: R
         result = runner.run(lambda: step.call(inp), received, message)
     except ElixirError as error:
         raise ElixirError(f"the model cannot be cut into {mesh.grid.stages} pipeline stages: {error}") from error
+    recorder.trace.ops[0].extra_launches += _SKIP_LAUNCHES * runner.skipped
     if stage == mesh.grid.stages - 1:
         return result
     result.backward(_buffer(recorder, runner.sent))

@@ -28,6 +28,9 @@ class Links:
         """Every rank's tensor, along a new first dimension."""
         return tensor.contiguous().expand(self.sizes[axis], *tensor.shape).clone(memory_format=torch.contiguous_format)
 
+    def on_split(self) -> None:
+        """A split tensor was made. A trace counts what that costs the host."""
+
     def own_randomness(self, cuts: Cuts) -> AbstractContextManager[Any]:
         """Within it, ranks that hold different shares draw different numbers."""
         return nullcontext()

@@ -52,16 +52,23 @@ class Split(torch.Tensor):
     held: torch.Tensor
     cuts: Cuts
     links: Links
+    # Plain attributes hide torch's properties, which would each take a turn through `__torch_function__`.
+    shape: torch.Size = torch.Size()
+    ndim: int = 0
     gathers = False  # Whether a product with this weight is made whole at once.
     weight_name: str | None = None
 
     @staticmethod
     def __new__(cls: Any, held: torch.Tensor, cuts: Cuts, links: Links) -> "Split":
-        shape = whole_shape(held.shape, cuts, links.sizes)
+        shape = torch.Size(whole_shape(held.shape, cuts, links.sizes))
         self: Split = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=held.dtype, device=held.device)
         torch._C._set_throw_on_mutable_data_ptr(self)
-        self.held, self.cuts, self.links = held, cuts, links
+        vars(self).update(held=held, cuts=cuts, links=links, shape=shape, ndim=len(shape))
+        links.on_split()
         return self
+
+    def dim(self) -> int:
+        return self.ndim
 
     @property
     def local(self) -> torch.Tensor:

@@ -124,6 +124,7 @@ class StageRunner:
             vars(forward.module)["forward"] = forward
         self.outlines: Outlines = {}
         self.sent: Message = []  # By the last run.
+        self.skipped = 0  # Calls, in all runs.
         self.on_edge: Callable[[], None] = lambda: None  # Called wherever a run does other than the plain model.
         self.is_running = self._records = self._has_entered = self._in_unit = False
         self._calls = Counter[str]()
@@ -175,6 +176,7 @@ class StageRunner:
             output = self._run_unit(name, call, forward, args, kwargs)
         elif call_key(name, call) in self.outlines:
             self.on_edge()
+            self.skipped += 1
             output = haunt(self.outlines[call_key(name, call)], arguments_of(args, kwargs), self._device, name)
         else:
             raise strays(f"it calls {name} on this stage, and did not on the one that has it")
