@@ -12,6 +12,7 @@ from torchmetrics import MeanMetric
 import models
 from elixir_planner import ElixirError
 from elixir_runtime import ElixirStrategy, gpu_device, seed_all
+from elixir_runtime.checking import from_every_rank
 from parity import adamw, least_bytes, placed, world
 from ranks import run_ranks
 
@@ -89,6 +90,12 @@ def follows_ddp(folder):
     assert_same(fit(DDPStrategy(), folder / "b", folder / "elixir/epoch=0.ckpt"), expected)
     assert_same(Model.load_from_checkpoint(folder / "elixir/epoch=1.ckpt").state_dict(), expected["weights"])
 
+    # Tensor ranks both load every batch.
+    trainer, model = make(ElixirStrategy(tensor=2, solver="greedy"), folder / "tensor", max_epochs=1)
+    trainer.fit(model, loader())
+    assert len(model.losses) == 10 and from_every_rank(model.losses) == [model.losses] * 2
+    assert_same(Model.load_from_checkpoint(folder / "tensor/epoch=0.ckpt").state_dict(), trainer.model.state_dict())
+
 
 def test_two_ranks_follow_ddp_and_share_its_checkpoints(tmp_path):
     run_ranks(2, follows_ddp, tmp_path)
@@ -124,6 +131,8 @@ def test_clipping_validating_first_and_precisions(tmp_path):
 def refusals(folder):
     with pytest.raises(ElixirError, match="DoublePrecision"):
         make(ElixirStrategy(), folder, precision="64-true")
+    with pytest.raises(ElixirError, match="cannot be used with pipeline="):
+        ElixirStrategy(pipeline="auto")
     with pytest.raises(ElixirError, match="no option device_memry"):
         ElixirStrategy(device_memry="1GiB")
     for strategy, options, name in [

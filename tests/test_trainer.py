@@ -303,6 +303,28 @@ def test_without_training_data_and_from_a_stream_with_model_init(tmp_path):
     run_ranks(1, other_starts, tmp_path)
 
 
+def follows_ddp_on_a_mesh(folder):
+    def build():
+        seed_all(0)
+        return models.llama(num_hidden_layers=2)
+
+    options = {"max_steps": 2, "gradient_accumulation_steps": 2, "eval_strategy": "steps", "eval_steps": 2}
+    stock = trained(Trainer, folder, build(), per_device_eval_batch_size=2, **options)
+    for mesh in ({"tensor": 2}, {"pipeline": 2, "microbatches": 2}):
+        keywords = {**mesh, "solver": "greedy"}
+        ours = trained(ElixirTrainer, folder, build(), keywords, per_device_eval_batch_size=2, **options)
+        assert ours.elixir.data_world_size == 1
+        assert_same((curve(ours), weights(ours)), (curve(stock), weights(stock)))
+        if "tensor" in mesh:
+            assert_same(ours.predict(rows()[:5]).predictions, stock.predict(rows()[:5]).predictions)
+    with pytest.raises(ElixirError, match="a pipeline evaluates to its loss only"):
+        ours.predict(rows()[:5])
+
+
+def test_a_mesh_follows_ddp(tmp_path):
+    run_ranks(2, follows_ddp_on_a_mesh, tmp_path)
+
+
 def refusals(folder):
     for name in ("deepspeed", "fsdp", "auto_find_batch_size", "torch_compile", "bf16_full_eval", "save_on_each_node"):
         setattr(args := arguments(folder), name, True)
@@ -311,7 +333,7 @@ def refusals(folder):
     plan = placed()(llama(), models.tokens())
     for keywords, message in [
         ({"device_memry": 1}, "no option device_memry"),
-        ({"pipeline": 2}, "data-parallel only"),
+        ({"pipeline": 2}, "does not divide nproc=1"),
         ({"plan": plan, "zero": 3}, "zero= would have no effect"),
         ({"plan": plan}, 'precision="bf16"'),
     ]:

@@ -171,13 +171,17 @@ class ElixirModule(nn.Module):
         """
         if loss_fn is None and target is not None:
             raise ElixirError("forward_backward got a target but no loss_fn. Pass both, or put the labels in inp")
-        self._shares.ranks.meet("in forward_backward()", (inp, target))
-        batches = microbatches_of((inp, target), self.plan.microbatches)
 
         def run_forward(batch: tuple[Any, Any]) -> torch.Tensor:
             output, arguments = call_model(self, batch[0]), [] if target is None else [self._to_device(batch[1], None)]
             return loss_of(output) if loss_fn is None else loss_fn(output, *arguments)
 
+        return self._run_batch((inp, target), run_forward)
+
+    def _run_batch(self, batch: Any, run_forward: Callable[[Any], torch.Tensor]) -> torch.Tensor:
+        """`run_forward` calls the model on a micro-batch, and returns the loss."""
+        self._shares.ranks.meet("in forward_backward()", batch)
+        batches = microbatches_of(batch, self.plan.microbatches)
         if self._pipeline:
             self._sync_buffers()
             with self._diagnosis.explaining():

@@ -17,8 +17,7 @@ from ..helpers import generators_kept
 from ..module import ElixirModule
 
 _SET_BY_THE_LOOP = {"model", "inp", "nproc", "optimizer", "accumulation"}
-_MODEL_PARALLEL = {"tensor", "pipeline", "microbatches"}
-SEARCH_OPTIONS = inspect.signature(search).parameters.keys() - _SET_BY_THE_LOOP - _MODEL_PARALLEL
+SEARCH_OPTIONS = inspect.signature(search).parameters.keys() - _SET_BY_THE_LOOP
 
 PlanLike = Plan | str | os.PathLike[str] | None
 Weights = str | os.PathLike[str] | None
@@ -26,8 +25,6 @@ Weights = str | os.PathLike[str] | None
 
 class Planning:
     def __init__(self, owner: str, plan: PlanLike, weights: Weights, sample: Any, options: dict[str, Any]) -> None:
-        if refused := sorted(options.keys() & _MODEL_PARALLEL):
-            raise ElixirError(f"{owner} is data-parallel only. For {refused[0]}=, write a loop with forward_backward()")
         if unknown := sorted(options.keys() - SEARCH_OPTIONS):
             raise ElixirError(
                 f"{owner} has no option {unknown[0]}=. Its search options are {', '.join(sorted(SEARCH_OPTIONS))}; "
@@ -61,11 +58,14 @@ class Planning:
             self.search_seconds = time.perf_counter() - started
         self.check_precision(plan, precision)
         with generators_kept():
-            wrapped = ElixirModule(model, plan, weights=self._weights)
-        if wrapped.data_world_size != nproc:
-            wrapped.close()
-            raise ElixirError(f"{self._owner} is data-parallel only. Search without tensor= and pipeline=")
-        return wrapped
+            return ElixirModule(model, plan, weights=self._weights)
+
+    @property
+    def cuts_batches(self) -> bool:
+        """Whether the plan has, or may get, stages or micro-batches."""
+        if self._plan is not None:
+            return self._plan.grid.stages > 1 or self._plan.microbatches > 1
+        return any(str(self._options.get(name, 1)).strip() != "1" for name in ("pipeline", "microbatches"))
 
     def check_precision(self, plan: Plan, precision: str | None) -> None:
         if precision not in (None, plan.precision):

@@ -87,6 +87,11 @@ class ElixirStrategy(DDPStrategy):
     def __init__(self, plan: PlanLike = None, *, weights: Weights = None, sample: Any = None, **options: Any) -> None:
         super().__init__()
         self._planning = Planning("ElixirStrategy", plan, weights, sample, options)
+        if self._planning.cuts_batches:
+            raise ElixirError(
+                "ElixirStrategy cannot be used with pipeline= or microbatches=: Lightning runs backward itself, and "
+                "needs every rank to log. Use tensor= and accumulate_grad_batches, or a loop with forward_backward()"
+            )
         self._forward_redirection = _ForwardRedirection()
         self._waiting: tuple[Mapping[str, Any], bool] | None = None  # Weights that were restored before the wrapping.
         self.elixir: ElixirModule | None = None
@@ -103,6 +108,13 @@ class ElixirStrategy(DDPStrategy):
                 f"ElixirStrategy cannot be used with {type(plugin).__name__}. Set precision to one of {[*_PRECISIONS]}"
             )
         self._precision_plugin = plugin and ElixirPrecision(plugin.precision)
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """Tensor ranks load the same data."""
+        if self.elixir is None:
+            return super().distributed_sampler_kwargs  # type: ignore[no-any-return]
+        return {"num_replicas": self.elixir.data_world_size, "rank": self.elixir.data_rank}
 
     def setup(self, trainer: Trainer) -> None:
         model, fitting = self.lightning_module, trainer.state.fn == TrainerFn.FITTING

@@ -15,11 +15,11 @@ from ..helpers import generators_kept
 from ..module import ElixirModule
 from .planning import PlanLike, Planning, Weights
 from .samples import longest_batch
+from .trainer_mesh import MeshTrainer
 from .trainer_parts import ElixirAccelerator, check_arguments, precision_of, widen_outputs
-from .trainer_saving import SavingTrainer
 
 
-class ElixirTrainer(SavingTrainer):
+class ElixirTrainer(MeshTrainer):
     """Takes the Trainer's arguments. It plans and wraps the model when it first trains, evaluates or saves.
 
     Args:

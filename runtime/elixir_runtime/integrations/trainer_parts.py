@@ -62,6 +62,7 @@ class ElixirAccelerator(Accelerator):
 
     elixir: ElixirModule
     max_norm: Any
+    held_losses: list[torch.Tensor] | None = None  # While this is a list, `backward` only adds its loss to it.
 
     @classmethod
     def adopt(cls, accelerator: Any) -> None:
@@ -81,7 +82,10 @@ class ElixirAccelerator(Accelerator):
         return optimizer
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
-        self.elixir.backward(loss, **kwargs)
+        if self.held_losses is None:
+            self.elixir.backward(loss, **kwargs)
+        else:
+            self.held_losses.append(loss)
 
     def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return super().unwrap_model(model.module if isinstance(model, ElixirModule) else model, *args, **kwargs)

@@ -7,6 +7,7 @@ import torch
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.mesh.description import TENSOR_AXES, Dimension, Grid
+from elixir_planner.placement import dtype_name, dtype_named
 from elixir_planner.structures import tensors_in
 
 from ..core.peers import Peers
@@ -26,6 +27,20 @@ def _digest(value: Any) -> int:
             sample = sample.to("cpu", copy=True, memory_format=torch.contiguous_format)
             digest = zlib.crc32(sample.view(torch.uint8).numpy().tobytes(), digest)
     return digest
+
+
+def share_data(peers: Peers, value: Any, source: int, doing: str) -> Any:
+    """One rank's plain data and tensors, on the CPU."""
+    own: dict[str, torch.Tensor] = {}
+    encoded = values.encode(value if peers.rank == source else None, "the data", own)
+    listed = {key: (tensor.shape, dtype_name(tensor.dtype)) for key, tensor in own.items()}
+    encoded, listed = peers.share_value((encoded, listed), source, doing)
+    tensors = {
+        key: torch.empty(shape, dtype=dtype_named(dtype), device="cpu") for key, (shape, dtype) in listed.items()
+    }
+    for key, tensor in tensors.items():
+        peers.share(tensor.copy_(own[key]) if own else tensor, source, doing)
+    return values.decode(encoded, tensors.__getitem__)
 
 
 class Ranks:
@@ -74,11 +89,7 @@ class Ranks:
 
     def _share_random_state(self, doing: str) -> None:
         """Dropout on what tensor ranks hold alike must draw the same mask on each."""
-        tensors: dict[str, torch.Tensor] = {}
-        encoded = values.encode(random_state(self.device), "random", tensors)
-        for tensor in tensors.values():
-            self.tensor.share(tensor, 0, doing)
-        set_random_state(self.device, values.decode(self.tensor.gather_values(encoded, doing)[0], tensors.__getitem__))
+        set_random_state(self.device, share_data(self.tensor, random_state(self.device), 0, doing))
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         """Over the replica, in place. One dimension at a time needs no further communicator."""
