@@ -179,6 +179,33 @@ def test_tensors_pass_through_stages():
     assert max(len(boundary.crossings) for boundary in model.plan.mesh.boundaries) == 3
 
 
+class WithIdleHead(nn.Module):
+    """The search takes both outputs for the loss, and training only one. The first layer is frozen."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.idle = nn.Linear(16, 16).requires_grad_(False), nn.Linear(16, 16)
+        self.second, self.last = nn.Linear(16, 16), nn.Linear(16, 10)
+
+    def forward(self, x):
+        x = self.first(x)
+        idle = self.idle(x)
+        return self.last(self.second(x)), idle
+
+
+class OnFirstOutput(Task):
+    def arguments(self, step, data_rank):
+        inp, target, loss_fn = super().arguments(step, data_rank)
+        return inp, target, lambda outputs, target: loss_fn(outputs[0], target)
+
+
+@pytest.mark.parametrize("mesh", [{"pipeline": 4}, {"pipeline": 2, "tensor": 2}], ids=["stages", "split"])
+@on_ranks(4)
+def test_a_weight_that_the_loss_does_not_reach_gets_no_gradient_and_no_decay(mesh):
+    model = compare(OnFirstOutput(WithIdleHead, mesh_models.features, mesh_models.classes), microbatches=2, **mesh)
+    assert "idle" in {crossing.unit for crossing in model.plan.mesh.boundaries[-1].crossings}
+
+
 @on_ranks(4)
 def test_a_failing_stage_fails_every_rank_and_training_goes_on():
     task = Task(Skipping, mesh_models.features, mesh_models.classes)
@@ -218,6 +245,9 @@ def test_misuse_is_refused_on_every_rank():
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     with pytest.raises(ElixirError, match="another model: blocks.0.norm.weight has shape"):
         wrap(Task(partial(models.Stack, 4, 32), None), model.plan)
+    model.close()
+    with pytest.raises(ElixirError, match="is closed"):
+        model.forward_backward(batch)
 
 
 @on_ranks(2)

@@ -3,6 +3,7 @@
 import tempfile
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,7 @@ from torch import nn
 import mesh_models
 from elixir_runtime import ElixirModule, load_checkpoint, save_checkpoint, seed_all
 from elixir_runtime.checking import from_every_rank
+from elixir_runtime.storage import parts
 from mesh_parity import GPT2, OneProcess, Task, assert_close, is_first, wrap
 from ranks import on_ranks
 
@@ -43,7 +45,7 @@ def test_a_checkpoint_moves_between_meshes_and_follows_one_process():
         {"tensor": 2, "zero": 1},
     ]
     reference, saved = OneProcess(GPT2), None
-    with shared_folder() as folder:
+    with shared_folder() as folder, mock.patch.object(parts, "TILE_NUMEL", 700):  # Tiles end inside stripes.
         for step, mesh in enumerate(meshes):
             model, optimizer = wrap(GPT2, GPT2.plan(**mesh))
             if saved:

@@ -15,7 +15,8 @@ from ..tracing.blocks import find_blocks
 from ..tracing.work import seconds_of
 from .description import Boundary, Crossing, Unit
 from .flow import Flow, Node, Visit
-from .stage import Message, Outlines, call_key
+from .messages import Message
+from .stage import Outlines, call_key
 
 _UNITS_PER_STAGE = 4  # A mere container of submodules is opened if it is more than such a part of a stage.
 _STATE_BYTES = 16  # For each trained element: its weight, its gradient and Adam's moments.

@@ -17,9 +17,10 @@ from . import products  # noqa: F401  It registers its rules.
 from .cutting import Cutting
 from .description import Mesh, local_shape
 from .ghosts import ghost_weight
+from .messages import Message, message_numel
 from .moves import Links
 from .split import Split, split_weight, whole
-from .stage import Message, StageRunner, message_numel
+from .stage import StageRunner
 from .steps import Step
 
 _CPU = torch.device("cpu")

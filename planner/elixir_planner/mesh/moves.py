@@ -51,11 +51,12 @@ def _linear(forward: Any, backward: str) -> Any:
         @staticmethod
         def forward(ctx: Any, tensor: torch.Tensor, *where: Any) -> Any:
             ctx.where = where
+            ctx.set_materialize_grads(False)
             return forward(tensor, *where).detach()  # Autograd forbids edits of a view that a function returns.
 
         @staticmethod
-        def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
-            return _MOVES[backward](grad, *ctx.where), None, None, None
+        def backward(ctx: Any, grad: torch.Tensor | None) -> Any:  # type: ignore[override]
+            return grad if grad is None else _MOVES[backward](grad, *ctx.where), None, None, None
 
     return Move.apply
 

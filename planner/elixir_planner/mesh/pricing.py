@@ -16,6 +16,7 @@ from ..structures import tensors_in
 from ..tracing.blocks import find_blocks
 from ..tracing.trace import Trace
 from ..units import MIB, round_up
+from . import messages
 from .description import TENSOR_AXES, Dimension, Mesh
 from .local import LocalTrace
 
@@ -65,7 +66,10 @@ class Pricing:
         trace.ops[_turn(trace)].waiting_seconds += self._send_seconds(sent)
 
     def _message_bytes(self, stage: int) -> list[int]:
-        sizes = [round_up(b.size_bytes + 16 * len(b.crossings) + 1, ALIGN_BYTES) for b in self.mesh.boundaries]
+        sizes = [
+            round_up(b.size_bytes + messages.ALIGN_BYTES * len(b.crossings) + 1, ALIGN_BYTES)
+            for b in self.mesh.boundaries
+        ]
         return [0, *sizes, 0][stage : stage + 2]
 
     def job(self, local: LocalTrace, stage: int) -> Job:
@@ -112,11 +116,10 @@ class Pricing:
         seconds = [plan.predicted.step_seconds for plan in plans]
         bubble = max(self.pipeline_seconds(plans) - max(seconds), 0.0) * (len(plans) > 1)
         ties = request.accumulation * self._tie_seconds(plans)
-        on_host = [plans[rank // grid.stride("stage")].predicted.host_bytes for rank in range(grid.nproc)]
         fullest = max(plans, key=lambda plan: plan.predicted.device_bytes)
         predicted = replace(
             fullest.predicted,
-            host_bytes=max(sum(on_host[first : first + ranks]) for first in range(0, grid.nproc, ranks)),
+            host_bytes=ranks * max(plan.predicted.host_bytes for plan in plans),
             step_seconds=max(seconds) + bubble + ties,
             bound_seconds=max(plan.predicted.bound_seconds for plan in plans),
         )

@@ -5,7 +5,6 @@ into this stage take the place of their ghosts, and the first unit of the next s
 weights, such as masks and positions, each stage computes for itself.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -14,17 +13,14 @@ import torch
 from torch import nn
 
 from ..errors import ElixirError
-from ..placement import dtype_named
 from ..structures import tensors_in
 from ..tracing.recorder import in_backward
-from ..units import round_up
 from .description import Crossing, Mesh
-from .ghosts import Form, Ghost, NotPlain, form_of, haunt, outline
+from .ghosts import Ghost, NotPlain, form_of, haunt, outline
+from .messages import Graded, Message, Pack, Unpack
 from .split import become, whole
 
-Message = list[tuple[Form, bool]]  # The tensors that cross a boundary, and whether each needs a gradient.
 Outlines = dict[str, Any]  # What each call of a unit returns.
-_ALIGN_BYTES = 16
 
 
 def call_key(unit: str, call: int) -> str:
@@ -38,56 +34,6 @@ def arguments_of(args: Any, kwargs: Any) -> list[Any]:
 def in_custom_function() -> bool:
     """Reentrant checkpoints are such. They record no history, and turn forward-mode gradients off too."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
-def message_numel(message: Message) -> int:
-    sizes = (math.prod(shape) * dtype_named(dtype).itemsize for (shape, _, dtype), _ in message)
-    return max(sum(round_up(size, _ALIGN_BYTES) for size in sizes), _ALIGN_BYTES) // 4
-
-
-def _views(packed: torch.Tensor, message: Message) -> list[torch.Tensor]:
-    views, start = [], 0
-    for (shape, strides, name), _ in message:
-        size = math.prod(shape) * dtype_named(name).itemsize
-        views.append(packed.view(torch.uint8)[start : start + size].view(dtype_named(name)).as_strided(shape, strides))
-        start += round_up(size, _ALIGN_BYTES)
-    return views
-
-
-def _packed(tensors: Any, message: Message, device: torch.device) -> torch.Tensor:
-    packed = torch.zeros(message_numel(message), dtype=torch.float32, device=device)
-    for view, tensor in zip(_views(packed, message), tensors, strict=True):
-        if tensor is not None:
-            view.copy_(tensor)
-    return packed
-
-
-class _Pack(torch.autograd.Function):
-    """One buffer of raw bytes goes each way, whatever the tensors' number and dtypes. It always needs a gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, message: Message, received: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
-        ctx.message = message
-        return _packed(tensors, message, received.device)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
-        views = zip(_views(grad, ctx.message), ctx.message, strict=True)
-        return None, None, *(view.clone() if needed else None for view, (_, needed) in views)
-
-
-class _Unpack(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, message: Message, packed: torch.Tensor) -> Any:
-        ctx.message, ctx.device = message, packed.device
-        ctx.set_materialize_grads(False)
-        tensors = [view.clone() for view in _views(packed, message)]
-        ctx.mark_non_differentiable(*(t for t, (_, needed) in zip(tensors, message, strict=True) if not needed))
-        return tuple(tensors)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return None, _packed(grads, ctx.message, ctx.device)
 
 
 class _Leave(Exception):
@@ -124,6 +70,7 @@ class StageRunner:
             vars(forward.module)["forward"] = forward
         self.outlines: Outlines = {}
         self.sent: Message = []  # By the last run.
+        self.graded_inputs, self.graded_outputs = Graded(), Graded()
         self.skipped = 0  # Calls, in all runs.
         self.on_edge: Callable[[], None] = lambda: None  # Called wherever a run does other than the plain model.
         self.is_running = self._records = self._has_entered = self._in_unit = False
@@ -137,7 +84,8 @@ class StageRunner:
         self.is_running, self._records, self._has_entered = True, records, self._entry is None
         try:
             if self._entry and message:
-                self._arriving = dict(zip(self._entry.crossings, _Unpack.apply(message, received), strict=True))
+                arrived = Unpack.apply(message, self.graded_inputs, received)
+                self._arriving = dict(zip(self._entry.crossings, arrived, strict=True))
             result = step()
         except _Leave:
             return self._pack(received)
@@ -158,7 +106,7 @@ class StageRunner:
                 raise strays(f"it needs {ghost.source}, which stays on an earlier stage")
         tensors = [whole(self._leaving[crossing]) for crossing in self._exit.crossings]
         self.sent = [(form_of(tensor), tensor.requires_grad) for tensor in tensors]
-        return _Pack.apply(self.sent, received, *tensors)  # type: ignore[no-any-return]
+        return Pack.apply(self.sent, self.graded_outputs, received, *tensors)  # type: ignore[no-any-return]
 
     def call_unit(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not self.is_running or self._in_unit or in_backward():

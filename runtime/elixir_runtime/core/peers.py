@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import json
 import uuid
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 from unittest import mock
@@ -110,6 +111,14 @@ class Peers:
             options = dist.BroadcastOptions()
             options.rootRank = source
             self._finish(self._control.broadcast([as_bytes(tensor)], options), doing)
+
+    def send(self, tensor: torch.Tensor, target: int, doing: str) -> Callable[[], None]:
+        """Start sending a small CPU tensor. The function that is returned waits until it has gone."""
+        return functools.partial(self._finish, self._control.send([tensor], target, 0), doing)
+
+    def receive(self, tensor: torch.Tensor, source: int, doing: str) -> torch.Tensor:
+        self._finish(self._control.recv([tensor], source, 0), doing)
+        return tensor
 
     def share_text(self, text: str, source: int, doing: str) -> str:
         data = bytearray(text.encode())

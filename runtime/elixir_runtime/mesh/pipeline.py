@@ -14,7 +14,8 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.mesh.stage import Message, Outlines, StageRunner, message_numel, strays
+from elixir_planner.mesh.messages import Message, message_numel
+from elixir_planner.mesh.stage import Outlines, StageRunner, strays
 from elixir_planner.structures import ModuleState, map_tensors, snapshot
 
 from ..helpers import draw_seed, generators_kept, seeded
@@ -78,6 +79,7 @@ class Pipeline:
         backward, trains = self._engine.backward, torch.is_grad_enabled()
         self._batches, self._loss_of, self._scale, self._syncing = list(batches), loss_of, loss_scale, backward.syncing
         self._losses: list[torch.Tensor] = []
+        self._sending: list[Callable[[], None]] = []
         with self._engine.agreement.lock:
             self._engine.rest()
         # Gradients are averaged in the last backward pass, and buffers are copied before the next batch.
@@ -91,6 +93,8 @@ class Pipeline:
                 count = len(batches)
                 inputs = [torch.zeros(count, message_numel([]), device=self._device)] if self._index == 0 else []
                 self._schedule.step(*inputs, target=torch.zeros(count) if trains else None, return_outputs=False)
+            for finish in self._sending:
+                finish()
         finally:
             backward.syncing, self._engine.buffers.due, self._batches = self._syncing, due, []
         self._raise_together()
@@ -170,7 +174,12 @@ class Pipeline:
         return result  # type: ignore[no-any-return]
 
     def _backward(self, number: int, run: Callable[[], None]) -> None:
-        backward = self._engine.backward
+        """Which gradients exist goes from host to host, so that no host waits for its device to learn it."""
+        backward, runner, peers, index = self._engine.backward, self.runner, self._ranks.pipeline, self._index
+        runner.graded_inputs.flags = [False] * len(self._messages[index])
+        if not self._is_last:
+            flags = torch.empty(len(self._messages[index + 1]) + 1, dtype=torch.bool, device="cpu")
+            runner.graded_outputs.flags = peers.receive(flags, index + 1, _DOING)[1:].tolist()
         (output,), (received,) = self._schedule._stage.fwd_cache[number]
         own = {id(received), *(id(slot.parameter) for slot in self._engine.slots if self._scale != 1)}
         backward.syncing, backward.loss_scale = self._syncing and number == self._mesh.microbatches - 1, self._scale
@@ -179,6 +188,9 @@ class Pipeline:
         with self._noting_failure(), self._engine.agreement.lock:
             backward.recover()
         backward.syncing, backward.loss_scale = False, 1.0
+        if index:
+            flags = torch.tensor([True, *runner.graded_inputs.flags], device="cpu")  # gloo sends nothing empty.
+            self._sending.append(peers.send(flags, index - 1, _DOING))
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Any:

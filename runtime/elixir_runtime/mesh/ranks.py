@@ -70,6 +70,8 @@ class Ranks:
         replica = self.replica
         if replica.size == 1:
             return
+        if replica.group is None:
+            raise ElixirError("this ElixirModule is closed. Wrap a new model")
         states = random_digest(self.device) if data is not None and self.tensor.size > 1 else 0
         rows = replica.exchange(torch.tensor([zlib.crc32(doing.encode()), _digest(data), states], device="cpu"), doing)
         acts, digests, _ = (rows != rows[0]).unbind(dim=1)
