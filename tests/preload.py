@@ -1,5 +1,6 @@
 """Imported once by the fork server, so that each rank starts in a moment."""
 
+import peft  # noqa: F401
 import pytest  # noqa: F401
 import torch._dynamo
 import torch.distributed.checkpoint

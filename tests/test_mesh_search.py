@@ -96,6 +96,11 @@ def test_bad_meshes_are_refused_by_name(options, message):
         stack(**options)
 
 
+def test_samples_of_different_lengths_are_not_cut_as_a_batch():
+    with pytest.raises(ElixirError, match=r"of 8, and it has a tensor of shape \(6, 32\)"):
+        quick(models.Stack(), [models.features(), models.features(rows=6)], 1, microbatches=2)
+
+
 class Noting(nn.Linear):
     """It leaves a term of the loss behind, where a later stage could not find it."""
 

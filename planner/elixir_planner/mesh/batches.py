@@ -15,12 +15,18 @@ def batch_size(batch: Any) -> int:
 
 
 def microbatches_of(batch: Any, count: int) -> list[Any]:
-    """Tensors whose first dimension is the batch's are cut along it. All else goes whole to every micro-batch."""
+    """Tensors whose first dimension is the batch's are cut along it. What samples share goes whole to every part."""
     if count == 1:
         return [batch]
     size = batch_size(batch)
     if not size:
         raise ElixirError(f"microbatches={count} needs a batch with a tensor to cut along its first dimension")
+    for shape in (tuple(tensor.shape) for tensor in tensors_in(batch) if tensor.shape[:1] not in ((), (1,), (size,))):
+        if shape != shape[:1] * 2:  # A square is an attention mask.
+            raise ElixirError(
+                f"microbatches={count} cuts a batch along its first dimension, of {size}, and it has a tensor of shape "
+                f"{shape}. Stack the samples along that dimension, and give what they share a first dimension of 1"
+            )
     if size % count:
         raise ElixirError(
             f"a batch of {size} does not divide into microbatches={count} equal parts. "
