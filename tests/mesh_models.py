@@ -62,7 +62,7 @@ def _sizes(layers):
     return {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": layers, "num_attention_heads": 4}
 
 
-def llama(layers=4, kv_heads=2, **options):
+def llama(layers=2, kv_heads=2, **options):
     options = {"vocab_size": VOCABULARY, "num_key_value_heads": kv_heads, "tie_word_embeddings": True, **options}
     return transformers.LlamaForCausalLM(transformers.LlamaConfig(**_sizes(layers), **options))
 
@@ -100,4 +100,4 @@ def lora():
     import peft
 
     config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
-    return peft.get_peft_model(llama(2), config)
+    return peft.get_peft_model(llama(), config)

@@ -1,7 +1,7 @@
 """Trains a model on a mesh, and in one process on the data of every data rank, and compares the two."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -41,11 +41,13 @@ class Task:
             lambda output, target: functional.cross_entropy(output.float(), target),
         )
 
+    @cache  # noqa: B019  Searching takes longer than training.
     def plan(self, **options):
         return find_plan(self.model(), self.draw(0), nproc=world(), **{"solver": "greedy", **options})
 
 
 LLAMA = Task(mesh_models.llama, mesh_models.tokens)
+LORA = Task(mesh_models.lora, mesh_models.tokens)
 GPT2 = Task(mesh_models.gpt2, mesh_models.tokens)
 VIT = Task(mesh_models.vit, mesh_models.images, mesh_models.classes)
 

@@ -22,7 +22,7 @@ from elixir_runtime.checking import from_every_rank
 from mesh_parity import GPT2, MAX_NORM, OneProcess, Task, assert_close, compare, wrap
 from ranks import on_ranks
 
-STACK = Task(partial(models.Stack, 4, 16), mesh_models.features)
+STACK = Task(partial(models.Stack, 2, 16), mesh_models.features)
 
 
 class Swish(torch.autograd.Function):
@@ -79,7 +79,7 @@ def test_unusual_code_between_split_layers(tensor):
 
 @on_ranks(4)
 def test_more_tensor_ranks_than_key_value_heads_and_eager_attention():
-    compare(Task(partial(mesh_models.llama, 2, attn_implementation="eager"), mesh_models.padded_tokens), 1, tensor=4)
+    compare(Task(partial(mesh_models.llama, attn_implementation="eager"), mesh_models.padded_tokens), 1, tensor=4)
 
 
 @on_ranks(2)
@@ -244,7 +244,7 @@ def test_misuse_is_refused_on_every_rank():
     with pytest.raises(ElixirError, match="on another pipeline stage.*max_norm"):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     with pytest.raises(ElixirError, match="another model: blocks.0.norm.weight has shape"):
-        wrap(Task(partial(models.Stack, 4, 32), None), model.plan)
+        wrap(Task(partial(models.Stack, 2, 32), None), model.plan)
     model.close()
     with pytest.raises(ElixirError, match="is closed"):
         model.forward_backward(batch)
@@ -252,8 +252,8 @@ def test_misuse_is_refused_on_every_rank():
 
 @on_ranks(2)
 def test_check_compares_a_mesh_with_ddp():
-    assert check(GPT2.model(), GPT2.draw(0), tensor=2, solver="greedy", steps=1).compared
-    assert check(GPT2.model(), GPT2.draw(0), pipeline=2, microbatches=2, solver="greedy", steps=1).compared
+    for mesh in ({"tensor": 2}, {"pipeline": 2, "microbatches": 2}):
+        assert check(STACK.model(), STACK.draw(0), STACK.plan(**mesh), steps=1).compared
     with pytest.raises(ElixirError, match="dropout to 0"):
         check(models.Stack(2, 16, 0.5), mesh_models.features(0), pipeline=2, solver="greedy", steps=1)
 
@@ -304,7 +304,7 @@ class Peak(TorchDispatchMode):
 @on_ranks(2)
 def test_activations_stay_within_the_prediction(mesh):
     on_gpu = gpu_device().type == "cuda"
-    task = Task(mesh_models.llama, partial(mesh_models.tokens, size=2048 if on_gpu else 16, length=64))
+    task = Task(partial(mesh_models.llama, 4), partial(mesh_models.tokens, size=2048 if on_gpu else 16, length=64))
     model, optimizer = wrap(task, task.plan(**mesh))
     predicted = model._engine.plan.predicted
     if on_gpu:
@@ -318,6 +318,5 @@ def test_activations_stay_within_the_prediction(mesh):
         with Peak() as peak, without_collector():
             model.forward_backward(*task.arguments(0, 0))
         measured, limit = peak.most, max(predicted.activation_bytes)
-    print(f"{mesh}, rank {dist.get_rank()}: measured {measured}, limit {limit}", flush=True)
     assert measured <= limit and (on_gpu or measured > 0.7 * limit), (measured, limit)
     model.close()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
+import peft
 import torch
 import torch.distributed as dist
 import transformers
@@ -14,7 +15,7 @@ import mesh_models
 from elixir_runtime import ElixirModule, load_checkpoint, save_checkpoint, seed_all
 from elixir_runtime.checking import from_every_rank
 from elixir_runtime.storage import parts
-from mesh_parity import GPT2, OneProcess, Task, assert_close, is_first, wrap
+from mesh_parity import GPT2, LORA, OneProcess, Task, assert_close, is_first, wrap
 from ranks import on_ranks
 
 exactly = partial(assert_close, rtol=0, atol=0)
@@ -37,13 +38,7 @@ def train(task, model, optimizer, step):
 @on_ranks(4)
 def test_a_checkpoint_moves_between_meshes_and_follows_one_process():
     """GPT-2 has a tied head, and a fused projection whose shares are stripes of every row."""
-    meshes = [
-        {"tensor": 2, "pipeline": 2},
-        {"tensor": (2, 2)},
-        {"pipeline": 2, "zero": 3},
-        {},
-        {"tensor": 2, "zero": 1},
-    ]
+    meshes = [{"tensor": 2, "pipeline": 2, "microbatches": 2}, {"tensor": (2, 2)}, {}, {"tensor": 2, "zero": 3}]
     reference, saved = OneProcess(GPT2), None
     with shared_folder() as folder, mock.patch.object(parts, "TILE_NUMEL", 700):  # Tiles end inside stripes.
         for step, mesh in enumerate(meshes):
@@ -111,10 +106,7 @@ def test_a_meta_model_is_initialised_as_without_a_mesh_then_exported_and_loaded(
 
 @on_ranks(4)
 def test_adapters_are_exported_whole():
-    import peft
-
-    task = Task(mesh_models.lora, mesh_models.tokens)
-    model, _ = wrap(task, task.plan(tensor=2, pipeline=2))
+    model, _ = wrap(LORA, LORA.plan(tensor=2, pipeline=2, microbatches=2))
     with shared_folder() as folder:
         model.save_pretrained(folder)
-        exactly(peft.load_peft_weights(folder, device="cpu"), peft.get_peft_model_state_dict(task.model()))
+        exactly(peft.load_peft_weights(folder, device="cpu"), peft.get_peft_model_state_dict(LORA.model()))

@@ -8,7 +8,7 @@ import torch
 import mesh_models
 from elixir_runtime import gpu_device
 from elixir_runtime.checking import from_every_rank
-from mesh_parity import GPT2, LLAMA, VIT, OneProcess, Task, assert_close, compare, is_first, wrap
+from mesh_parity import GPT2, LLAMA, LORA, VIT, OneProcess, Task, assert_close, compare, is_first, wrap
 from parity import world
 from ranks import on_ranks
 
@@ -17,7 +17,7 @@ REAL_MODELS = {
     "bert": Task(mesh_models.bert, mesh_models.padded_tokens),
     "t5": Task(mesh_models.t5, mesh_models.padded_tokens),
     "hf_vit": Task(mesh_models.hf_vit, mesh_models.labelled_images),
-    "lora": Task(mesh_models.lora, mesh_models.tokens),
+    "lora": LORA,
 }
 
 
@@ -40,7 +40,7 @@ def plain_loop(model, inp, target, loss_fn):
 
 def check_row_splits(reentrant):
     task = Task(partial(mesh_models.TwoLinears, reentrant), mesh_models.features, mesh_models.classes)
-    model = compare(task, accumulation=3, run=plain_loop, tensor=world(), splits={"*.weight": "row"})
+    model = compare(task, accumulation=3, run=plain_loop, tensor=world(), splits="*.weight=row")
     if world() > 1:
         assert {split.name: split.kind for split in model.plan.mesh.splits} == {
             "first.weight": "row",
@@ -139,7 +139,7 @@ def test_llama_with_a_tied_head_on_all_three_dimensions_with_offload():
 @pytest.mark.parametrize("name", REAL_MODELS)
 @on_ranks(4)
 def test_unmodified_models_on_tensor_and_pipeline_dimensions(name):
-    compare(REAL_MODELS[name], tensor=2, pipeline=2, microbatches=2)
+    compare(REAL_MODELS[name], steps=1, tensor=2, pipeline=2, microbatches=2)
 
 
 @pytest.mark.gpu

@@ -47,7 +47,8 @@ def start(
         torch.cuda.set_device(device)
     peers = Peers(group, device, timeout)
     if size > 1:  # Ranks that searched with different amounts of free memory have different plans.
-        plan = records.from_json(Plan, peers.share_text(plan.to_json(), 0, "wrapping the model"), FORMAT_VERSION)
+        text = peers.share_text("" if peers.rank else plan.to_json(), 0, "wrapping the model")
+        plan = records.from_json(Plan, text, FORMAT_VERSION)
     _check_everywhere(model, plan, peers, check)
     shares = Shares(model, plan, ranks := Ranks(peers, plan.grid, device))
     local = model if ranks.replica.size == 1 else localising.localise(shares)
