@@ -98,6 +98,8 @@ def test_split_weights_can_be_read_edited_clipped_copied_and_generated_with():
     assert_close(copy.deepcopy(model).state_dict(), reference.model.state_dict())
     with pytest.raises(ElixirError, match="through a view"):
         model.transformer.h[0].attn.c_attn.weight.data[:, 5].zero_()
+    with pytest.raises(ElixirError, match="one is reading a split tensor and the other in optimizer.step"):
+        optimizer.step() if dist.get_rank() else model.transformer.h[0].attn.c_attn.weight.norm()
     prompt = mesh_models.tokens(1)["input_ids"].to(gpu_device())
     with torch.inference_mode():
         texts = [each.eval().generate(prompt, max_new_tokens=3, pad_token_id=0) for each in (model, reference.model)]

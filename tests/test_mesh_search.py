@@ -161,7 +161,7 @@ def test_stages_are_even_in_time_and_1f1b_needs_less_memory():
 @pytest.mark.parametrize("seed", range(4))
 def test_random_meshes_hold_every_element_once_and_fit_their_least_budget(seed, tmp_path):
     draw = random.Random(seed)
-    grid = Grid(draw.choice([1, 2, 3]), draw.choice([1, 2, 3]), *draw.choice([(1, 1), (2, 1), (4, 1), (2, 2)]))
+    grid = Grid(3 - seed % 3, draw.randint(1, 3), *[(1, 1), (2, 2), (4, 1), (2, 1)][seed % 4])
     model = models.Stack(draw.randint(3, 4), draw.choice([16, 24, 30]))
     model.blocks[-1].up.weight = model.blocks[0].up.weight
     model.blocks[1].requires_grad_(seed % 2 == 0)

@@ -4,7 +4,7 @@ import copy
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,17 +13,16 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.mesh.batches import microbatches_of
 from elixir_planner.mesh.local import whole_outputs
 from elixir_planner.plan import Plan
 from elixir_planner.step import call_model, cast_dtype, loss_of
 from elixir_planner.structures import map_tensors
-from elixir_planner.tracing.recorder import in_backward
 
 from . import state_dicts
 from .activations.blocks import Blocks
 from .diagnosis import Diagnosis
 from .initialise import initialise
+from .mesh.running import Runner
 from .startup import start
 from .storage import export
 from .storage.pretrained import Pretrained
@@ -42,18 +41,6 @@ class _Hook:
     @torch.compiler.disable
     def __call__(self, *args: Any) -> Any:
         return self._function(*args) if self._function else None
-
-
-def accumulate(model: Any, batches: list[Any], run_forward: Callable[[Any], torch.Tensor]) -> torch.Tensor:
-    """Add the gradient of the micro-batches' mean loss, and return that loss."""
-    losses: list[torch.Tensor] = []
-    for batch in batches:
-        with nullcontext() if len(losses) == len(batches) - 1 else model.no_sync():
-            loss = run_forward(batch)
-            if torch.is_grad_enabled():
-                model.backward(loss if len(batches) == 1 else loss / len(batches))
-        losses.append(loss.detach())
-    return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
 
 
 class ElixirModule(nn.Module):
@@ -90,11 +77,7 @@ class ElixirModule(nn.Module):
                 engine.buffers.sync()
             engine.executor.counts.clear()  # Initialisation is outside the schedule, and says nothing about it.
             self._blocks = Blocks(engine)
-            self._pipeline = None
-            if self.plan.grid.stages > 1:
-                from .mesh.pipeline import Pipeline  # torch.distributed.pipelining is slow to import.
-
-                self._pipeline = Pipeline(shares)
+            self._runner = Runner(shares)
         chunks = (chunk for local in self.plan.rank_plans for chunk in local.chunks)
         self._loss_scale = LossScale(any(chunk.trainable and chunk.dtype == "float16" for chunk in chunks))
         self._parameter_ids = {id(slot.parameter) for slot in engine.slots}
@@ -104,19 +87,11 @@ class ElixirModule(nn.Module):
             model.register_forward_hook(_Hook(self._after_forward), always_call=True),
         ]
         if shares.ranks.replica.size > 1:
-            self._hooks.append(model.register_forward_pre_hook(_Hook(self._join), prepend=True, with_kwargs=True))
-            self._hooks.append(model.register_forward_hook(_Hook(whole_outputs), prepend=True))
+            self._hooks += [
+                model.register_forward_pre_hook(_Hook(self._runner.before_forward), prepend=True, with_kwargs=True),
+                model.register_forward_hook(_Hook(whole_outputs), prepend=True),
+            ]
         engine.lanes.synchronize()
-
-    def _join(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._pipeline is None:
-            if not in_backward():
-                self._shares.ranks.meet("calling the model", (args, kwargs))
-        elif not self._pipeline.runner.is_running:
-            raise ElixirError(
-                "this model is cut into pipeline stages, so it cannot be called. "
-                "Use model.forward_backward(inp), which under torch.no_grad() only gives the loss"
-            )
 
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._engine.enter_forward()
@@ -140,16 +115,8 @@ class ElixirModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with self._diagnosis.explaining():
-            self._sync_buffers()
+            self._engine.sync_buffers()
             return self.module(*args, **kwargs)
-
-    def _sync_buffers(self) -> None:
-        engine = self._engine
-        with engine.agreement.lock:
-            if engine.buffers.due:
-                engine.rest()
-                engine.buffers.sync()
-            engine.buffers.due = torch.is_grad_enabled() and engine.backward.syncing
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         """`loss.backward(**kwargs)`, with loss scaling if there are fp16 weights."""
@@ -176,17 +143,7 @@ class ElixirModule(nn.Module):
             output, arguments = call_model(self, batch[0]), [] if target is None else [self._to_device(batch[1], None)]
             return loss_of(output) if loss_fn is None else loss_fn(output, *arguments)
 
-        return self._run_batch((inp, target), run_forward)
-
-    def _run_batch(self, batch: Any, run_forward: Callable[[Any], torch.Tensor]) -> torch.Tensor:
-        """`run_forward` calls the model on a micro-batch, and returns the loss."""
-        self._shares.ranks.meet("in forward_backward()", batch)
-        batches = microbatches_of(batch, self.plan.microbatches)
-        if self._pipeline:
-            self._sync_buffers()
-            with self._diagnosis.explaining():
-                return self._pipeline.run(batches, run_forward, self._loss_scale.value)
-        return accumulate(self, batches, run_forward)
+        return self._runner.run(self, (inp, target), run_forward)
 
     @property
     def data_rank(self) -> int:
@@ -275,8 +232,7 @@ class ElixirModule(nn.Module):
     def close(self) -> None:
         """Give all memory back. The weights go with it, so take `state_dict()` first. Every rank calls this."""
         if not self._engine.closed:
-            if self._pipeline:
-                self._pipeline.close()
+            self._runner.close()
             self._blocks.close()
             for hook in self._hooks:
                 hook.remove()

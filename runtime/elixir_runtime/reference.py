@@ -21,7 +21,7 @@ from elixir_planner.step import call_model, cast_dtype, loss_of
 from elixir_planner.structures import map_tensors
 
 from .helpers import gpu_device
-from .module import accumulate
+from .mesh.running import accumulate
 
 
 def copy_of(model: nn.Module) -> nn.Module:

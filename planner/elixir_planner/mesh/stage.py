@@ -108,6 +108,7 @@ class StageRunner:
         self.sent = [(form_of(tensor), tensor.requires_grad) for tensor in tensors]
         return Pack.apply(self.sent, self.graded_outputs, received, *tensors)  # type: ignore[no-any-return]
 
+    @torch.compiler.disable(recursive=False)
     def call_unit(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not self.is_running or self._in_unit or in_backward():
             return forward(*args, **kwargs)
@@ -120,18 +121,23 @@ class StageRunner:
         if self._entry and (self._entry.unit, self._entry.call) == (name, call):
             self.on_edge()
             self._has_entered = True
-        if self._has_entered:
-            output = self._run_unit(name, call, forward, args, kwargs)
-        elif call_key(name, call) in self.outlines:
-            self.on_edge()
-            self.skipped += 1
-            output = haunt(self.outlines[call_key(name, call)], arguments_of(args, kwargs), self._device, name)
-        else:
-            raise strays(f"it calls {name} on this stage, and did not on the one that has it")
+        key = call_key(name, call)
+        output = (
+            self._run_unit(key, forward, args, kwargs) if self._has_entered else self._skip(name, key, args, kwargs)
+        )
         self._exchange(name, call, "output", output)
         return output
 
-    def _run_unit(self, name: str, call: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    @torch.compiler.disable
+    def _skip(self, name: str, key: str, args: Any, kwargs: Any) -> Any:
+        if key not in self.outlines:
+            raise strays(f"it calls {name} on this stage, and did not on the one that has it")
+        self.on_edge()
+        self.skipped += 1
+        return haunt(self.outlines[key], arguments_of(args, kwargs), self._device, name)
+
+    @torch.compiler.disable(recursive=False)
+    def _run_unit(self, key: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._in_unit = True
         try:
             output = forward(*args, **kwargs)
@@ -139,11 +145,12 @@ class StageRunner:
             self._in_unit = False
         if self._records:
             try:
-                self.outlines[call_key(name, call)] = outline(output, arguments_of(args, kwargs))
+                self.outlines[key] = outline(output, arguments_of(args, kwargs))
             except NotPlain as error:
-                raise strays(f"{name} returns a {error}") from None
+                raise strays(f"the call {key} returns a {error}") from None
         return output
 
+    @torch.compiler.disable
     def _exchange(self, name: str, call: int, side: str, values: Any) -> None:
         """Put the tensors that have arrived in their places, and take those that will leave."""
         for boundary in filter(None, (self._entry, self._exit)):

@@ -114,6 +114,18 @@ class Engine:
             self.backward.recover()
         return self.executor.use(store)
 
+    def sync_buffers(self) -> None:
+        """Before a forward pass through the wrapper, as DDP does."""
+        with self.agreement.lock:
+            if self.buffers.due:
+                self.rest()
+                self.buffers.sync()
+            self.buffers.due = torch.is_grad_enabled() and self.backward.syncing
+
+    @property
+    def is_in_pass(self) -> bool:
+        return self._forward_depth > 0 or in_backward()
+
     def enter_forward(self) -> None:
         if in_backward():  # The user's checkpoint is recomputing the whole model.
             return

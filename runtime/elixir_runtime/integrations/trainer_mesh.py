@@ -45,7 +45,7 @@ class MeshTrainer(SavingTrainer):
         model.train()  # The step does so too, but a pipeline must know the mode before it starts.
         for batch in self._turns(inputs, num_items_in_batch):
             with nullcontext() if len(losses) == replica.size - 1 else elixir.no_sync():
-                losses.append(elixir._run_batch(batch, run_forward) * replica.size)
+                losses.append(elixir._runner.run(elixir, batch, run_forward) * replica.size)
         return losses[replica.rank]
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
@@ -70,7 +70,7 @@ class MeshTrainer(SavingTrainer):
             try:
                 if is_pipeline:
                     with torch.no_grad():
-                        result = elixir._run_batch(batch, run_forward), None, None
+                        result = elixir._runner.run(elixir, batch, run_forward), None, None
                 else:
                     result = step(model, batch[0], prediction_loss_only, **kwargs)
             finally:

@@ -1,6 +1,6 @@
 """The collectives of the tensor axes, as DTensor redistributions over a DeviceMesh for each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -17,9 +17,9 @@ from .ranks import Ranks
 
 
 class MeshLinks(Links):
-    def __init__(self, ranks: Ranks) -> None:
+    def __init__(self, ranks: Ranks, is_in_pass: Callable[[], bool] = lambda: True) -> None:
         super().__init__(ranks.grid.tensor, (ranks.place.row, ranks.place.column))
-        self._device, self._peers = ranks.device, ranks.axes
+        self._ranks, self._device, self._peers, self._is_in_pass = ranks, ranks.device, ranks.axes, is_in_pass
         self._meshes = [DeviceMesh.from_group(peers.group, ranks.device.type) for peers in ranks.axes if peers.size > 1]
 
     def _whole(self, tensor: torch.Tensor, axis: int, placement: Placement) -> torch.Tensor:
@@ -31,6 +31,8 @@ class MeshLinks(Links):
         return self._whole(tensor, axis, Partial())
 
     def stack(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+        if not self._is_in_pass():  # Logging on one rank alone must not pair up with the others' next collective.
+            self._ranks.meet("reading a split tensor", tensor_only=True)
         return self._whole(tensor.unsqueeze(0), axis, Shard(0))
 
     @contextmanager

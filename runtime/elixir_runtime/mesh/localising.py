@@ -1,5 +1,6 @@
 """Turns a model into one rank's local model, and gives the user's parameters back their whole shapes."""
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -96,7 +97,9 @@ def show_whole(shares: Shares) -> None:
     from .links import MeshLinks  # DTensor is slow to import.
 
     assert shares.plan.mesh is not None
-    links, gathers = MeshLinks(shares.ranks), {split.name: split.gathers for split in shares.plan.mesh.splits}
+    engine = weakref.proxy(shares.engine)  # The weights must not keep it alive.
+    links = MeshLinks(shares.ranks, lambda: engine.is_in_pass)
+    gathers = {split.name: split.gathers for split in shares.plan.mesh.splits}
     for share in (share for share in shares.by_name.values() if _is_replaced(shares, share)):
         parameter, shown = share.parameter, ghost_weight(share.name, share.meta, share.meta.dtype, shares.ranks.device)
         if share.slot is None:

@@ -20,12 +20,12 @@ from elixir_planner.structures import ModuleState, map_tensors, snapshot
 
 from ..helpers import draw_seed, generators_kept, seeded
 from ..update.scaling import unscaling_others
+from .running import RunForward
 from .shares import Shares
 from .ties import Ties
 
 _DOING = "running the pipeline"
 _MAX_REHEARSALS = 1024
-LossOf = Callable[[Any], torch.Tensor]
 
 
 def _signature(value: Any) -> Any:
@@ -74,14 +74,20 @@ class Pipeline:
         # NCCL needs every rank of a group in its first operation, which a message between two stages is not.
         self._ranks.pipeline.all_reduce(torch.zeros(1, device=self._device))
 
-    def run(self, batches: list[Any], loss_of: LossOf, loss_scale: float) -> torch.Tensor:
+    def run(self, batches: list[Any], run_forward: RunForward, loss_scale: float) -> torch.Tensor:
         """Returns the mean loss. With gradients turned off, it runs forward only."""
         backward, trains = self._engine.backward, torch.is_grad_enabled()
-        self._batches, self._loss_of, self._scale, self._syncing = list(batches), loss_of, loss_scale, backward.syncing
+        self._batches, self._run_forward, self._scale, self._syncing = (
+            list(batches),
+            run_forward,
+            loss_scale,
+            backward.syncing,
+        )
         self._losses: list[torch.Tensor] = []
         self._sending: list[Callable[[], None]] = []
         with self._engine.agreement.lock:
             self._engine.rest()
+            self._engine.sync_buffers()
         # Gradients are averaged in the last backward pass, and buffers are copied before the next batch.
         due, backward.syncing, self._engine.buffers.due = self._engine.buffers.due, False, False
         try:
@@ -131,7 +137,7 @@ class Pipeline:
                     for module in model.modules():
                         module._buffers.update(map_tensors(module._buffers, torch.clone))
                     copy = snapshot(map_tensors(batch, torch.clone))
-                    runner.run(functools.partial(self._loss_of, copy), received, messages[stage], records=True)
+                    runner.run(functools.partial(self._run_forward, copy), received, messages[stage], records=True)
                 state.restore()
             self._raise_together()
             runner.outlines, sent = self._ranks.pipeline.share_value((runner.outlines, runner.sent), stage, _DOING)
@@ -160,7 +166,7 @@ class Pipeline:
         received = received if index else received.detach().requires_grad_()
         if self._failure is None:
             with self._noting_failure():
-                result = self.runner.run(lambda: self._loss_of(batch), received, self._messages[index])
+                result = self.runner.run(lambda: self._run_forward(batch), received, self._messages[index])
                 if self._is_last:
                     self._losses.append(result.detach().reshape(()))
                     result = (result.to(self._loss_dtype) * (self._scale / self._mesh.microbatches)).float().reshape(())

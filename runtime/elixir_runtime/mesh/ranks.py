@@ -62,12 +62,12 @@ class Ranks:
             self._groups[tuple(members)] = self.everyone.among(members)
         return self._groups[tuple(members)]
 
-    def meet(self, doing: str, data: Any = None) -> None:
+    def meet(self, doing: str, data: Any = None, tensor_only: bool = False) -> None:
         """Every joint act of a replica starts here, so that a rank that does something else is told, not waited for.
 
         Given `data`, the ranks check that they have the same, and tensor ranks take their first's random state.
         """
-        replica = self.replica
+        replica, dimensions = (self.tensor, TENSOR_AXES) if tensor_only else (self.replica, ("stage", *TENSOR_AXES))
         if replica.size == 1:
             return
         if replica.group is None:
@@ -78,7 +78,7 @@ class Ranks:
         if acts.any() or digests.any():
             other = int((acts if acts.any() else digests).nonzero()[0])
             first, second = (replica.share_text(doing, rank, doing) for rank in (0, other))
-            members = self.grid.along(self.everyone.rank, "stage", *TENSOR_AXES)
+            members = self.grid.along(self.everyone.rank, *dimensions)
             pair = f"ranks {members[0]} and {members[other]} hold parts of one copy of the model"
             if acts.any():
                 raise ElixirError(f"{pair}, but one is {first} and the other {second}. Every rank must make this call")
@@ -86,7 +86,7 @@ class Ranks:
                 f"{pair}, but were given different batches. Load data by model.data_rank and model.data_world_size, "
                 "and seed its shuffling and augmentation by data_rank too"
             )
-        if len(rows[:, 2].view(self.grid.stages, -1)[self.place.stage].unique()) > 1:
+        if states and len(rows[:, 2].view(self.grid.stages, -1)[self.place.stage].unique()) > 1:
             self._share_random_state(doing)
 
     def _share_random_state(self, doing: str) -> None:
