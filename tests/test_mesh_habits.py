@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import operator
+import random
 import weakref
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import mesh_models
 import models
@@ -138,6 +141,35 @@ def test_recomputation_draws_the_same_split_dropout():
         model.forward_backward(*task.arguments(0, 0))
         found.append(model.gradients())
     assert any("recompute" in block.mode for block in model.plan.local_plans[0].blocks)
+    assert_close(*found)
+
+
+class Mixing(models.Stack):
+    """It draws before and between the blocks what it uses after them, and checkpoints each block or none."""
+
+    def __init__(self, checkpoints):
+        super().__init__(4, 16, 0.5)
+        self.run, self.drawn = partial(checkpoint, use_reentrant=False) if checkpoints else operator.call, []
+
+    def forward(self, x):
+        self.drawn.append(random.random())
+        x = self.run(self.blocks[0], x * self.drawn[-1])
+        self.drawn.append(torch.rand(()).item())
+        for block in self.blocks[1:]:
+            x = self.run(block, x)
+        return self.head(x).square().mean() * sum(self.drawn[-2:])
+
+
+@on_ranks(2)
+def test_stages_draw_alike_between_blocks_and_a_checkpoint_draws_again_what_it_drew():
+    found = []
+    for checkpoints in (False, True):
+        task = Task(partial(Mixing, checkpoints), mesh_models.features)
+        model, _ = wrap(task, task.plan(pipeline=2, microbatches=2))
+        seed_all(dist.get_rank())
+        model.forward_backward(*task.arguments(0, 0))
+        assert len(set(model.drawn)) == 4 and from_every_rank(model.drawn) == [model.drawn] * 2
+        found.append(model.gradients())
     assert_close(*found)
 
 

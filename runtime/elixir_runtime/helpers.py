@@ -83,6 +83,7 @@ def generators_kept() -> Iterator[None]:
         set_random_state(device, state)
 
 
+@torch.compiler.disable
 def draw_seed() -> int:
     return int(torch.randint(2**62, (1,), device="cpu"))
 

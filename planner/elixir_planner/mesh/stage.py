@@ -7,6 +7,7 @@ weights, such as masks and positions, each stage computes for itself.
 
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -73,6 +74,9 @@ class StageRunner:
         self.graded_inputs, self.graded_outputs = Graded(), Graded()
         self.skipped = 0  # Calls, in all runs.
         self.on_edge: Callable[[], None] = lambda: None  # Called wherever a run does other than the plain model.
+        # Each call of a unit, skipped or recomputed too, draws a seed and enters a generator of its own. So the code
+        # between the units draws the same numbers on every stage.
+        self.own_randomness: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.is_running = self._records = self._has_entered = self._in_unit = False
         self._calls = Counter[str]()
         self._arriving: dict[Crossing, torch.Tensor] = {}
@@ -111,7 +115,8 @@ class StageRunner:
     @torch.compiler.disable(recursive=False)
     def call_unit(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not self.is_running or self._in_unit or in_backward():
-            return forward(*args, **kwargs)
+            with self.own_randomness():
+                return forward(*args, **kwargs)
         call = self._calls[name]
         self._calls[name] += 1
         self._exchange(name, call, "input", (args, kwargs))
@@ -133,6 +138,7 @@ class StageRunner:
         if key not in self.outlines:
             raise strays(f"it calls {name} on this stage, and did not on the one that has it")
         self.on_edge()
+        self.own_randomness()
         self.skipped += 1
         return haunt(self.outlines[key], arguments_of(args, kwargs), self._device, name)
 
@@ -140,7 +146,8 @@ class StageRunner:
     def _run_unit(self, key: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._in_unit = True
         try:
-            output = forward(*args, **kwargs)
+            with self.own_randomness():
+                output = forward(*args, **kwargs)
         finally:
             self._in_unit = False
         if self._records:

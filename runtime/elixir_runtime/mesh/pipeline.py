@@ -18,7 +18,7 @@ from elixir_planner.mesh.messages import Message, message_numel
 from elixir_planner.mesh.stage import Outlines, StageRunner, strays
 from elixir_planner.structures import ModuleState, map_tensors, snapshot
 
-from ..helpers import draw_seed, generators_kept, seeded
+from ..helpers import draw_seed, generators_kept, seed_all, seeded
 from ..update.scaling import unscaling_others
 from .running import RunForward
 from .shares import Shares
@@ -64,6 +64,7 @@ class Pipeline:
         self._index, self._device = shares.ranks.place.stage, shares.ranks.device
         self._is_last = self._index == self._mesh.grid.stages - 1
         self.runner, self._ties = StageRunner(shares.model, self._mesh, self._index, self._device), Ties(shares)
+        self.runner.own_randomness = lambda: seeded(draw_seed(), shares.ranks.device)
         wide = any(share.meta.dtype == torch.float64 for share in shares.by_name.values())
         self._loss_dtype = torch.float64 if wide else torch.float32
         self._rehearsed: dict[Any, tuple[Outlines, list[Message]]] = {}
@@ -94,8 +95,9 @@ class Pipeline:
             self._prepare(batches[0])
             if trains:
                 self._ties.open()
-            # Stages that were seeded alike must not draw alike, and must leave their generators in step.
-            with seeded(draw_seed() + self._index, self._device), self._ranks.pipeline.reporting(_DOING):
+            # Every stage starts a micro-batch from the same seed, and afterwards has its own generators back.
+            self._seed = self._ranks.pipeline.share_value(draw_seed(), 0, _DOING)
+            with generators_kept(), self._ranks.pipeline.reporting(_DOING):
                 count = len(batches)
                 inputs = [torch.zeros(count, message_numel([]), device=self._device)] if self._index == 0 else []
                 self._schedule.step(*inputs, target=torch.zeros(count) if trains else None, return_outputs=False)
@@ -163,6 +165,7 @@ class Pipeline:
 
     def _forward(self, received: torch.Tensor) -> torch.Tensor:
         batch, index = self._batches.pop(0), self._index
+        seed_all(self._seed + len(self._batches))
         received = received if index else received.detach().requires_grad_()
         if self._failure is None:
             with self._noting_failure():
