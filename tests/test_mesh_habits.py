@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import operator
+import random
 import weakref
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +15,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import mesh_models
 import models
@@ -22,7 +25,7 @@ from elixir_runtime.checking import from_every_rank
 from mesh_parity import GPT2, MAX_NORM, OneProcess, Task, assert_close, compare, wrap
 from ranks import on_ranks
 
-STACK = Task(partial(models.Stack, 4, 16), mesh_models.features)
+STACK = Task(partial(models.Stack, 2, 16), mesh_models.features)
 
 
 class Swish(torch.autograd.Function):
@@ -79,7 +82,7 @@ def test_unusual_code_between_split_layers(tensor):
 
 @on_ranks(4)
 def test_more_tensor_ranks_than_key_value_heads_and_eager_attention():
-    compare(Task(partial(mesh_models.llama, 2, attn_implementation="eager"), mesh_models.padded_tokens), 1, tensor=4)
+    compare(Task(partial(mesh_models.llama, attn_implementation="eager"), mesh_models.padded_tokens), 1, tensor=4)
 
 
 @on_ranks(2)
@@ -98,6 +101,8 @@ def test_split_weights_can_be_read_edited_clipped_copied_and_generated_with():
     assert_close(copy.deepcopy(model).state_dict(), reference.model.state_dict())
     with pytest.raises(ElixirError, match="through a view"):
         model.transformer.h[0].attn.c_attn.weight.data[:, 5].zero_()
+    with pytest.raises(ElixirError, match="one is reading a split tensor and the other in optimizer.step"):
+        optimizer.step() if dist.get_rank() else model.transformer.h[0].attn.c_attn.weight.norm()
     prompt = mesh_models.tokens(1)["input_ids"].to(gpu_device())
     with torch.inference_mode():
         texts = [each.eval().generate(prompt, max_new_tokens=3, pad_token_id=0) for each in (model, reference.model)]
@@ -136,6 +141,35 @@ def test_recomputation_draws_the_same_split_dropout():
         model.forward_backward(*task.arguments(0, 0))
         found.append(model.gradients())
     assert any("recompute" in block.mode for block in model.plan.local_plans[0].blocks)
+    assert_close(*found)
+
+
+class Mixing(models.Stack):
+    """It draws before and between the blocks what it uses after them, and checkpoints each block or none."""
+
+    def __init__(self, checkpoints):
+        super().__init__(4, 16, 0.5)
+        self.run, self.drawn = partial(checkpoint, use_reentrant=False) if checkpoints else operator.call, []
+
+    def forward(self, x):
+        self.drawn.append(random.random())
+        x = self.run(self.blocks[0], x * self.drawn[-1])
+        self.drawn.append(torch.rand(()).item())
+        for block in self.blocks[1:]:
+            x = self.run(block, x)
+        return self.head(x).square().mean() * sum(self.drawn[-2:])
+
+
+@on_ranks(2)
+def test_stages_draw_alike_between_blocks_and_a_checkpoint_draws_again_what_it_drew():
+    found = []
+    for checkpoints in (False, True):
+        task = Task(partial(Mixing, checkpoints), mesh_models.features)
+        model, _ = wrap(task, task.plan(pipeline=2, microbatches=2))
+        seed_all(dist.get_rank())
+        model.forward_backward(*task.arguments(0, 0))
+        assert len(set(model.drawn)) == 4 and from_every_rank(model.drawn) == [model.drawn] * 2
+        found.append(model.gradients())
     assert_close(*found)
 
 
@@ -179,6 +213,33 @@ def test_tensors_pass_through_stages():
     assert max(len(boundary.crossings) for boundary in model.plan.mesh.boundaries) == 3
 
 
+class WithIdleHead(nn.Module):
+    """The search takes both outputs for the loss, and training only one. The first layer is frozen."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.idle = nn.Linear(16, 16).requires_grad_(False), nn.Linear(16, 16)
+        self.second, self.last = nn.Linear(16, 16), nn.Linear(16, 10)
+
+    def forward(self, x):
+        x = self.first(x)
+        idle = self.idle(x)
+        return self.last(self.second(x)), idle
+
+
+class OnFirstOutput(Task):
+    def arguments(self, step, data_rank):
+        inp, target, loss_fn = super().arguments(step, data_rank)
+        return inp, target, lambda outputs, target: loss_fn(outputs[0], target)
+
+
+@pytest.mark.parametrize("mesh", [{"pipeline": 4}, {"pipeline": 2, "tensor": 2}], ids=["stages", "split"])
+@on_ranks(4)
+def test_a_weight_that_the_loss_does_not_reach_gets_no_gradient_and_no_decay(mesh):
+    model = compare(OnFirstOutput(WithIdleHead, mesh_models.features, mesh_models.classes), microbatches=2, **mesh)
+    assert "idle" in {crossing.unit for crossing in model.plan.mesh.boundaries[-1].crossings}
+
+
 @on_ranks(4)
 def test_a_failing_stage_fails_every_rank_and_training_goes_on():
     task = Task(Skipping, mesh_models.features, mesh_models.classes)
@@ -217,13 +278,16 @@ def test_misuse_is_refused_on_every_rank():
     with pytest.raises(ElixirError, match="on another pipeline stage.*max_norm"):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     with pytest.raises(ElixirError, match="another model: blocks.0.norm.weight has shape"):
-        wrap(Task(partial(models.Stack, 4, 32), None), model.plan)
+        wrap(Task(partial(models.Stack, 2, 32), None), model.plan)
+    model.close()
+    with pytest.raises(ElixirError, match="is closed"):
+        model.forward_backward(batch)
 
 
 @on_ranks(2)
 def test_check_compares_a_mesh_with_ddp():
-    assert check(GPT2.model(), GPT2.draw(0), tensor=2, solver="greedy", steps=1).compared
-    assert check(GPT2.model(), GPT2.draw(0), pipeline=2, microbatches=2, solver="greedy", steps=1).compared
+    for mesh in ({"tensor": 2}, {"pipeline": 2, "microbatches": 2}):
+        assert check(STACK.model(), STACK.draw(0), STACK.plan(**mesh), steps=1).compared
     with pytest.raises(ElixirError, match="dropout to 0"):
         check(models.Stack(2, 16, 0.5), mesh_models.features(0), pipeline=2, solver="greedy", steps=1)
 
@@ -274,7 +338,7 @@ class Peak(TorchDispatchMode):
 @on_ranks(2)
 def test_activations_stay_within_the_prediction(mesh):
     on_gpu = gpu_device().type == "cuda"
-    task = Task(mesh_models.llama, partial(mesh_models.tokens, size=2048 if on_gpu else 16, length=64))
+    task = Task(partial(mesh_models.llama, 4), partial(mesh_models.tokens, size=2048 if on_gpu else 16, length=64))
     model, optimizer = wrap(task, task.plan(**mesh))
     predicted = model._engine.plan.predicted
     if on_gpu:
@@ -288,6 +352,5 @@ def test_activations_stay_within_the_prediction(mesh):
         with Peak() as peak, without_collector():
             model.forward_backward(*task.arguments(0, 0))
         measured, limit = peak.most, max(predicted.activation_bytes)
-    print(f"{mesh}, rank {dist.get_rank()}: measured {measured}, limit {limit}", flush=True)
     assert measured <= limit and (on_gpu or measured > 0.7 * limit), (measured, limit)
     model.close()

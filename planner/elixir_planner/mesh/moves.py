@@ -28,6 +28,9 @@ class Links:
         """Every rank's tensor, along a new first dimension."""
         return tensor.contiguous().expand(self.sizes[axis], *tensor.shape).clone(memory_format=torch.contiguous_format)
 
+    def on_split(self) -> None:
+        """A split tensor was made. A trace counts what that costs the host."""
+
     def own_randomness(self, cuts: Cuts) -> AbstractContextManager[Any]:
         """Within it, ranks that hold different shares draw different numbers."""
         return nullcontext()
@@ -48,11 +51,12 @@ def _linear(forward: Any, backward: str) -> Any:
         @staticmethod
         def forward(ctx: Any, tensor: torch.Tensor, *where: Any) -> Any:
             ctx.where = where
+            ctx.set_materialize_grads(False)
             return forward(tensor, *where).detach()  # Autograd forbids edits of a view that a function returns.
 
         @staticmethod
-        def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
-            return _MOVES[backward](grad, *ctx.where), None, None, None
+        def backward(ctx: Any, grad: torch.Tensor | None) -> Any:  # type: ignore[override]
+            return grad if grad is None else _MOVES[backward](grad, *ctx.where), None, None, None
 
     return Move.apply
 

@@ -14,17 +14,18 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.mesh.stage import Message, Outlines, StageRunner, message_numel, strays
+from elixir_planner.mesh.messages import Message, message_numel
+from elixir_planner.mesh.stage import Outlines, StageRunner, strays
 from elixir_planner.structures import ModuleState, map_tensors, snapshot
 
-from ..helpers import draw_seed, generators_kept, seeded
+from ..helpers import draw_seed, generators_kept, seed_all, seeded
 from ..update.scaling import unscaling_others
+from .running import RunForward
 from .shares import Shares
 from .ties import Ties
 
 _DOING = "running the pipeline"
 _MAX_REHEARSALS = 1024
-LossOf = Callable[[Any], torch.Tensor]
 
 
 def _signature(value: Any) -> Any:
@@ -63,6 +64,7 @@ class Pipeline:
         self._index, self._device = shares.ranks.place.stage, shares.ranks.device
         self._is_last = self._index == self._mesh.grid.stages - 1
         self.runner, self._ties = StageRunner(shares.model, self._mesh, self._index, self._device), Ties(shares)
+        self.runner.own_randomness = lambda: seeded(draw_seed(), shares.ranks.device)
         wide = any(share.meta.dtype == torch.float64 for share in shares.by_name.values())
         self._loss_dtype = torch.float64 if wide else torch.float32
         self._rehearsed: dict[Any, tuple[Outlines, list[Message]]] = {}
@@ -73,24 +75,34 @@ class Pipeline:
         # NCCL needs every rank of a group in its first operation, which a message between two stages is not.
         self._ranks.pipeline.all_reduce(torch.zeros(1, device=self._device))
 
-    def run(self, batches: list[Any], loss_of: LossOf, loss_scale: float) -> torch.Tensor:
+    def run(self, batches: list[Any], run_forward: RunForward, loss_scale: float) -> torch.Tensor:
         """Returns the mean loss. With gradients turned off, it runs forward only."""
         backward, trains = self._engine.backward, torch.is_grad_enabled()
-        self._batches, self._loss_of, self._scale, self._syncing = list(batches), loss_of, loss_scale, backward.syncing
+        self._batches, self._run_forward, self._scale, self._syncing = (
+            list(batches),
+            run_forward,
+            loss_scale,
+            backward.syncing,
+        )
         self._losses: list[torch.Tensor] = []
+        self._sending: list[Callable[[], None]] = []
         with self._engine.agreement.lock:
             self._engine.rest()
+            self._engine.sync_buffers()
         # Gradients are averaged in the last backward pass, and buffers are copied before the next batch.
         due, backward.syncing, self._engine.buffers.due = self._engine.buffers.due, False, False
         try:
             self._prepare(batches[0])
             if trains:
                 self._ties.open()
-            # Stages that were seeded alike must not draw alike, and must leave their generators in step.
-            with seeded(draw_seed() + self._index, self._device), self._ranks.pipeline.reporting(_DOING):
+            # Every stage starts a micro-batch from the same seed, and afterwards has its own generators back.
+            self._seed = self._ranks.pipeline.share_value(draw_seed(), 0, _DOING)
+            with generators_kept(), self._ranks.pipeline.reporting(_DOING):
                 count = len(batches)
                 inputs = [torch.zeros(count, message_numel([]), device=self._device)] if self._index == 0 else []
                 self._schedule.step(*inputs, target=torch.zeros(count) if trains else None, return_outputs=False)
+            for finish in self._sending:
+                finish()
         finally:
             backward.syncing, self._engine.buffers.due, self._batches = self._syncing, due, []
         self._raise_together()
@@ -127,7 +139,7 @@ class Pipeline:
                     for module in model.modules():
                         module._buffers.update(map_tensors(module._buffers, torch.clone))
                     copy = snapshot(map_tensors(batch, torch.clone))
-                    runner.run(functools.partial(self._loss_of, copy), received, messages[stage], records=True)
+                    runner.run(functools.partial(self._run_forward, copy), received, messages[stage], records=True)
                 state.restore()
             self._raise_together()
             runner.outlines, sent = self._ranks.pipeline.share_value((runner.outlines, runner.sent), stage, _DOING)
@@ -153,10 +165,11 @@ class Pipeline:
 
     def _forward(self, received: torch.Tensor) -> torch.Tensor:
         batch, index = self._batches.pop(0), self._index
+        seed_all(self._seed + len(self._batches))
         received = received if index else received.detach().requires_grad_()
         if self._failure is None:
             with self._noting_failure():
-                result = self.runner.run(lambda: self._loss_of(batch), received, self._messages[index])
+                result = self.runner.run(lambda: self._run_forward(batch), received, self._messages[index])
                 if self._is_last:
                     self._losses.append(result.detach().reshape(()))
                     result = (result.to(self._loss_dtype) * (self._scale / self._mesh.microbatches)).float().reshape(())
@@ -170,7 +183,12 @@ class Pipeline:
         return result  # type: ignore[no-any-return]
 
     def _backward(self, number: int, run: Callable[[], None]) -> None:
-        backward = self._engine.backward
+        """Which gradients exist goes from host to host, so that no host waits for its device to learn it."""
+        backward, runner, peers, index = self._engine.backward, self.runner, self._ranks.pipeline, self._index
+        runner.graded_inputs.flags = [False] * len(self._messages[index])
+        if not self._is_last:
+            flags = torch.empty(len(self._messages[index + 1]) + 1, dtype=torch.bool, device="cpu")
+            runner.graded_outputs.flags = peers.receive(flags, index + 1, _DOING)[1:].tolist()
         (output,), (received,) = self._schedule._stage.fwd_cache[number]
         own = {id(received), *(id(slot.parameter) for slot in self._engine.slots if self._scale != 1)}
         backward.syncing, backward.loss_scale = self._syncing and number == self._mesh.microbatches - 1, self._scale
@@ -179,6 +197,9 @@ class Pipeline:
         with self._noting_failure(), self._engine.agreement.lock:
             backward.recover()
         backward.syncing, backward.loss_scale = False, 1.0
+        if index:
+            flags = torch.tensor([True, *runner.graded_inputs.flags], device="cpu")  # gloo sends nothing empty.
+            self._sending.append(peers.send(flags, index - 1, _DOING))
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Any:

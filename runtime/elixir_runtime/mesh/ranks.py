@@ -7,6 +7,7 @@ import torch
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.mesh.description import TENSOR_AXES, Dimension, Grid
+from elixir_planner.placement import dtype_name, dtype_named
 from elixir_planner.structures import tensors_in
 
 from ..core.peers import Peers
@@ -28,6 +29,20 @@ def _digest(value: Any) -> int:
     return digest
 
 
+def share_data(peers: Peers, value: Any, source: int, doing: str) -> Any:
+    """One rank's plain data and tensors, on the CPU."""
+    own: dict[str, torch.Tensor] = {}
+    encoded = values.encode(value if peers.rank == source else None, "the data", own)
+    listed = {key: (tensor.shape, dtype_name(tensor.dtype)) for key, tensor in own.items()}
+    encoded, listed = peers.share_value((encoded, listed), source, doing)
+    tensors = {
+        key: torch.empty(shape, dtype=dtype_named(dtype), device="cpu") for key, (shape, dtype) in listed.items()
+    }
+    for key, tensor in tensors.items():
+        peers.share(tensor.copy_(own[key]) if own else tensor, source, doing)
+    return values.decode(encoded, tensors.__getitem__)
+
+
 class Ranks:
     """A replica is the ranks that hold one copy of the model between them. With no mesh, it is this rank alone."""
 
@@ -47,21 +62,23 @@ class Ranks:
             self._groups[tuple(members)] = self.everyone.among(members)
         return self._groups[tuple(members)]
 
-    def meet(self, doing: str, data: Any = None) -> None:
+    def meet(self, doing: str, data: Any = None, tensor_only: bool = False) -> None:
         """Every joint act of a replica starts here, so that a rank that does something else is told, not waited for.
 
         Given `data`, the ranks check that they have the same, and tensor ranks take their first's random state.
         """
-        replica = self.replica
+        replica, dimensions = (self.tensor, TENSOR_AXES) if tensor_only else (self.replica, ("stage", *TENSOR_AXES))
         if replica.size == 1:
             return
+        if replica.group is None:
+            raise ElixirError("this ElixirModule is closed. Wrap a new model")
         states = random_digest(self.device) if data is not None and self.tensor.size > 1 else 0
         rows = replica.exchange(torch.tensor([zlib.crc32(doing.encode()), _digest(data), states], device="cpu"), doing)
         acts, digests, _ = (rows != rows[0]).unbind(dim=1)
         if acts.any() or digests.any():
             other = int((acts if acts.any() else digests).nonzero()[0])
             first, second = (replica.share_text(doing, rank, doing) for rank in (0, other))
-            members = self.grid.along(self.everyone.rank, "stage", *TENSOR_AXES)
+            members = self.grid.along(self.everyone.rank, *dimensions)
             pair = f"ranks {members[0]} and {members[other]} hold parts of one copy of the model"
             if acts.any():
                 raise ElixirError(f"{pair}, but one is {first} and the other {second}. Every rank must make this call")
@@ -69,16 +86,12 @@ class Ranks:
                 f"{pair}, but were given different batches. Load data by model.data_rank and model.data_world_size, "
                 "and seed its shuffling and augmentation by data_rank too"
             )
-        if len(rows[:, 2].view(self.grid.stages, -1)[self.place.stage].unique()) > 1:
+        if states and len(rows[:, 2].view(self.grid.stages, -1)[self.place.stage].unique()) > 1:
             self._share_random_state(doing)
 
     def _share_random_state(self, doing: str) -> None:
         """Dropout on what tensor ranks hold alike must draw the same mask on each."""
-        tensors: dict[str, torch.Tensor] = {}
-        encoded = values.encode(random_state(self.device), "random", tensors)
-        for tensor in tensors.values():
-            self.tensor.share(tensor, 0, doing)
-        set_random_state(self.device, values.decode(self.tensor.gather_values(encoded, doing)[0], tensors.__getitem__))
+        set_random_state(self.device, share_data(self.tensor, random_state(self.device), 0, doing))
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         """Over the replica, in place. One dimension at a time needs no further communicator."""
