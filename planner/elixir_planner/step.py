@@ -24,11 +24,15 @@ def loss_of(output: Any) -> torch.Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(loss, torch.Tensor):
         return loss if loss.dim() == 0 else loss.mean()
-    terms = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+    floats = [tensor for tensor in tensors_in(output) if tensor.is_floating_point() or tensor.requires_grad]
+    # Without gradients, as in evaluation, a loss can be told from other outputs only if it is the one candidate.
+    lone = floats[:1] if floats and floats[0].dim() == 0 and all(other.dim() for other in floats[1:]) else floats
+    is_clear = len(lone) == 1 and (not torch.is_grad_enabled() or getattr(lone[0], "holds_nothing", False))
+    terms = lone if is_clear else [tensor for tensor in floats if tensor.requires_grad]
     if not terms:
         raise ElixirError(
             f"the model's output ({type(output).__name__}) has no tensor that needs a gradient. "
-            "Pass step_fn=lambda model, inp: ..., returning the loss"
+            "Pass step_fn=lambda model, inp: ..., returning the loss, or give forward_backward a loss_fn"
         )
     if terms[0].dim() == 0:
         terms = [term for term in terms if term.dim() == 0]

@@ -34,6 +34,9 @@ def microbatches_of(batch: Any, count: int) -> list[Any]:
         )
 
     def part(tensor: torch.Tensor, number: int) -> torch.Tensor:
-        return tensor.narrow(0, number * size // count, size // count) if tensor.shape[:1] == (size,) else tensor
+        if tensor.shape[:1] != (size,):
+            return tensor
+        view = tensor.narrow(0, number * size // count, size // count)
+        return view if view.requires_grad else view.data  # An edit of one part must not count against the others.
 
     return [snapshot(map_tensors(batch, lambda tensor: part(tensor, number))) for number in range(count)]  # noqa: B023

@@ -67,11 +67,33 @@ class _Units:
                 since.setdefault(storage, time)
         return since
 
+    def _state_spans(self, edits: dict[int, list[int]], since: dict[int, int]) -> list[tuple[int, int]]:
+        """The stretches that one stage must run whole, for each edited tensor that outlives the micro-batch."""
+        lasting, uses = {node.storage for node in self.flow.nodes if node.born < 0}, defaultdict(list)
+        for time, event in enumerate(self.flow.events):
+            for storage in lasting.intersection([*(node.storage for node in event.reads), *event.written]):
+                uses[storage].append(time)
+        spans, in_units = [], {time for visit, _ in self.calls for time in range(visit.start, visit.stop)}
+        for storage in (storage for storage in uses if edits.get(storage)):
+            # Later stages repeat an edit between units. That works only if they can compute it for themselves.
+            is_repeated = not in_units.issuperset(edits[storage])
+            last = (
+                edits[storage][-1]
+                if storage not in since
+                else len(self.flow.events)
+                if is_repeated
+                else uses[storage][-1]
+            )
+            spans.append((uses[storage][0], last))
+        return spans
+
     def _boundaries(self) -> dict[int, Boundary]:
         """By the time at which they lie. Each crossing tensor goes by its first name after its last edit."""
         skipped: dict[int, list[int]] = defaultdict(list)
         names, edits = defaultdict(list), defaultdict(list)
         for visit, call in self.calls:
+            for time in range(visit.start, visit.stop):
+                skipped[time] += self.flow.events[time].written
             skipped[visit.stop - 1] += [n.storage for n in visit.outputs if n and n not in visit.inputs]
             # A checkpoint has saved its inputs by the time that a stage could replace them.
             for position, node in enumerate(() if visit.checkpoint or visit.is_reentrant else visit.inputs):
@@ -87,7 +109,7 @@ class _Units:
             first = bisect.bisect_right(starts, max(node.born, since[node.storage]))
             for number in range(first, bisect.bisect_right(starts, node.last_read)):
                 live[number].append(node)
-        found = {}
+        found, spans = {}, self._state_spans(edits, since)
         for number, ((before, _), (visit, call)) in enumerate(itertools.pairwise(self.calls), 1):
             crossings = []
             for node in live[number]:
@@ -98,6 +120,8 @@ class _Units:
                 self.obstacle = f"{visit.name} runs in a reentrant checkpoint, where use_reentrant=False is needed"
             elif visit.checkpoint and visit.checkpoint is before.checkpoint:
                 self.obstacle = f"one checkpoint holds both {before.name} and {visit.name}"
+            elif any(first < visit.start <= last for first, last in spans):
+                self.obstacle = f"a buffer or an input that forward edits is needed on both sides of {visit.name}"
             elif len(crossings) < len(live[number]) or any(n > 1 and edits[s] for s, n in shared.items()):
                 self.obstacle = (
                     f"a tensor that is made before {visit.name} and used after is no submodule's argument or result"

@@ -108,6 +108,14 @@ class Flow(TorchDispatchMode):
             self.events.append(event)
         return result
 
+    def note_replaced(self, before: dict[Any, torch.Tensor], after: dict[Any, torch.Tensor]) -> None:
+        """Assigning to a buffer, or to an attribute that was read, is an edit of it by the new tensor's operator."""
+        for key in (key for key in before if after.get(key, before[key]) is not before[key]):
+            if id(before[key]) in self._buffers or before[key] in self._nodes:
+                old, new = self._node(before[key]), self._node(after[key])
+                if old and new and new.born >= 0:
+                    self.events[new.born].written.append(old.storage)
+
     def _named(self, values: Any) -> list[Node | None]:
         nodes = list(map(self._node, tensors := tensors_in(values)))
         for node, tensor in zip(nodes, tensors, strict=True):
@@ -134,11 +142,18 @@ class Flow(TorchDispatchMode):
         return output
 
 
+def _kept_tensors(model: nn.Module) -> dict[tuple[int, str], torch.Tensor]:
+    held = ((id(module), vars(module) | module._buffers) for module in model.modules())
+    return {(owner, key): value for owner, values in held for key, value in values.items() if torch.is_tensor(value)}
+
+
 def record_flow(step: Step) -> Flow:
     def run(recorder: Recorder, inp: Any) -> Flow:
+        before = _kept_tensors(step.model)
         with Flow(step.model, recorder) as flow:
             for loss in step.losses(inp):
                 loss.clone()  # The loss is read to the end, wherever it was made.
+        flow.note_replaced(before, _kept_tensors(step.model))
         return flow  # type: ignore[no-any-return]
 
     return step.observe(run)[1]

@@ -64,6 +64,11 @@ class Ghost(torch.Tensor):
         if not all(isinstance(tensor, Ghost) for tensor in written) or func.namespace == "c10d":
             raise ghost.absent(name)
         device = kwargs.get("device") or ghost.device
+        if written and torch.Tag.nondeterministic_seeded in func.tags:  # The stages' generators must stay in step.
+            func(
+                *pytree.tree_map_only(Ghost, lambda t: torch.zeros(t.shape, dtype=t.dtype, device=device), args),
+                **kwargs,
+            )
 
         def on_meta(tensor: torch.Tensor) -> torch.Tensor:
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..errors import ElixirError
 from ..tracing.fakes import tensors_of
 from .description import Cut, Cuts, local_shape
-from .split import RULES, Rule, Split, cuts_of, edited, name_of, share
+from .split import RULES, Rule, Split, cuts_of, edited, name_of, share, whole
 
 _ARITHMETIC = "add sub mul div truediv true_divide pow and or xor".split()
 _ELEMENT_WISE = """neg __neg__ __invert__ abs exp log log1p sqrt rsqrt square reciprocal sin cos tanh erf sigmoid relu
@@ -256,8 +257,18 @@ def _trainable(func: Any, args: Any, kwargs: Any) -> Any:
     return args[0] if result is args[0].held else result
 
 
+def _gradients(outputs: Any, inputs: Any, **options: Any) -> Any:
+    """The graph runs through the shares, not through their wrappers."""
+    locals_ = [x.local if isinstance(x, Split) else x for x in inputs]
+    outputs, options = pytree.tree_map_only(Split, whole, (outputs, options))
+    found = zip(inputs, torch.autograd.grad(outputs, locals_, **options), strict=True)
+    return tuple(x.like(grad, x.cuts) if isinstance(x, Split) and grad is not None else grad for x, grad in found)
+
+
 @rule("grad", "data")
 def _part(func: Any, args: Any, kwargs: Any) -> Any:
+    if func is torch.autograd.grad:
+        return _gradients(*args, **kwargs)
     x, *assigned = args
     if not isinstance(x, Split):
         return NotImplemented

@@ -57,6 +57,7 @@ class Split(torch.Tensor):
     ndim: int = 0
     gathers = False  # Whether a product with this weight is made whole at once.
     weight_name: str | None = None
+    node: Any = None  # The wrapper's `grad_fn`, for as long as it only leads to the share's.
 
     @staticmethod
     def __new__(cls: Any, held: torch.Tensor, cuts: Cuts, links: Links) -> "Split":
@@ -72,10 +73,17 @@ class Split(torch.Tensor):
 
     @property
     def local(self) -> torch.Tensor:
-        """The share, with its history. That of a custom autograd function's result is on the wrapper alone."""
-        if self.held.requires_grad or self.weight_name or not (torch.is_grad_enabled() and self.requires_grad):
+        """The share, with its history. A custom autograd function gives its history to the wrapper alone."""
+        if self.weight_name or not torch.is_grad_enabled():
             return self.held
-        return _Unwrap.apply(self)  # type: ignore[no-any-return]
+        with torch._C.DisableTorchFunctionSubclass():
+            node, is_leaf = self.grad_fn, self.requires_grad and self.is_leaf
+        if node is self.node and not is_leaf:
+            return self.held
+        local: torch.Tensor = _Unwrap.apply(self)
+        if not is_leaf:  # From now on the share has it, so that edits in place count.
+            become(self, self.like(local, self.cuts))
+        return local
 
     def like(self, local: torch.Tensor, cuts: Cuts) -> "Split":
         result = wrap(local, cuts, self.links)
@@ -124,11 +132,16 @@ class _Wrap(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, local: torch.Tensor, cuts: Cuts, links: Links) -> Split:
-        ctx.cuts, ctx.links = cuts, links
+        ctx.cuts, ctx.links, ctx.local, ctx.version = cuts, links, local, local._version
         return Split(local, cuts, links)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        if ctx.local._version != ctx.version:
+            raise ElixirError(
+                "a split tensor is both edited in place and given to a custom autograd function, so its history is "
+                "unclear. Edit a .clone() of it, or pin the layer that makes it to 'replicate' in splits"
+            )
         return share(grad, ctx.links, ctx.cuts), None, None
 
 
@@ -144,7 +157,12 @@ class _Unwrap(torch.autograd.Function):
 
 
 def wrap(local: torch.Tensor, cuts: Cuts, links: Links) -> Split:
-    return _Wrap.apply(local, cuts, links) if local.requires_grad else Split(local, cuts, links)  # type: ignore[no-any-return]
+    if not (local.requires_grad and torch.is_grad_enabled()):
+        return Split(local, cuts, links)
+    split: Split = _Wrap.apply(local, cuts, links)
+    with torch._C.DisableTorchFunctionSubclass():
+        split.node = split.grad_fn
+    return split
 
 
 def cuts_of(tensor: Any) -> Cuts:
@@ -162,7 +180,7 @@ def whole(tensor: torch.Tensor) -> torch.Tensor:
 
 def edited(split: Split, local: torch.Tensor) -> Split:
     """After an edit in place, the wrapper needs the share's new history."""
-    if local.requires_grad and torch.is_grad_enabled():
+    if torch.is_grad_enabled() and not split.weight_name and (local.requires_grad or split.node):
         become(split, split.like(local, split.cuts))
     return split
 

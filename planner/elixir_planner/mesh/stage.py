@@ -37,6 +37,11 @@ def in_custom_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def _changes(tensor: torch.Tensor) -> object:
+    held = getattr(tensor, "held", tensor)
+    return None if held.is_inference() else (held._version, len(held._backward_hooks or ()))
+
+
 class _Leave(Exception):
     """The next stage starts here."""
 
@@ -80,7 +85,7 @@ class StageRunner:
         self.is_running = self._records = self._has_entered = self._in_unit = False
         self._calls = Counter[str]()
         self._arriving: dict[Crossing, torch.Tensor] = {}
-        self._leaving: dict[Crossing, torch.Tensor] = {}
+        self._leaving: dict[Crossing, tuple[torch.Tensor, object]] = {}
 
     def run(self, step: Callable[[], Any], received: torch.Tensor, message: Message, records: bool = False) -> Any:
         """`step` calls the model. Returns what goes to the next stage, or on the last stage what `step` returns."""
@@ -106,9 +111,12 @@ class StageRunner:
         for crossing in self._exit.crossings:
             if crossing not in self._leaving:
                 raise strays(f"it does not call {crossing.unit}")
-            if isinstance(ghost := self._leaving[crossing], Ghost):
-                raise strays(f"it needs {ghost.source}, which stays on an earlier stage")
-        tensors = [whole(self._leaving[crossing]) for crossing in self._exit.crossings]
+            tensor, changes = self._leaving[crossing]
+            if isinstance(tensor, Ghost):
+                raise strays(f"it needs {tensor.source}, which stays on an earlier stage")
+            if changes != _changes(tensor):  # The next stage would do the same to it again.
+                raise strays(f"an {crossing.side} of {crossing.unit} is edited or hooked before it leaves its stage")
+        tensors = [whole(self._leaving[crossing][0]) for crossing in self._exit.crossings]
         self.sent = [(form_of(tensor), tensor.requires_grad) for tensor in tensors]
         return Pack.apply(self.sent, self.graded_outputs, received, *tensors)  # type: ignore[no-any-return]
 
@@ -168,7 +176,7 @@ class StageRunner:
                 if in_custom_function():
                     raise strays(f"{name} runs in a reentrant checkpoint, where use_reentrant=False is needed")
                 if boundary is self._exit:
-                    self._leaving[crossing] = tensors[crossing.position]
+                    self._leaving[crossing] = tensors[crossing.position], _changes(tensors[crossing.position])
                 elif self._arriving[crossing].shape == tensors[crossing.position].shape:
                     become(tensors[crossing.position], self._arriving.pop(crossing))
                 else:

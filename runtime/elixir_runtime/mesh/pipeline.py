@@ -6,6 +6,7 @@ schedule has ended, every rank raises.
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from elixir_planner.errors import ElixirError
+from elixir_planner.mesh.ghosts import Ghost, form_of
 from elixir_planner.mesh.messages import Message, message_numel
 from elixir_planner.mesh.stage import Outlines, StageRunner, strays
 from elixir_planner.structures import ModuleState, map_tensors, snapshot
@@ -37,6 +39,16 @@ def _signature(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_signature, value))
     return value if isinstance(value, int) else type(value)
+
+
+def _side_values(model: nn.Module) -> dict[tuple[str, str], torch.Tensor]:
+    """Results that modules keep in attributes, such as a router's auxiliary loss."""
+    held = ((name, key, value) for name, module in model.named_modules() for key, value in vars(module).items())
+    return {
+        (name, key): v
+        for name, key, v in held
+        if torch.is_tensor(v) and not isinstance(v, Ghost | nn.Parameter) and v.grad_fn
+    }
 
 
 class _Module(nn.Module):
@@ -94,7 +106,8 @@ class Pipeline:
         try:
             self._prepare(batches[0])
             if trains:
-                self._ties.open()
+                with self._noting_failure():
+                    self._ties.open()
             # Every stage starts a micro-batch from the same seed, and afterwards has its own generators back.
             self._seed = self._ranks.pipeline.share_value(draw_seed(), 0, _DOING)
             with generators_kept(), self._ranks.pipeline.reporting(_DOING):
@@ -122,27 +135,45 @@ class Pipeline:
         is_new, has_changed = everyone.exchange(wishes, _DOING).any(dim=0).tolist()
         if is_new or has_changed:
             self._schedule = self._key = None
+            self._warn_of_hooks()
             if is_new:
                 self._rehearsed = dict(list(self._rehearsed.items())[-_MAX_REHEARSALS:]) | {key: self._rehearse(batch)}
             self.runner.outlines, self._messages = self._rehearsed[key]
             self._schedule, self._key = self._build(), key
 
+    def _warn_of_hooks(self) -> None:
+        """A hook on a skipped unit gets ghosts, which refuse to enter the loss. One inside it is never called."""
+        for unit in (unit for unit in self._mesh.units if self._is_last and unit.stage < self._index):
+            for name, module in self._shares.model.get_submodule(unit.name).named_modules(prefix=unit.name):
+                if name != unit.name and module._forward_hooks:
+                    warnings.warn(
+                        f"the forward hook on {name} runs on stage {unit.stage} only, so the loss cannot use what it "
+                        "collects. If it should, return that from the block",
+                        stacklevel=2,
+                    )
+                    return
+
     def _rehearse(self, batch: Any) -> tuple[Outlines, list[Message]]:
         """Each stage in turn runs a micro-batch that leaves no trace, and tells the later ones the shapes."""
         runner, model, messages = self.runner, self._shares.model, list[Message]([[]])
-        runner.outlines = {}
+        runner.outlines, left = {}, list[Any]()
         for stage in range(self._mesh.grid.stages - 1):
             if stage == self._index:
-                state = ModuleState(model)
+                state, before = ModuleState(model), _side_values(model)
                 received = torch.zeros(message_numel(messages[stage]), device=self._device, requires_grad=True)
                 with generators_kept(), self._noting_failure():
                     for module in model.modules():
                         module._buffers.update(map_tensors(module._buffers, torch.clone))
                     copy = snapshot(map_tensors(batch, torch.clone))
                     runner.run(functools.partial(self._run_forward, copy), received, messages[stage], records=True)
+                left = [(*key, form_of(t)) for key, t in _side_values(model).items() if before.get(key) is not t]
                 state.restore()
             self._raise_together()
-            runner.outlines, sent = self._ranks.pipeline.share_value((runner.outlines, runner.sent), stage, _DOING)
+            runner.outlines, sent, left = self._ranks.pipeline.share_value(
+                (runner.outlines, runner.sent, left), stage, _DOING
+            )
+            for name, key, form in left if stage < self._index else ():  # A loss that reads these must not miss them.
+                vars(model.get_submodule(name))[key] = Ghost(form, self._device, f"{name}.{key}")
             messages.append([(form, needs_grad) for form, needs_grad in sent])
         return runner.outlines, messages
 
@@ -171,6 +202,8 @@ class Pipeline:
             with self._noting_failure():
                 result = self.runner.run(lambda: self._run_forward(batch), received, self._messages[index])
                 if self._is_last:
+                    if result.numel() != 1:
+                        raise ElixirError(f"the loss must be one number, and has shape {tuple(result.shape)}")
                     self._losses.append(result.detach().reshape(()))
                     result = (result.to(self._loss_dtype) * (self._scale / self._mesh.microbatches)).float().reshape(())
                 elif self.runner.sent != self._messages[index + 1]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 
 import torch
 
+from elixir_planner.errors import ElixirError
 from elixir_planner.placement import state_dtype
 
 from ..core.access import GRAD
@@ -38,6 +39,12 @@ class Ties:
 
     def open(self) -> None:
         """Before more gradients are added, only the first stage keeps the sum so far."""
+        for slot in (slot for _, slots in self._groups for slot in slots):
+            if slot.parameter._backward_hooks or slot.parameter._post_accumulate_grad_hooks:
+                raise ElixirError(
+                    f"{slot.name} is used on several pipeline stages, so its gradient hook would see only parts. "
+                    "Edit its .grad after forward_backward() instead"
+                )
         for slot in self._later:
             if slot.parameter.grad is not None:
                 slot.parameter.grad.zero_()
