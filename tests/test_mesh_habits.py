@@ -153,7 +153,7 @@ class Mixing(models.Stack):
 
     def forward(self, x):
         self.drawn.append(random.random())
-        x = self.run(self.blocks[0], x * self.drawn[-1])
+        x = functional.dropout(self.run(self.blocks[0], x * self.drawn[-1]))
         self.drawn.append(torch.rand(()).item())
         for block in self.blocks[1:]:
             x = self.run(block, x)

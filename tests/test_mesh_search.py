@@ -99,6 +99,8 @@ def test_bad_meshes_are_refused_by_name(options, message):
 def test_samples_of_different_lengths_are_not_cut_as_a_batch():
     with pytest.raises(ElixirError, match=r"of 8, and it has a tensor of shape \(6, 32\)"):
         quick(models.Stack(), [models.features(), models.features(rows=6)], 1, microbatches=2)
+    with pytest.raises(ElixirError, match="has a list with an entry for each sample"):
+        quick(models.Routed(), (models.features(rows=4), [0, 1, 2, 3]), 1, microbatches=2)
 
 
 class Noting(nn.Linear):
@@ -128,6 +130,41 @@ class Branching(models.Stack):
         return super().forward(x if x.sum() > 0 else -x)
 
 
+class Annealing(models.Stack):
+    """The first block needs what the end of the last call has left."""
+
+    def __init__(self, how):
+        super().__init__()
+        self.how, self.count = how, 0
+        self.register_buffer("centre", torch.zeros(()))
+
+    def forward(self, x):
+        loss = super().forward((x - self.centre) * (1 + self.count))
+        if self.how == "number":
+            self.count += 1
+        elif self.how == "assigned":
+            self.centre = loss.detach()
+        else:
+            self.centre.lerp_(loss.detach(), 0.5)
+        return loss
+
+
+class Renormalising(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Embedding(8, 32, max_norm=1.0), *(nn.Linear(32, n) for n in (32, 32, 8)))
+        self[3].weight = self[0].weight
+
+    def forward(self, x):
+        return super().forward((x > 0).long())
+
+
+class Hooking(models.Stack):
+    def forward(self, x):
+        for block in self.blocks:
+            (x := block(x)).register_hook(lambda grad: 2 * grad)
+        return x.sum()
+
+
 @pytest.mark.parametrize(
     ("model", "options", "message"),
     [
@@ -137,8 +174,23 @@ class Branching(models.Stack):
         (Reentrant(), {}, "use_reentrant=False"),
         (Branching(), {}, "cannot be cut into 4 .*needs the values of blocks.0"),
         (models.Stack(), {"step_fn": lambda model, x: model(x) + model(x)}, "this step makes 2"),
+        *((Annealing(how), {}, "that forward edits is needed on both sides") for how in ("number", "assigned", "edit")),
+        (Renormalising(), {}, "that forward edits is needed on both sides"),
+        (Hooking(), {}, "edited or hooked before it leaves its stage"),
     ],
-    ids=["one layer", "two layers", "side channel", "reentrant", "branch", "two calls"],
+    ids=[
+        "one layer",
+        "two layers",
+        "side channel",
+        "reentrant",
+        "branch",
+        "two calls",
+        "number",
+        "assigned",
+        "edit",
+        "tied",
+        "hook",
+    ],
 )
 def test_a_model_that_cannot_be_cut_is_refused(model, options, message):
     with pytest.raises(ElixirError, match=message):

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from elixir_planner import search
+from elixir_planner.mesh.description import Grid
 from elixir_planner.model_spec import load_model
 from elixir_runtime import cli, trial
 from ranks import run_ranks
@@ -57,7 +58,7 @@ def test_a_difference_is_told_once_and_without_a_traceback():
 
 def _joins(path):
     args = cli._parser().parse_args([f"{path}:honest"])
-    batch = trial._load(args)[1].tolist()
+    batch = trial._load(args, Grid(data=2))[1].tolist()
     return cli.main([f"{path}:honest", "--check", "--steps", "1", "--solver", "greedy"]), batch
 
 

@@ -69,6 +69,10 @@ class _Layer:
         return Cut(dim, self.groups), Cut(1 - dim) if sizes[1] > 1 else None
 
 
+def _checkpoint() -> object:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 class _CountingLinks(Links):
     gatherings = 0
 
@@ -85,6 +89,7 @@ class _Probe(TorchFunctionMode):
         self._sizes, self._pins, self._groups, self._links = sizes, pins, groups, _CountingLinks(sizes)
         self._weights = {p.untyped_storage()._cdata: (name, p) for name, p in model.named_parameters()}
         self._sources: Any = WeakIdKeyDictionary()  # For each split tensor, the layers that it comes from.
+        self._checkpoints: Any = WeakIdKeyDictionary()  # And the checkpoint in which it was made.
         self.layers: dict[str, _Layer] = {}
         self.tables: set[str] = set()
         self.other_uses: dict[str, str] = {}
@@ -107,7 +112,10 @@ class _Probe(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, start = kwargs or {}, name_of(func), len(self._ops)
-        if any(map(self._is_gathered, tensors_of(*args, *kwargs.values()))):
+        tensors = tensors_of(*args, *kwargs.values())
+        for tensor in (t for t in tensors if t in self._sources and self._checkpoints[t] != _checkpoint()):
+            self._note_gathering(self._sources[tensor], "a checkpoint")  # It would save the tensor whole.
+        if func is not torch.autograd.grad and any(map(self._is_gathered, tensors)):
             args, kwargs = pytree.tree_map_only(
                 Split, lambda t: whole(t) if self._is_gathered(t) else t, (args, kwargs)
             )
@@ -128,13 +136,18 @@ class _Probe(TorchFunctionMode):
         """Its layers will give whole results, so it must not lead later ones to row splits."""
         return tensor in self._sources and all(self.layers[source].gathered_by for source in self._sources[tensor])
 
+    def _note_gathering(self, sources: set[str], cause: str) -> None:
+        for layer in (self.layers[source] for source in sources):
+            layer.gathered_by = layer.gathered_by or ("" if layer.is_paired else cause)
+
     def _follow(self, func: Any, args: Any, kwargs: Any) -> Any:
         before, result = self._links.gatherings, func(*args, **kwargs)
         if not (sources := {name for t in tensors_of(*args, *kwargs.values()) for name in self._sources.get(t, ())}):
             return result
-        for layer in (self.layers[source] for source in sources if self._links.gatherings > before):
-            layer.gathered_by = layer.gathered_by or ("" if layer.is_paired else name_of(func))
-        self._sources.update({tensor: sources for tensor in tensors_of(result) if any(cuts_of(tensor))})
+        if self._links.gatherings > before:
+            self._note_gathering(sources, name_of(func))
+        for tensor in (tensor for tensor in tensors_of(result) if any(cuts_of(tensor))):
+            self._sources[tensor], self._checkpoints[tensor] = sources, _checkpoint()
         has_copy = any(isinstance(tensor, Split) and not any(tensor.cuts) for tensor in tensors_of(result))
         return pytree.tree_map_only(Split, lambda tensor: tensor.local.clone(), result) if has_copy else result
 
@@ -154,7 +167,7 @@ class _Probe(TorchFunctionMode):
         if layer.kind == "column" and not rest:
             cuts = (Cut(x.dim() - 1, groups), None)
             result = wrap(share(result, self._links, cuts), cuts, self._links)
-            self._sources[result] = {name}
+            self._sources[result], self._checkpoints[result] = {name}, _checkpoint()
         return result
 
     def _decide(self, name: str, layer: _Layer, used_outputs: int, arriving: Cut | None) -> None:

@@ -67,13 +67,16 @@ class _Units:
                 since.setdefault(storage, time)
         return since
 
-    def _state_spans(self, edits: dict[int, list[int]], since: dict[int, int]) -> list[tuple[int, int]]:
+    def _state_spans(self, edits: dict[int, list[int]], since: dict[int, int]) -> list[tuple[int, float]]:
         """The stretches that one stage must run whole, for each edited tensor that outlives the micro-batch."""
         lasting, uses = {node.storage for node in self.flow.nodes if node.born < 0}, defaultdict(list)
         for time, event in enumerate(self.flow.events):
             for storage in lasting.intersection([*(node.storage for node in event.reads), *event.written]):
                 uses[storage].append(time)
-        spans, in_units = [], {time for visit, _ in self.calls for time in range(visit.start, visit.stop)}
+        spans, in_units = (
+            list[tuple[int, float]](),
+            {time for visit, _ in self.calls for time in range(visit.start, visit.stop)},
+        )
         for storage in (storage for storage in uses if edits.get(storage)):
             # Later stages repeat an edit between units. That works only if they can compute it for themselves.
             is_repeated = not in_units.issuperset(edits[storage])
@@ -85,7 +88,10 @@ class _Units:
                 else uses[storage][-1]
             )
             spans.append((uses[storage][0], last))
-        return spans
+        for weight in self.flow.edited_weights:
+            times = [time for time, event in enumerate(self.flow.events) if weight in event.weights]
+            spans += [(times[0], times[-1])] if times else []
+        return spans + self.flow.assignments
 
     def _boundaries(self) -> dict[int, Boundary]:
         """By the time at which they lie. Each crossing tensor goes by its first name after its last edit."""
@@ -121,7 +127,9 @@ class _Units:
             elif visit.checkpoint and visit.checkpoint is before.checkpoint:
                 self.obstacle = f"one checkpoint holds both {before.name} and {visit.name}"
             elif any(first < visit.start <= last for first, last in spans):
-                self.obstacle = f"a buffer or an input that forward edits is needed on both sides of {visit.name}"
+                self.obstacle = (
+                    f"a buffer, attribute, weight or input that forward edits is needed on both sides of {visit.name}"
+                )
             elif len(crossings) < len(live[number]) or any(n > 1 and edits[s] for s, n in shared.items()):
                 self.obstacle = (
                     f"a tensor that is made before {visit.name} and used after is no submodule's argument or result"

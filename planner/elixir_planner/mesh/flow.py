@@ -1,8 +1,10 @@
 """Records which tensors a forward pass makes and reads, and which of them its submodules take and return."""
 
 import functools
+import math
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -65,6 +67,10 @@ class Flow(TorchDispatchMode):
         self.visits: list[Visit] = []
         self.nodes: list[Node] = []
         self.model_calls = 0
+        self.edited_weights: set[int] = set()
+        self.assignments: list[tuple[int, float]] = []  # From when until when a number that forward sets may be read.
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self._weight_storages = {p.untyped_storage()._cdata: index for index, p in enumerate(model.parameters())}
         self._pack = recorder.pack
         self._weights = {id(parameter): index for index, parameter in enumerate(model.parameters())}
         self._buffers = {id(buffer) for buffer in model.buffers()}
@@ -95,6 +101,8 @@ class Flow(TorchDispatchMode):
             inputs, written = tensors_of(*args, *kwargs.values()), written_by(func, args, kwargs)
             if "batch_norm" in func.__name__:  # Its schema hides that it updates the statistics.
                 written += [tensor for tensor in inputs if id(tensor) in self._buffers]
+            storages = (tensor.untyped_storage()._cdata for tensor in written if tensor.layout == torch.strided)
+            self.edited_weights.update(self._weight_storages[s] for s in storages if s in self._weight_storages)
             event = Event(
                 self.trace.ops[start:],
                 [node for node in map(self._node, inputs) if node],
@@ -115,6 +123,15 @@ class Flow(TorchDispatchMode):
                 old, new = self._node(before[key]), self._node(after[key])
                 if old and new and new.born >= 0:
                     self.events[new.born].written.append(old.storage)
+
+    def note_assignment(self, module: nn.Module, key: str, value: Any) -> None:
+        """A module's own code is taken to read it from the start of its call, and any other code at any time."""
+        old, name, visit = vars(module).get(key), self._names.get(id(module)), self._current
+        if name is not None and isinstance(old, int | float) and isinstance(value, int | float) and old != value:
+            while visit and visit.name != name:
+                visit = visit.parent
+            is_own = visit is not None or self._current is None
+            self.assignments.append((visit.start if visit else 0, len(self.events) - 1 if is_own else math.inf))
 
     def _named(self, values: Any) -> list[Node | None]:
         nodes = list(map(self._node, tensors := tensors_in(values)))
@@ -150,10 +167,16 @@ def _kept_tensors(model: nn.Module) -> dict[tuple[int, str], torch.Tensor]:
 def record_flow(step: Step) -> Flow:
     def run(recorder: Recorder, inp: Any) -> Flow:
         before = _kept_tensors(step.model)
-        with Flow(step.model, recorder) as flow:
+        flow, assign = Flow(step.model, recorder), nn.Module.__setattr__
+
+        def watch(module: nn.Module, key: str, value: Any) -> None:
+            flow.note_assignment(module, key, value)
+            assign(module, key, value)
+
+        with flow, mock.patch.object(nn.Module, "__setattr__", watch):
             for loss in step.losses(inp):
                 loss.clone()  # The loss is read to the end, wherever it was made.
         flow.note_replaced(before, _kept_tensors(step.model))
-        return flow  # type: ignore[no-any-return]
+        return flow
 
     return step.observe(run)[1]

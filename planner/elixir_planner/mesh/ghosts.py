@@ -64,7 +64,8 @@ class Ghost(torch.Tensor):
         if not all(isinstance(tensor, Ghost) for tensor in written) or func.namespace == "c10d":
             raise ghost.absent(name)
         device = kwargs.get("device") or ghost.device
-        if written and torch.Tag.nondeterministic_seeded in func.tags:  # The stages' generators must stay in step.
+        # The stages' generators must stay in step, for what the model draws next and for the copies of a tied weight.
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             func(
                 *pytree.tree_map_only(Ghost, lambda t: torch.zeros(t.shape, dtype=t.dtype, device=device), args),
                 **kwargs,

@@ -257,18 +257,24 @@ def _trainable(func: Any, args: Any, kwargs: Any) -> Any:
     return args[0] if result is args[0].held else result
 
 
-def _gradients(outputs: Any, inputs: Any, **options: Any) -> Any:
+@rule("backward")
+def _differentiate(func: Any, args: Any, kwargs: Any) -> Any:
     """The graph runs through the shares, not through their wrappers."""
-    locals_ = [x.local if isinstance(x, Split) else x for x in inputs]
-    outputs, options = pytree.tree_map_only(Split, whole, (outputs, options))
-    found = zip(inputs, torch.autograd.grad(outputs, locals_, **options), strict=True)
+    inputs = args[1] if func is torch.autograd.grad else kwargs.pop("inputs", None)
+    inputs = [inputs] if isinstance(inputs, torch.Tensor) else inputs
+    with torch.enable_grad():
+        shares = inputs and [x.local if isinstance(x, Split) else x for x in inputs]
+        outputs, kwargs = pytree.tree_map_only(Split, whole, (args[0], kwargs))
+    if func is not torch.autograd.grad:
+        return func(outputs, *args[1:], inputs=shares, **kwargs)
+    found = zip(inputs, func(outputs, shares, **kwargs), strict=True)
     return tuple(x.like(grad, x.cuts) if isinstance(x, Split) and grad is not None else grad for x, grad in found)
 
 
 @rule("grad", "data")
 def _part(func: Any, args: Any, kwargs: Any) -> Any:
     if func is torch.autograd.grad:
-        return _gradients(*args, **kwargs)
+        return _differentiate(func, args, kwargs)
     x, *assigned = args
     if not isinstance(x, Split):
         return NotImplemented

@@ -191,18 +191,21 @@ def run_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tracks = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(tracks):  # Inference tensors count no edits.
         copies = {key: whole(split) for key, split in splits.items()}
-    versions = {key: copy._version for key, copy in copies.items()}
+    versions = {key: (copy._version, copy.grad_fn) for key, copy in copies.items()}
     args, kwargs = pytree.tree_map_only(Split, lambda split: copies[id(split)], (args, kwargs))
     result = func(*args, **kwargs)
     for key, split in splits.items():
         copy = copies[key]
-        if copy._version != versions[key]:
+        if copy._version != versions[key][0]:
             if not any(split.cuts):
                 raise ElixirError(
                     f"{name_of(func)} edits a part of a split tensor through a view, which the ranks cannot do. "
                     "Assign to the part, as in x[index] = value, or pin the layer to 'replicate' in splits"
                 )
-            edited(split, split.local.copy_(share(copy, split.links, split.cuts)))
+            with torch.set_grad_enabled(
+                tracks and copy.grad_fn is not versions[key][1]
+            ):  # nn.init turns it off inside.
+                edited(split, split.local.copy_(share(copy, split.links, split.cuts)))
             result = split if result is copy else result
         elif any(_is_view_of(tensor, copy) for tensor in tensors_of(result)):
             result = pytree.tree_map_only(torch.Tensor, partial(wrap, cuts=UNCUT, links=split.links), result)

@@ -87,11 +87,11 @@ class Ranks:
                 "and seed its shuffling and augmentation by data_rank too"
             )
         if states and len(rows[:, 2].view(self.grid.stages, -1)[self.place.stage].unique()) > 1:
-            self._share_random_state(doing)
+            self.share_random_state(self.tensor, doing)
 
-    def _share_random_state(self, doing: str) -> None:
-        """Dropout on what tensor ranks hold alike must draw the same mask on each."""
-        set_random_state(self.device, share_data(self.tensor, random_state(self.device), 0, doing))
+    def share_random_state(self, peers: Peers, doing: str) -> None:
+        """Dropout and noise on what ranks hold alike must draw the same numbers on each."""
+        set_random_state(self.device, share_data(peers, random_state(self.device), 0, doing))
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         """Over the replica, in place. One dimension at a time needs no further communicator."""
