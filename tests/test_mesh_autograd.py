@@ -38,7 +38,10 @@ def edited_before(hidden):
     return Reversal.apply(hidden, torch.clone)
 
 
+HOOKED = nn.Tanh()
+HOOKED.register_full_backward_hook(lambda *_: None)
 BETWEEN = {
+    "backward hook": HOOKED,
     "view": lambda hidden: Reversal.apply(hidden, lambda x: x.view_as(x)),
     "same": lambda hidden: Reversal.apply(hidden, lambda x: x),
     "edited after": edited_after,
@@ -52,11 +55,10 @@ BETWEEN = {
 class Between(nn.Module):
     def __init__(self, function):
         super().__init__()
-        self.up, self.act, self.down, self.function = nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 16), function
-        self.act.register_full_backward_hook(lambda *_: None)
+        self.up, self.down, self.function = nn.Linear(16, 32), nn.Linear(32, 16), function
 
     def forward(self, x):
-        return self.down(self.act(self.function(self.up(x)))).square().sum()
+        return self.down(self.function(self.up(x)).tanh()).square().sum()
 
 
 @on_ranks(2)
@@ -89,7 +91,7 @@ def test_gradients_of_named_inputs():
 @pytest.mark.parametrize("mesh", [{"tensor": 2}, {"pipeline": 2}], ids=["tensor", "pipeline"])
 @on_ranks(2)
 def test_initialising_again_gives_one_process_its_weights_and_evaluation_its_loss(mesh):
-    (model, _), reference = wrap(TIED, TIED.plan(**mesh)), OneProcess(TIED)  # This seeds every rank alike.
+    (model, _), reference = wrap(TIED, TIED.plan(**mesh)), OneProcess(TIED)
     for each in (model, reference.model):
         seed_all(1)
         for parameter in each.parameters():

@@ -135,13 +135,13 @@ class Annealing(models.Stack):
 
     def __init__(self, how):
         super().__init__()
-        self.how, self.count = how, 0
+        self.how = how
         self.register_buffer("centre", torch.zeros(()))
 
     def forward(self, x):
-        loss = super().forward((x - self.centre) * (1 + self.count))
+        loss = super().forward((x - self.centre) * (1 + getattr(self, "count", 0)))
         if self.how == "number":
-            self.count += 1
+            self.count = getattr(self, "count", 0) + 1
         elif self.how == "assigned":
             self.centre = loss.detach()
         else:

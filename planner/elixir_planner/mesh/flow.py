@@ -127,11 +127,12 @@ class Flow(TorchDispatchMode):
     def note_assignment(self, module: nn.Module, key: str, value: Any) -> None:
         """A module's own code is taken to read it from the start of its call, and any other code at any time."""
         old, name, visit = vars(module).get(key), self._names.get(id(module)), self._current
-        if name is not None and isinstance(old, int | float) and isinstance(value, int | float) and old != value:
+        if name is not None and isinstance(old, int | float | None) and isinstance(value, int | float) and old != value:
             while visit and visit.name != name:
                 visit = visit.parent
             is_own = visit is not None or self._current is None
-            self.assignments.append((visit.start if visit else 0, len(self.events) - 1 if is_own else math.inf))
+            if is_own or old is not None:
+                self.assignments.append((visit.start if visit else 0, len(self.events) - 1 if is_own else math.inf))
 
     def _named(self, values: Any) -> list[Node | None]:
         nodes = list(map(self._node, tensors := tensors_in(values)))
