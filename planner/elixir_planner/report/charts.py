@@ -77,7 +77,7 @@ def _work(span: Span, phases: dict[int, str]) -> tuple[str, str]:
     if span.action is None:
         return "update", ""
     if span.action.kind == "compute":
-        return phases[id(span.action)] if span.lane == "compute" else "activations", f" of stage {span.action.index}"
+        return "activations" if span.lane == "shared" else phases[id(span.action)], f" of stage {span.action.index}"
     return "weights" if span.action.kind == "fetch" else "gradients", f" of chunk {span.action.index}"
 
 
