@@ -1,6 +1,5 @@
 """Custom functions, hooks and edits around split tensors and stage boundaries are right, or refused."""
 
-from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -140,8 +139,23 @@ def test_edits_cross_a_boundary_and_what_cannot_is_reported():
         model.forward_backward(task.draw(0), loss_fn=lambda loss: loss + getattr(model.layers[0], "kept", 0).sum())
 
     model, _ = wrap(TIED, TIED.plan(pipeline=2, microbatches=2))
-    model.blocks[0].norm.register_forward_hook(lambda *_: None)
+    seen = []
+    with model.blocks[0].norm.register_forward_hook(lambda *call: seen.append(call[2].detach())):
+        model.forward_backward(TIED.draw(0))
+    with model.blocks[0].down.register_forward_hook(lambda *call: seen.append(call[2].mean())):
+        with pytest.raises(ElixirError, match="hook on blocks.0.down keeps a result that needs a gradient"):
+            model.forward_backward(TIED.draw(0))
     model.blocks[0].up.weight.register_hook(torch.sign)
     with pytest.raises(ElixirError, match="its gradient hook would see only parts"):
-        with pytest.warns(match="runs on stage 0 only") if dist.get_rank() else nullcontext():
-            model.forward_backward(TIED.draw(0))
+        model.forward_backward(TIED.draw(0))
+
+
+@pytest.mark.parametrize("mesh", [{"tensor": 2}, {"pipeline": 2}], ids=["tensor", "pipeline"])
+@on_ranks(2)
+def test_noise_from_different_seeds_is_found(mesh):
+    model, _ = wrap(TIED, TIED.plan(**mesh))
+    seed_all(dist.get_rank())
+    for parameter in model.parameters():
+        parameter.data.add_(torch.randn_like(parameter), alpha=0.01)
+    with pytest.raises(ElixirError, match="copies of blocks.0.* have other seeds, and other values"):
+        model.forward_backward(TIED.draw(0))

@@ -139,9 +139,11 @@ class Annealing(models.Stack):
         self.register_buffer("centre", torch.zeros(()))
 
     def forward(self, x):
-        loss = super().forward((x - self.centre) * (1 + getattr(self, "count", 0)))
+        loss = super().forward((x - self.centre - sum(getattr(self, "memory", []))) * (1 + getattr(self, "count", 0)))
         if self.how == "number":
             self.count = getattr(self, "count", 0) + 1
+        elif self.how == "list":
+            self.memory = [loss.detach()]
         elif self.how == "assigned":
             self.centre = loss.detach()
         else:
@@ -174,7 +176,10 @@ class Hooking(models.Stack):
         (Reentrant(), {}, "use_reentrant=False"),
         (Branching(), {}, "cannot be cut into 4 .*needs the values of blocks.0"),
         (models.Stack(), {"step_fn": lambda model, x: model(x) + model(x)}, "this step makes 2"),
-        *((Annealing(how), {}, "that forward edits is needed on both sides") for how in ("number", "assigned", "edit")),
+        *(
+            (Annealing(how), {}, "that forward edits is needed on both sides")
+            for how in ("number", "list", "assigned", "edit")
+        ),
         (Renormalising(), {}, "that forward edits is needed on both sides"),
         (Hooking(), {}, "edited or hooked before it leaves its stage"),
     ],
@@ -186,6 +191,7 @@ class Hooking(models.Stack):
         "branch",
         "two calls",
         "number",
+        "list",
         "assigned",
         "edit",
         "tied",

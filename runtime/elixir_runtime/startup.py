@@ -55,7 +55,7 @@ def start(
     shares.attach(Engine(local, plan.rank_plans[ranks.place.stage], ranks.data, device, overlap))
     if ranks.replica.size > 1:
         localising.show_whole(shares)
-        ranks.share_random_state(ranks.replica, "wrapping the model")
+        ranks.share_random_state("wrapping the model")
     return shares
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..structures import tensors_in
+from ..structures import snapshot, tensors_in
 from ..tracing.fakes import tensors_of, written_by
 from ..tracing.recorder import Recorder
 from ..tracing.trace import Op, Trace
@@ -116,13 +116,13 @@ class Flow(TorchDispatchMode):
             self.events.append(event)
         return result
 
-    def note_replaced(self, before: dict[Any, torch.Tensor], after: dict[Any, torch.Tensor]) -> None:
+    def note_replaced(self, before: "_Kept", after: "_Kept") -> None:
         """Assigning to a buffer, or to an attribute that was read, is an edit of it by the new tensor's operator."""
-        for key in (key for key in before if after.get(key, before[key]) is not before[key]):
-            if id(before[key]) in self._buffers or before[key] in self._nodes:
-                old, new = self._node(before[key]), self._node(after[key])
-                if old and new and new.born >= 0:
-                    self.events[new.born].written.append(old.storage)
+        for key, olds in before.items():
+            news = [self._node(new) for new in after.get(key, ()) if not any(new is old for old in olds)]
+            if (born := max((new.born for new in news if new), default=-1)) >= 0:
+                used = (self._node(old) for old in olds if id(old) in self._buffers or old in self._nodes)
+                self.events[born].written += [node.storage for node in used if node]
 
     def note_assignment(self, module: nn.Module, key: str, value: Any) -> None:
         """A module's own code is taken to read it from the start of its call, and any other code at any time."""
@@ -160,15 +160,18 @@ class Flow(TorchDispatchMode):
         return output
 
 
-def _kept_tensors(model: nn.Module) -> dict[tuple[int, str], torch.Tensor]:
+_Kept = dict[tuple[int, str], list[torch.Tensor]]
+
+
+def _kept_tensors(model: nn.Module) -> _Kept:
     held = ((id(module), vars(module) | module._buffers) for module in model.modules())
-    return {(owner, key): value for owner, values in held for key, value in values.items() if torch.is_tensor(value)}
+    found = {(owner, key): tensors_in(v) for owner, values in held for key, v in values.items() if key != "_buffers"}
+    return {key: tensors for key, tensors in found.items() if tensors}
 
 
 def record_flow(step: Step) -> Flow:
-    def run(recorder: Recorder, inp: Any) -> Flow:
-        before = _kept_tensors(step.model)
-        flow, assign = Flow(step.model, recorder), nn.Module.__setattr__
+    def record(recorder: Recorder, inp: Any) -> tuple[Flow, bool]:
+        before, flow, assign = _kept_tensors(step.model), Flow(step.model, recorder), nn.Module.__setattr__
 
         def watch(module: nn.Module, key: str, value: Any) -> None:
             flow.note_assignment(module, key, value)
@@ -177,7 +180,12 @@ def record_flow(step: Step) -> Flow:
         with flow, mock.patch.object(nn.Module, "__setattr__", watch):
             for loss in step.losses(inp):
                 loss.clone()  # The loss is read to the end, wherever it was made.
-        flow.note_replaced(before, _kept_tensors(step.model))
-        return flow
+        flow.note_replaced(before, after := _kept_tensors(step.model))
+        return flow, bool(after.keys() - before.keys())
+
+    def run(recorder: Recorder, inp: Any) -> Flow:
+        """Only a second call shows whether a model reads what the first has left."""
+        flow, has_left = record(recorder, snapshot(inp))
+        return record(recorder, inp)[0] if has_left else flow
 
     return step.observe(run)[1]

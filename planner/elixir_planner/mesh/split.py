@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
@@ -194,6 +195,8 @@ def run_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     versions = {key: (copy._version, copy.grad_fn) for key, copy in copies.items()}
     args, kwargs = pytree.tree_map_only(Split, lambda split: copies[id(split)], (args, kwargs))
     result = func(*args, **kwargs)
+    if isinstance(result, np.ndarray):  # A write to it could not last.
+        result.flags.writeable = False
     for key, split in splits.items():
         copy = copies[key]
         if copy._version != versions[key][0]:

@@ -6,7 +6,6 @@ schedule has ended, every rank raises.
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -22,6 +21,7 @@ from elixir_planner.structures import ModuleState, map_tensors, snapshot
 
 from ..helpers import draw_seed, generators_kept, seed_all, seeded
 from ..update.scaling import unscaling_others
+from .leaks import refuse_kept, side_values, watch_hooks
 from .running import RunForward
 from .shares import Shares
 from .ties import Ties
@@ -39,16 +39,6 @@ def _signature(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return tuple(map(_signature, value))
     return value if isinstance(value, int) else type(value)
-
-
-def _side_values(model: nn.Module) -> dict[tuple[str, str], torch.Tensor]:
-    """Results that modules keep in attributes, such as a router's auxiliary loss."""
-    held = ((name, key, value) for name, module in model.named_modules() for key, value in vars(module).items())
-    return {
-        (name, key): v
-        for name, key, v in held
-        if torch.is_tensor(v) and not isinstance(v, Ghost | nn.Parameter) and v.grad_fn
-    }
 
 
 class _Module(nn.Module):
@@ -129,29 +119,18 @@ class Pipeline:
     def _prepare(self, batch: Any) -> None:
         """torch's stages have buffers of fixed sizes, so a batch of other shapes gets new ones."""
         model, everyone = self._shares.model, self._ranks.everyone
-        modes = [module.training for module in model.modules()] + [p.requires_grad for p in model.parameters()]
+        modes = [module.training + 2 * bool(module._forward_hooks) for module in model.modules()] + [
+            p.requires_grad for p in model.parameters()
+        ]
         key = (_signature(batch), bytes(modes), torch.is_grad_enabled(), torch.is_autocast_enabled(self._device.type))
         wishes = torch.tensor([key not in self._rehearsed, key != self._key], dtype=torch.uint8, device="cpu")
         is_new, has_changed = everyone.exchange(wishes, _DOING).any(dim=0).tolist()
         if is_new or has_changed:
             self._schedule = self._key = None
-            self._warn_of_hooks()
             if is_new:
                 self._rehearsed = dict(list(self._rehearsed.items())[-_MAX_REHEARSALS:]) | {key: self._rehearse(batch)}
             self.runner.outlines, self._messages = self._rehearsed[key]
             self._schedule, self._key = self._build(), key
-
-    def _warn_of_hooks(self) -> None:
-        """A hook on a skipped unit gets ghosts, which refuse to enter the loss. One inside it is never called."""
-        for unit in (unit for unit in self._mesh.units if self._is_last and unit.stage < self._index):
-            for name, module in self._shares.model.get_submodule(unit.name).named_modules(prefix=unit.name):
-                if name != unit.name and module._forward_hooks:
-                    warnings.warn(
-                        f"the forward hook on {name} runs on stage {unit.stage} only, so the loss cannot use what it "
-                        "collects. If it should, return that from the block",
-                        stacklevel=2,
-                    )
-                    return
 
     def _rehearse(self, batch: Any) -> tuple[Outlines, list[Message]]:
         """Each stage in turn runs a micro-batch that leaves no trace, and tells the later ones the shapes."""
@@ -159,15 +138,18 @@ class Pipeline:
         runner.outlines, left = {}, list[Any]()
         for stage in range(self._mesh.grid.stages - 1):
             if stage == self._index:
-                state, before = ModuleState(model), _side_values(model)
+                state, before = ModuleState(model), side_values(model)
                 received = torch.zeros(message_numel(messages[stage]), device=self._device, requires_grad=True)
+                kept = watch_hooks(model, self._mesh)
                 with generators_kept(), self._noting_failure():
                     for module in model.modules():
                         module._buffers.update(map_tensors(module._buffers, torch.clone))
                     copy = snapshot(map_tensors(batch, torch.clone))
                     runner.run(functools.partial(self._run_forward, copy), received, messages[stage], records=True)
-                left = [(*key, form_of(t)) for key, t in _side_values(model).items() if before.get(key) is not t]
+                left = [(*key, form_of(t)) for key, t in side_values(model).items() if before.get(key) is not t]
                 state.restore()
+                with self._noting_failure():
+                    refuse_kept(kept)
             self._raise_together()
             runner.outlines, sent, left = self._ranks.pipeline.share_value(
                 (runner.outlines, runner.sent, left), stage, _DOING

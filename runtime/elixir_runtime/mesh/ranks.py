@@ -1,6 +1,7 @@
 """This rank's peers along each dimension of the mesh."""
 
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,6 +52,7 @@ class Ranks:
         self._groups = {tuple(range(everyone.size)): everyone}
         self.data, self.replica = self.along("data"), self.along("stage", *TENSOR_AXES)
         self.pipeline, self.tensor = self.along("stage"), self.along(*TENSOR_AXES)
+        self.on_other_seeds: Callable[[], None] = lambda: None
         self.axes = [self.along(axis) for axis in TENSOR_AXES]
 
     def along(self, *dimensions: Dimension) -> Peers:
@@ -65,16 +67,16 @@ class Ranks:
     def meet(self, doing: str, data: Any = None, tensor_only: bool = False) -> None:
         """Every joint act of a replica starts here, so that a rank that does something else is told, not waited for.
 
-        Given `data`, the ranks check that they have the same, and tensor ranks take their first's random state.
+        Given `data`, the ranks check that they have the same, and take their first's random state.
         """
         replica, dimensions = (self.tensor, TENSOR_AXES) if tensor_only else (self.replica, ("stage", *TENSOR_AXES))
         if replica.size == 1:
             return
         if replica.group is None:
             raise ElixirError("this ElixirModule is closed. Wrap a new model")
-        states = random_digest(self.device) if data is not None and self.tensor.size > 1 else 0
+        states = random_digest(self.device) if data is not None else 0
         rows = replica.exchange(torch.tensor([zlib.crc32(doing.encode()), _digest(data), states], device="cpu"), doing)
-        acts, digests, _ = (rows != rows[0]).unbind(dim=1)
+        acts, digests, seeds = (rows != rows[0]).unbind(dim=1)
         if acts.any() or digests.any():
             other = int((acts if acts.any() else digests).nonzero()[0])
             first, second = (replica.share_text(doing, rank, doing) for rank in (0, other))
@@ -86,12 +88,13 @@ class Ranks:
                 f"{pair}, but were given different batches. Load data by model.data_rank and model.data_world_size, "
                 "and seed its shuffling and augmentation by data_rank too"
             )
-        if states and len(rows[:, 2].view(self.grid.stages, -1)[self.place.stage].unique()) > 1:
-            self.share_random_state(self.tensor, doing)
+        if seeds.any():
+            self.share_random_state(doing)
+            self.on_other_seeds()
 
-    def share_random_state(self, peers: Peers, doing: str) -> None:
+    def share_random_state(self, doing: str) -> None:
         """Dropout and noise on what ranks hold alike must draw the same numbers on each."""
-        set_random_state(self.device, share_data(peers, random_state(self.device), 0, doing))
+        set_random_state(self.device, share_data(self.replica, random_state(self.device), 0, doing))
 
     def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
         """Over the replica, in place. One dimension at a time needs no further communicator."""

@@ -1,5 +1,6 @@
 """Runs a batch in the plan's micro-batches: through the pipeline if there is one, else one after the other."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -31,6 +32,8 @@ def accumulate(model: Any, batches: list[Any], run_forward: RunForward) -> torch
 class Runner:
     def __init__(self, shares: Shares) -> None:
         self._shares, self._pipeline = shares, None
+        own = weakref.proxy(shares)
+        shares.ranks.on_other_seeds = lambda: own.compare_copies()
         if shares.plan.grid.stages > 1:
             from .pipeline import Pipeline  # torch.distributed.pipelining is slow to import.
 

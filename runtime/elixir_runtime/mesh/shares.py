@@ -8,14 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from elixir_planner.errors import ElixirError
 from elixir_planner.mesh.description import TENSOR_AXES, UNCUT, Cuts, Place, local_shape
 from elixir_planner.mesh.moves import share_view
 from elixir_planner.placement import dtype_name, dtype_named
 from elixir_planner.plan import Chunk, Member, Plan
 
+from ..core.access import WEIGHT
 from ..core.engine import Engine
 from ..core.store import Slot
 from .ranks import Ranks
+
+_SAMPLE_NUMEL = 256
+_DRIFT = 1e-3  # What kernels that are not deterministic may leave between copies.
 
 
 @dataclass(eq=False)
@@ -94,6 +99,26 @@ class Shares:
         """Only the last stage runs all that lies outside the units."""
         units = [unit for unit in self.plan.mesh.units if key.startswith(f"{unit.name}.")] if self.plan.mesh else []
         return max(units, key=lambda unit: len(unit.name)).stage if units else self.ranks.grid.stages - 1
+
+    def compare_copies(self) -> None:
+        """Ranks with different seeds may have added different noise to what they should hold alike."""
+        ranks, own = self.ranks, {}
+        for share in self.held:
+            axes = list(zip(share.cuts, ranks.grid.tensor, (ranks.place.row, ranks.place.column), strict=True))
+            if share.slot and (len(share.stages) > 1 or any(size > 1 and not cut for cut, size, _ in axes)):
+                flat = self.engine.access.read(share.slot, WEIGHT).flatten()
+                sample = flat[:: len(flat) // _SAMPLE_NUMEL | 1].to(torch.complex128).real
+                own[f"{share.name} {[place for cut, _, place in axes if cut]}"] = sample.tolist()
+        first: dict[str, torch.Tensor] = {}
+        for key, values in (
+            item for each in ranks.replica.gather_values(own, "comparing weights") for item in each.items()
+        ):
+            sample = torch.tensor(values, dtype=torch.float64, device="cpu")
+            if (sample - first.setdefault(key, sample)).norm() > _DRIFT * sample.norm():
+                raise ElixirError(
+                    f"the ranks that hold copies of {key.rpartition(' [')[0]} have other seeds, and other values "
+                    "for it. Seed by model.data_rank before random edits, and load a state dict to repair it"
+                )
 
     def other_state(self) -> dict[str, Any]:
         """Persistent buffers, and whatever else the model puts into its state dict, as this rank has them."""
