@@ -70,7 +70,7 @@ class Unusual(nn.Module):
         return self.penalised(hidden).square().mean() + weights.square().sum() + self.penalised.weight.norm()
 
 
-@pytest.mark.parametrize("tensor", [4, (2, 2)])
+@pytest.mark.parametrize("tensor", [pytest.param(4, marks=pytest.mark.thorough), (2, 2)])
 @on_ranks(4)
 def test_unusual_code_between_split_layers(tensor):
     mesh = compare(Task(Unusual, mesh_models.features), tensor=tensor).plan.mesh
@@ -80,6 +80,7 @@ def test_unusual_code_between_split_layers(tensor):
     assert {replica.name for replica in mesh.replicas} == {"own.weight", "penalised.weight"}
 
 
+@pytest.mark.thorough
 @on_ranks(4)
 def test_more_tensor_ranks_than_key_value_heads_and_eager_attention():
     compare(Task(partial(mesh_models.llama, attn_implementation="eager"), mesh_models.padded_tokens), 1, tensor=4)
@@ -132,6 +133,7 @@ def test_dropout_is_alike_where_ranks_are_and_differs_where_they_do():
     assert len({str(mask) for each in from_every_rank(masks[-2:]) for mask in each}) == 4
 
 
+@pytest.mark.thorough
 @on_ranks(2)
 def test_recomputation_draws_the_same_split_dropout():
     task, found = Task(partial(mesh_models.gpt2, 0.3), partial(mesh_models.tokens, size=16, length=16)), []
@@ -328,7 +330,7 @@ class Peak(TorchDispatchMode):
 @pytest.mark.parametrize(
     "mesh",
     [
-        {"pipeline": 2, "microbatches": 4, "schedule": "gpipe"},
+        pytest.param({"pipeline": 2, "microbatches": 4, "schedule": "gpipe"}, marks=pytest.mark.thorough),
         {"pipeline": 2, "microbatches": 4, "schedule": "1f1b"},
         {"pipeline": 2, "microbatches": 4, "schedule": "gpipe", "device_memory": "least"},
         {"tensor": 2},

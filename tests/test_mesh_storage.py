@@ -6,6 +6,7 @@ from functools import partial
 from unittest import mock
 
 import peft
+import pytest
 import torch
 import torch.distributed as dist
 import transformers
@@ -104,6 +105,7 @@ def test_a_meta_model_is_initialised_as_without_a_mesh_then_exported_and_loaded(
             exactly(ElixirModule(on_meta(GPT2), plan, weights=folder).state_dict(), expected)
 
 
+@pytest.mark.thorough
 @on_ranks(4)
 def test_adapters_are_exported_whole():
     model, _ = wrap(LORA, LORA.plan(tensor=2, pipeline=2, microbatches=2))

@@ -136,7 +136,7 @@ def test_llama_with_a_tied_head_on_all_three_dimensions_with_offload():
     assert_offloads(model)
 
 
-@pytest.mark.parametrize("name", REAL_MODELS)
+@pytest.mark.parametrize("name", [n if n == "t5" else pytest.param(n, marks=pytest.mark.thorough) for n in REAL_MODELS])
 @on_ranks(4)
 def test_unmodified_models_on_tensor_and_pipeline_dimensions(name):
     compare(REAL_MODELS[name], steps=1, tensor=2, pipeline=2, microbatches=2)

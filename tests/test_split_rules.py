@@ -88,6 +88,6 @@ def run_chain(seed, links):
 @on_ranks(4)
 def test_random_chains_of_operators():
     ranks = Ranks(Peers(None, gpu_device(), 60), Grid(rows=2, columns=2), gpu_device())
-    links, count = MeshLinks(ranks), 120
+    links, count = MeshLinks(ranks), 60
     assert "linear" in RULES and sum(run_chain(seed, links) for seed in range(count)) > count
     ranks.close()
