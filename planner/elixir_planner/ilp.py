@@ -24,7 +24,17 @@ _SHORT_SEARCH = {
     "mip_heuristic_run_root_reduced_cost": False,
 }
 _EXACT_BINARIES = 64  # Up to this many, the program is solved to optimality.
+_GAPLESS_BINARIES = 128  # Up to this many, only the node limit ends the search.
 _GAP = 0.005
+
+
+def _binaries(problem: Problem) -> int:
+    return sum(map(len, problem.options)) + sum(map(len, problem.modes.values()))
+
+
+def is_small(problem: Problem) -> bool:
+    """Whether even the least gain is cheap to search for."""
+    return _binaries(problem) <= _GAPLESS_BINARIES
 
 
 class _Program:
@@ -36,7 +46,6 @@ class _Program:
         self._names = (f"v{number:07d}" for number in itertools.count())
         self.placed = [self._one_of(len(options)) for options in problem.options]
         self.moded = {b: dict(zip(modes, self._one_of(len(modes)), strict=True)) for b, modes in problem.modes.items()}
-        self.exact = sum(map(len, self.placed)) + sum(map(len, self.moded.values())) <= _EXACT_BINARIES
         # Sizes and times are scaled to a few hundred, where the solver's tolerances are negligible.
         self.unit_bytes = max(problem.job.weight_bytes, *problem.job.activations.base) / 256
         self.device = self._device_memory()
@@ -153,8 +162,8 @@ class FastestProgram:
         program.lp += self._time >= step_seconds(work.scaled(1 / unit), _LinearClock(program))
         program.lp.setObjective(1.0 * self._time)
         self._limit(budget.device_bytes, budget.host_bytes)
-        self.is_exact = program.exact
-        self.gap = 0.0 if program.exact else _GAP
+        self.is_exact = _binaries(problem) <= _EXACT_BINARIES
+        self.gap = 0.0 if is_small(problem) else _GAP
 
     def _limit(self, device_bytes: float, host_bytes: float) -> None:
         program = self._program

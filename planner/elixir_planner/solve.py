@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from .errors import InfeasibleError
 from .greedy import solve_greedy
-from .ilp import FastestProgram, solve_smallest
+from .ilp import FastestProgram, is_small, solve_smallest
 from .job import Budget, Job
 from .layout import cut_chunks
 from .placement import Placement, candidates
@@ -89,13 +89,14 @@ def best_plan(job: Job, budget: Budget, zero: int | None, use_ilp: bool, time_li
         return candidates(chunk.trainable, nproc, zero)
 
     problems = [Problem(job, chunks, depth, options) for chunks in layouts(job) for depth in _DEPTHS]
+    if nproc == 1 and job.weight_bytes // _CHUNK_COUNTS[0] < _RESIDENT_CHUNK_BYTES:
+        # Where nothing moves, chunks only cost launches, so a small model may want fewer still.
+        problems.append(Problem(job, cut_chunks(job.trace.weights, job.segments, 1, _RESIDENT_CHUNK_BYTES), 1, options))
     best = fit(problems, budget, zero)
-    moves_nothing = nproc == 1 and not any(best.choice.options) and set(best.choice.modes.values()) <= {"keep"}
-    if moves_nothing:  # Chunks then only cost launches.
-        chunks = cut_chunks(job.trace.weights, job.segments, nproc, max(job.weight_bytes // 8, _RESIDENT_CHUNK_BYTES))
-        few = Problem(job, chunks, 1, options)
-        best = _fastest([best, *_propose(few, solve_greedy(few, budget))])
-    elif use_ilp:
+    if nproc == 1 and not any(best.choice.options) and set(best.choice.modes.values()) <= {"keep"}:
+        # All that is left to gain is a part of the device's update, which is not worth a large program's seconds.
+        problems = list(filter(is_small, problems))
+    if use_ilp:
         best = _improve(problems, budget, best, time_limit)
     return replace(best.problem.plan(best.choice, budget), baselines=_baselines(job, budget))
 
