@@ -61,9 +61,9 @@ class Job:
     def bound_seconds(self, budget: Budget) -> float:
         """A step time that no plan can beat, from the hardware's ceilings alone.
 
-        All the compute must happen. State that exceeds the whole device budget must be read and written in host
-        memory, after the last gradient gives the norm and before the next backward pass. Gradients and new weights
-        must cross the network.
+        All the compute must happen. All state must be read and written after the last gradient gives the norm: on
+        the device, or in host memory before the next backward pass, as must all that exceeds the device budget.
+        Gradients and new weights must cross the network.
         """
         cluster, trace = self.cluster, self.trace
         compute = sum(segment.seconds for segment in self.segments)
@@ -73,11 +73,12 @@ class Job:
         state_bytes = trained_bytes + sum(
             w.size_bytes // w.dtype.itemsize * state_element_bytes(w.dtype, cluster.state_slots) for w in trained
         )
-        spilled = max(state_bytes / cluster.nproc - budget.device_bytes, 0)
-        resident = state_bytes / cluster.nproc - spilled
-        host = 2 * spilled * cluster.ranks_per_host / cluster.hardware.host_bandwidth
-        device = (
-            2 * resident / max(cluster.hardware.memory_bandwidth, UPDATE_BYTES * cluster.hardware.device_update_rate)
-        )
-        serial = self.accumulation * compute + max(device, host - forward)
+        shard, hardware = state_bytes / cluster.nproc, cluster.hardware
+        on_host = 2 * cluster.ranks_per_host / hardware.host_bandwidth  # Seconds for a byte.
+        on_device = 2 / max(hardware.memory_bandwidth, UPDATE_BYTES * hardware.device_update_rate)
+        balanced = (shard * on_device + forward) / (
+            on_host + on_device
+        )  # With this much on the host, both end together.
+        spilled = max(shard - budget.device_bytes, balanced)
+        serial = self.accumulation * compute + max(spilled * on_host - forward, 0)
         return max(serial, 2 * cluster.collective_seconds(trained_bytes), self.accumulation * self.launch_seconds)
