@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import models
-from elixir_planner import InfeasibleError, search
+from elixir_planner import InfeasibleError, request, search
 from elixir_planner.placement import Placement
 from elixir_planner.problem import Choice, Problem
 from elixir_planner.searching import prepare
@@ -31,8 +32,28 @@ ROUTES = {
 }
 
 
+def thorough(*values):
+    """A case of a test that only `pytest -m thorough` runs."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 def world():
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+@contextlib.contextmanager
+def traced_once():
+    """For several searches of one model and step: tracing takes longer than the rest."""
+    traces, trace_step = {}, request.trace_step
+
+    def remembered(model, inp, step_fn, precision, gpu):
+        key = (repr(model), repr(map_tensors(inp, torch.Tensor.size)), step_fn, precision, gpu)
+        if key not in traces:
+            traces[key] = trace_step(model, inp, step_fn, precision, gpu)
+        return replace(traces[key], notes=list(traces[key].notes))
+
+    with mock.patch.object(request, "trace_step", remembered):
+        yield
 
 
 def least_bytes(model, inp, nproc, **options):
@@ -41,6 +62,7 @@ def least_bytes(model, inp, nproc, **options):
     return refusal.value.min_device_bytes
 
 
+@traced_once()
 def tightest(model, inp, **options):
     options = {"solver": "greedy", **options}
     return search(model, inp, world(), device_memory=least_bytes(model, inp, world(), **options), **options)
@@ -188,6 +210,7 @@ def plain_loop(batch=models.features, steps=3):
     return loop
 
 
+@traced_once()
 def compare(build, loop=None, sample=None, plans=(tightest, roomiest), optimizer=adamw, max_norm=None, **options):
     """Returns the ElixirModule of each plan, for further checks."""
     loop = loop or plain_loop()

@@ -23,6 +23,7 @@ from elixir_planner import ElixirError
 from elixir_runtime import check, gpu_device, seed_all
 from elixir_runtime.checking import from_every_rank
 from mesh_parity import GPT2, MAX_NORM, OneProcess, Task, assert_close, compare, wrap
+from parity import thorough
 from ranks import on_ranks
 
 STACK = Task(partial(models.Stack, 2, 16), mesh_models.features)
@@ -70,7 +71,7 @@ class Unusual(nn.Module):
         return self.penalised(hidden).square().mean() + weights.square().sum() + self.penalised.weight.norm()
 
 
-@pytest.mark.parametrize("tensor", [pytest.param(4, marks=pytest.mark.thorough), (2, 2)])
+@pytest.mark.parametrize("tensor", [thorough(4), (2, 2)])
 @on_ranks(4)
 def test_unusual_code_between_split_layers(tensor):
     mesh = compare(Task(Unusual, mesh_models.features), tensor=tensor).plan.mesh
@@ -330,7 +331,7 @@ class Peak(TorchDispatchMode):
 @pytest.mark.parametrize(
     "mesh",
     [
-        pytest.param({"pipeline": 2, "microbatches": 4, "schedule": "gpipe"}, marks=pytest.mark.thorough),
+        thorough({"pipeline": 2, "microbatches": 4, "schedule": "gpipe"}),
         {"pipeline": 2, "microbatches": 4, "schedule": "1f1b"},
         {"pipeline": 2, "microbatches": 4, "schedule": "gpipe", "device_memory": "least"},
         {"tensor": 2},

@@ -14,7 +14,7 @@ import mesh_models
 import models
 from elixir_planner import ElixirError, Hardware, InfeasibleError, Plan, cli, search
 from elixir_planner.mesh.description import Grid
-from parity import least_bytes
+from parity import least_bytes, thorough
 
 
 def quick(model, inp, nproc, **options):
@@ -216,7 +216,7 @@ def test_stages_are_even_in_time_and_1f1b_needs_less_memory():
     assert plans["1f1b"].predicted.step_seconds == pytest.approx(slowest * 11 / 8, rel=0.05)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(2, 8))])
+@pytest.mark.parametrize("seed", [0, 1, *map(thorough, range(2, 8))])
 def test_random_meshes_hold_every_element_once_and_fit_their_least_budget(seed, tmp_path):
     draw = random.Random(seed)
     grid = Grid(3 - seed % 3, draw.randint(1, 3), *[(1, 1), (2, 2), (4, 1), (2, 1)][seed % 4])

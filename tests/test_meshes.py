@@ -9,7 +9,7 @@ import mesh_models
 from elixir_runtime import gpu_device
 from elixir_runtime.checking import from_every_rank
 from mesh_parity import GPT2, LLAMA, LORA, VIT, OneProcess, Task, assert_close, compare, is_first, wrap
-from parity import world
+from parity import thorough, world
 from ranks import on_ranks
 
 REAL_MODELS = {
@@ -136,7 +136,7 @@ def test_llama_with_a_tied_head_on_all_three_dimensions_with_offload():
     assert_offloads(model)
 
 
-@pytest.mark.parametrize("name", [n if n == "t5" else pytest.param(n, marks=pytest.mark.thorough) for n in REAL_MODELS])
+@pytest.mark.parametrize("name", [n if n == "t5" else thorough(n) for n in REAL_MODELS])
 @on_ranks(4)
 def test_unmodified_models_on_tensor_and_pipeline_dimensions(name):
     compare(REAL_MODELS[name], steps=1, tensor=2, pipeline=2, microbatches=2)

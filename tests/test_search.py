@@ -17,7 +17,7 @@ from elixir_planner.problem import Choice, Problem
 from elixir_planner.searching import prepare
 from elixir_planner.simulate import simulate
 from elixir_planner.solve import layouts
-from parity import least_bytes
+from parity import least_bytes, thorough, traced_once
 from plan_checker import check_plan
 
 PLENTY = 2**40
@@ -50,7 +50,8 @@ def random_job(seed, depth=None):
     return rng, (model, torch.randn(rng.choice([8, 64]), width), rng.choice([1, 1, 2, 3])), options
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [*range(5), *map(thorough, range(5, 10))])
+@traced_once()
 def test_plans_are_valid_never_worse_than_greedy_and_never_slower_with_more_memory(seed):
     rng, job, options = random_job(seed)
     options["host_memory"] = rng.choice([PLENTY, PLENTY, 40_000])

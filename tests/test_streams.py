@@ -13,7 +13,7 @@ import torch
 import models
 from elixir_runtime import gpu_device, seed_all
 from elixir_runtime.core import memory
-from parity import ROUTES, by_turns, compare, mixed, placed, sgd, wrap
+from parity import ROUTES, by_turns, compare, mixed, placed, sgd, thorough, wrap
 from ranks import on_ranks
 
 _LANES = ("compute", "upload", "download", "network", "staging", "cpu")
@@ -55,7 +55,7 @@ def _train(plan, precision, prefetch, slow=None):
     return result
 
 
-@pytest.mark.parametrize("layout", ["alternating", "offloaded", "streamed"])
+@pytest.mark.parametrize("layout", ["alternating", "offloaded", thorough("streamed")])
 @on_ranks(1, 2)
 def test_a_slow_lane_changes_no_bits(layout):
     placement = ROUTES.get(layout) or by_turns(*ROUTES.values())

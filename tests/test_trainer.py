@@ -19,7 +19,7 @@ from elixir_planner import ElixirError, InfeasibleError
 from elixir_runtime import ElixirTrainer, gpu_device, seed_all
 from elixir_runtime.integrations.samples import longest_rows
 from fine_tuning import pretrained_folder
-from parity import placed
+from parity import placed, thorough
 from ranks import run_ranks
 
 
@@ -124,7 +124,7 @@ def fine_tunes(source, folder, lora):
     assert torch.equal(*(model.generate(**probe, max_new_tokens=3) for model in (ours.model, loaded)))
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [False, thorough(True)])
 def test_distilgpt2_follows_the_stock_trainer_and_exports(tmp_path, lora):
     run_ranks(2, fine_tunes, pretrained_folder(), tmp_path, lora, timeout=280)
 

@@ -14,7 +14,7 @@ import models
 from elixir_planner import simple_search
 from elixir_planner.placement import candidates
 from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, seed_all
-from parity import compare, placed, plain_loop, roomiest, tightest, world
+from parity import compare, placed, plain_loop, roomiest, thorough, tightest, world
 from ranks import run_ranks
 
 
@@ -82,8 +82,9 @@ def _language_model(build):
     assert any("recompute" in block.mode for block in least.plan.blocks)
 
 
-@pytest.mark.parametrize("size", [1, 2])
-@pytest.mark.parametrize("build", [models.gpt2, models.llama])
+@pytest.mark.parametrize(
+    ("build", "size"), [(models.gpt2, 2), (models.llama, 1), thorough(models.gpt2, 1), thorough(models.llama, 2)]
+)
 def test_language_models_at_every_zero_level_and_the_least_budget(build, size):
     run_ranks(size, _language_model, build)
 
@@ -145,7 +146,7 @@ def _resnet50(precision):
     return output.float().tolist()
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize("precision", ["fp16", thorough("bf16")])
 def test_resnet50_evaluates_identically_on_both_ranks(precision):
     first, second = run_ranks(2, _resnet50, precision)
     assert first == second

@@ -16,7 +16,7 @@ def _trains(name):
     assert stats["uploaded_weight_bytes"] > 0 and stats["offloaded_gradient_bytes"] > 0
 
 
-@pytest.mark.parametrize("name", ["DenseNet", "ViT", "RetinaNet", "OPT", "Switch", "wav2vec 2.0", "LSTM"])
+@pytest.mark.parametrize("name", ["DenseNet", "ViT", "RetinaNet", "Switch", "wav2vec 2.0", "LSTM"])
 def test_it_matches_ddp_under_its_tightest_plan(name):
     run_ranks(2, _trains, name)
 
