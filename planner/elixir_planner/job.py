@@ -76,9 +76,8 @@ class Job:
         shard, hardware = state_bytes / cluster.nproc, cluster.hardware
         on_host = 2 * cluster.ranks_per_host / hardware.host_bandwidth  # Seconds for a byte.
         on_device = 2 / max(hardware.memory_bandwidth, UPDATE_BYTES * hardware.device_update_rate)
-        balanced = (shard * on_device + forward) / (
-            on_host + on_device
-        )  # With this much on the host, both end together.
+        # With this much on the host, both end together.
+        balanced = (shard * on_device + forward) / (on_host + on_device)
         spilled = max(shard - budget.device_bytes, balanced)
         serial = self.accumulation * compute + max(spilled * on_host - forward, 0)
         return max(serial, 2 * cluster.collective_seconds(trained_bytes), self.accumulation * self.launch_seconds)
