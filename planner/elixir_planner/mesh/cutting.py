@@ -73,20 +73,15 @@ class _Units:
         for time, event in enumerate(self.flow.events):
             for storage in lasting.intersection([*(node.storage for node in event.reads), *event.written]):
                 uses[storage].append(time)
-        spans, in_units = (
-            list[tuple[int, float]](),
-            {time for visit, _ in self.calls for time in range(visit.start, visit.stop)},
-        )
+        spans: list[tuple[int, float]] = []
+        in_units = {time for visit, _ in self.calls for time in range(visit.start, visit.stop)}
         for storage in (storage for storage in uses if edits.get(storage)):
-            # Later stages repeat an edit between units. That works only if they can compute it for themselves.
-            is_repeated = not in_units.issuperset(edits[storage])
-            last = (
-                edits[storage][-1]
-                if storage not in since
-                else len(self.flow.events)
-                if is_repeated
-                else uses[storage][-1]
-            )
+            if storage not in since:
+                last = edits[storage][-1]
+            elif in_units.issuperset(edits[storage]):
+                last = uses[storage][-1]
+            else:  # Later stages repeat an edit between units, and cannot compute this one for themselves.
+                last = len(self.flow.events)
             spans.append((uses[storage][0], last))
         for weight in self.flow.edited_weights:
             times = [time for time, event in enumerate(self.flow.events) if weight in event.weights]

@@ -198,16 +198,14 @@ def run_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(result, np.ndarray):  # A write to it could not last.
         result.flags.writeable = False
     for key, split in splits.items():
-        copy = copies[key]
-        if copy._version != versions[key][0]:
+        copy, (version, history) = copies[key], versions[key]
+        if copy._version != version:
             if not any(split.cuts):
                 raise ElixirError(
                     f"{name_of(func)} edits a part of a split tensor through a view, which the ranks cannot do. "
                     "Assign to the part, as in x[index] = value, or pin the layer to 'replicate' in splits"
                 )
-            with torch.set_grad_enabled(
-                tracks and copy.grad_fn is not versions[key][1]
-            ):  # nn.init turns it off inside.
+            with torch.set_grad_enabled(tracks and copy.grad_fn is not history):  # nn.init turns it off inside.
                 edited(split, split.local.copy_(share(copy, split.links, split.cuts)))
             result = split if result is copy else result
         elif any(_is_view_of(tensor, copy) for tensor in tensors_of(result)):

@@ -80,12 +80,8 @@ class Pipeline:
     def run(self, batches: list[Any], run_forward: RunForward, loss_scale: float) -> torch.Tensor:
         """Returns the mean loss. With gradients turned off, it runs forward only."""
         backward, trains = self._engine.backward, torch.is_grad_enabled()
-        self._batches, self._run_forward, self._scale, self._syncing = (
-            list(batches),
-            run_forward,
-            loss_scale,
-            backward.syncing,
-        )
+        self._batches, self._run_forward = list(batches), run_forward
+        self._scale, self._syncing = loss_scale, backward.syncing
         self._losses: list[torch.Tensor] = []
         self._sending: list[Callable[[], None]] = []
         with self._engine.agreement.lock:
@@ -119,9 +115,8 @@ class Pipeline:
     def _prepare(self, batch: Any) -> None:
         """torch's stages have buffers of fixed sizes, so a batch of other shapes gets new ones."""
         model, everyone = self._shares.model, self._ranks.everyone
-        modes = [module.training + 2 * bool(module._forward_hooks) for module in model.modules()] + [
-            p.requires_grad for p in model.parameters()
-        ]
+        modes = [module.training + 2 * bool(module._forward_hooks) for module in model.modules()]
+        modes += [p.requires_grad for p in model.parameters()]
         key = (_signature(batch), bytes(modes), torch.is_grad_enabled(), torch.is_autocast_enabled(self._device.type))
         wishes = torch.tensor([key not in self._rehearsed, key != self._key], dtype=torch.uint8, device="cpu")
         is_new, has_changed = everyone.exchange(wishes, _DOING).any(dim=0).tolist()

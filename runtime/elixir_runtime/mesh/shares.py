@@ -110,9 +110,8 @@ class Shares:
                 sample = flat[:: len(flat) // _SAMPLE_NUMEL | 1].to(torch.complex128).real
                 own[f"{share.name} {[place for cut, _, place in axes if cut]}"] = sample.tolist()
         first: dict[str, torch.Tensor] = {}
-        for key, values in (
-            item for each in ranks.replica.gather_values(own, "comparing weights") for item in each.items()
-        ):
+        everyone = ranks.replica.gather_values(own, "comparing weights")
+        for key, values in (item for each in everyone for item in each.items()):
             sample = torch.tensor(values, dtype=torch.float64, device="cpu")
             if (sample - first.setdefault(key, sample)).norm() > _DRIFT * sample.norm():
                 raise ElixirError(
