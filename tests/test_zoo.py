@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from parity import thorough
 from ranks import run_ranks
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
@@ -16,7 +17,7 @@ def _trains(name):
     assert stats["uploaded_weight_bytes"] > 0 and stats["offloaded_gradient_bytes"] > 0
 
 
-@pytest.mark.parametrize("name", ["DenseNet", "ViT", "RetinaNet", "Switch", "wav2vec 2.0", "LSTM"])
+@pytest.mark.parametrize("name", ["DenseNet", "ViT", "RetinaNet", thorough("OPT"), "Switch", "wav2vec 2.0", "LSTM"])
 def test_it_matches_ddp_under_its_tightest_plan(name):
     run_ranks(2, _trains, name)
 
