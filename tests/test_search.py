@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import models
-from elixir_planner import Hardware, InfeasibleError, search, simple_search
+from elixir_planner import Hardware, InfeasibleError, ilp, search, simple_search
+from elixir_planner.greedy import solve_greedy
 from elixir_planner.ilp import FastestProgram, solve_smallest
 from elixir_planner.job import Budget
 from elixir_planner.placement import candidates
@@ -97,6 +98,24 @@ def test_the_ilp_equals_brute_force(seed):
         assert problem.seconds(fastest) == pytest.approx(min(s for m, s in everything if m.fits(budget)), rel=1e-6)
         smallest = problem.memory(solve_smallest(problem, budget.host_bytes))
         assert smallest.needed_bytes == min(m.needed_bytes for m, _ in everything if m.host_bytes <= budget.host_bytes)
+
+
+@pytest.mark.parametrize("seed", [20, 21])
+def test_a_narrowed_program_gives_a_fitting_choice_near_the_best(seed, monkeypatch):
+    _, (model, inp, nproc), options = random_job(seed, depth=4)
+    job, _ = prepare(model, inp, nproc, **options)
+    problem = Problem(job, next(layouts(job)), 1, lambda chunk: candidates(chunk.trainable, nproc))
+    least = problem.memory(solve_smallest(problem, PLENTY)).needed_bytes
+    most = problem.memory(solve_greedy(problem, Budget(PLENTY, PLENTY))).needed_bytes
+    budget = Budget((least + most) // 2, PLENTY)
+    best = problem.seconds(FastestProgram(problem, budget).solve(60))
+    monkeypatch.setattr(ilp, "_HUGE_BINARIES", 0)
+    monkeypatch.setattr(ilp, "_NARROWED_BINARIES", 40)
+    program = FastestProgram(problem, budget)
+    choice = program.solve(60)
+    assert any(variable.lowBound == 1 for variable in program._program.lp.variables())
+    assert problem.memory(choice).fits(budget)
+    assert problem.seconds(choice) < 1.05 * best
 
 
 def test_the_host_issues_nothing_while_it_waits_for_the_cpus_update():

@@ -2,6 +2,8 @@
 
 import contextlib
 import itertools
+import math
+import time
 from collections import defaultdict
 from typing import Any
 
@@ -26,6 +28,9 @@ _SHORT_SEARCH = {
 _EXACT_BINARIES = 64  # Up to this many, the program is solved to optimality.
 _GAPLESS_BINARIES = 128  # Up to this many, only the node limit ends the search.
 _GAP = 0.005
+# HiGHS's first node costs the square of a program's size. So a huge one is narrowed down before it is searched.
+_HUGE_BINARIES, _NARROWED_BINARIES = 1000, 400
+_FIXED_SHARE = 0.05  # Of the open decisions, in each round of narrowing.
 
 
 def _binaries(problem: Problem) -> int:
@@ -108,6 +113,28 @@ class _Program:
         feasible = highspy.SolutionStatus.kSolutionStatusFeasible
         return bool(self.lp.solverModel.getInfo().primal_solution_status == int(feasible))
 
+    def narrow(self, time_limit: float) -> None:
+        """Fix the decisions that the relaxation is surest of, round by round, while it stays feasible."""
+        if not self.solve(time_limit, 0.0, integral=False):
+            return
+        # PuLP would build a new model each time. HiGHS goes on from its last solution, and adds up its time.
+        highs, variables = self.lp.solverModel, self.lp.variables()
+        column = {variable.name: number for number, variable in enumerate(variables)}
+        decisions = [[column[x.name] for x in xs] for xs in (*self.placed, *map(dict.values, self.moded.values()))]
+        while sum(map(len, decisions)) > _NARROWED_BINARIES:
+            values = [round(value, 6) for value in highs.getSolution().col_value]
+            decisions.sort(key=lambda numbers: -max(values[number] for number in numbers))
+            count = math.ceil(len(decisions) * _FIXED_SHARE)
+            fixed = [max(numbers, key=values.__getitem__) for numbers in decisions[:count]]
+            del decisions[:count]
+            for number in fixed:
+                highs.changeColBounds(number, 1, 1)
+            highs.run()
+            if highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
+                return
+            for number in fixed:
+                variables[number].lowBound = 1
+
     def choice(self) -> Choice:
         def best(binaries: list[Any]) -> int:
             return max(range(len(binaries)), key=lambda number: binaries[number].varValue or 0)
@@ -124,7 +151,7 @@ class _LinearClock:
         self._follows: dict[int, tuple[Any, list[Any]]] = {}
 
     def latest(self, *times: Any) -> Any:
-        terms = {id(time): time for time in times if not (isinstance(time, float) and time == 0)}
+        terms = {id(term): term for term in times if not (isinstance(term, float) and term == 0)}
         for key in list(terms):  # A time that another is known to follow adds nothing.
             for earlier in self._follows.get(key, (None, ()))[1]:
                 terms.pop(id(earlier), None)
@@ -180,12 +207,15 @@ class FastestProgram:
     def solve(self, time_limit: float, below_seconds: float = float("inf")) -> Choice | None:
         """The best choice, if one is faster than `below_seconds`."""
         options: dict[str, Any] = {"mip_allow_restart": False}
+        deadline = time.monotonic() + time_limit
         if not self.is_exact:
             options |= _SHORT_SEARCH
+        if _binaries(self.problem) > _HUGE_BINARIES:
+            self._program.narrow(time_limit)
         if below_seconds < float("inf"):
             options["objective_bound"] = below_seconds / self._unit_seconds
         for attempt in range(1, 4):
-            if not self._program.solve(time_limit, self.gap, **options):
+            if not self._program.solve(deadline - time.monotonic(), self.gap, **options):
                 break
             choice = self._program.choice()
             if self.problem.memory(choice).fits(self.budget):
