@@ -1,11 +1,13 @@
 """How much arithmetic, memory traffic and workspace an operator needs, and how long that takes."""
 
+import math
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import flop_registry
 
 from ..hardware import Hardware
+from ..units import round_up
 from .trace import Op
 
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "_local_scalar_dense", "set_", "resize_")
@@ -27,6 +29,9 @@ _PASSES = {
     "max_pool2d_with_indices": 1.5,
     "max_pool2d_with_indices_backward": 2.0,
 }
+# A convolution with fewer channels in a group starves the tensor cores, and takes this many passes.
+_FULL_CHANNELS, _NARROW_PASSES = 64, 2.5
+_TILE_LENGTH, _TILE_WIDTH = 128, 64  # A GPU's attention computes whole tiles of tokens by features.
 
 
 def _bytes(tensor: torch.Tensor) -> int:
@@ -63,31 +68,48 @@ def measure(
     read = min(read, written) if name in _LOOKUPS else 0 if name in _SHAPE_ONLY else read
     op.moved_bytes = int((read + written) * _PASSES.get(name, 1.0))
     if "scaled_dot_product" in name:
-        _measure_attention(op, func, args, kwargs)
+        _measure_attention(op, _named(func, args, kwargs))
+    elif name in ("convolution", "convolution_backward"):
+        _measure_convolution(op, _named(func, args, kwargs), result, inputs + outputs)
     elif name == "_grouped_mm":
         op.kind = "half" if args[0].element_size() == 2 else "float"
         op.flops = 2.0 * args[0].numel() * args[1].shape[-1]
     elif func.overloadpacket in flop_registry:
         op.flops = float(flop_registry[func.overloadpacket](*args, **kwargs, out_val=result))
         op.kind = "half" if inputs[0].element_size() == 2 else "float"
-        if "convolution" in name:
-            op.kind = "convolution"
-            op.flops *= inputs[0].element_size() / 2  # cuDNN runs fp32 as TF32, at half the 16-bit rate.
-            if not inputs[0].is_contiguous(memory_format=torch.channels_last):
-                # Tensor cores want channels last, so cuDNN transposes through a workspace.
-                op.workspace_bytes = min(read + written, 2 * max(map(_bytes, inputs + outputs)))
-                op.moved_bytes *= 3
     elif torch.Tag.pointwise in func.tags or name in ("_to_copy", "copy_", "cat"):
         op.kind = "dense" if _is_vectorised(inputs + outputs) else "strided"
     else:
         op.kind = "dense" if len(inputs) <= 1 and name in _SHAPE_ONLY + ("zeros", "fill_", "zero_") else "strided"
 
 
-def _measure_attention(op: Op, func: Any, args: Any, kwargs: Any) -> None:
-    named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+def _named(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False), **kwargs)
+
+
+def _measure_convolution(op: Op, named: dict[str, Any], result: Any, tensors: list[torch.Tensor]) -> None:
+    """Each gradient is a kernel like forward's. torch's own count overlooks the groups in the weight's gradient."""
+    image, weight, output = named["input"], named["weight"], named.get("grad_output", result)
+    kernels = sum(named["output_mask"][:2]) if "output_mask" in named else 1
+    op.kind = "convolution"
+    op.flops = 2.0 * kernels * (image if named["transposed"] else output).numel() * math.prod(weight.shape[1:])
+    op.flops *= image.element_size() / 2  # cuDNN runs fp32 as TF32, at half the 16-bit rate.
+    passes = _NARROW_PASSES if image.shape[1] < _FULL_CHANNELS * named["groups"] else 1.0
+    if not tensors[0].is_contiguous(memory_format=torch.channels_last):
+        # Tensor cores want channels last, so cuDNN transposes through a workspace.
+        op.workspace_bytes = min(op.moved_bytes, 2 * max(map(_bytes, tensors)))
+        passes = 3.0
+    op.moved_bytes = int(passes * kernels * sum(map(_bytes, (image, weight, output))))
+
+
+def _measure_attention(op: Op, named: dict[str, Any]) -> None:
     query, key = named["query"], named["key"]
     op.kind = "attention" if query.element_size() == 2 else "float"
-    op.flops = 4.0 * query.numel() * key.shape[-2] * (0.5 if named.get("is_causal") else 1.0)
+    sizes = query.shape[-2], key.shape[-2], query.shape[-1]
+    tile = (1, 1, 1) if "for_cpu" in op.name else (_TILE_LENGTH, _TILE_LENGTH, _TILE_WIDTH)
+    op.flops = 4.0 * math.prod(query.shape[:-2]) * math.prod(map(round_up, sizes, tile))
+    if named.get("is_causal"):
+        op.flops /= 2
     if named.get("dropout_p"):  # Drawing the random numbers takes as long as the products.
         op.flops *= 2
     if "backward" in op.name:

@@ -1,0 +1,35 @@
+"""The arithmetic that the cost model counts for an operator."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from elixir_planner.tracing.tracer import trace_step
+
+
+def flops(model, x, part, gpu=True):
+    return [op.flops for op in trace_step(model, x, None, "bf16", gpu).ops if part in op.name]
+
+
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+@pytest.mark.parametrize("groups", [1, 4, 8])
+def test_each_gradient_of_a_convolution_costs_what_forward_does(kind, groups):
+    model, x = nn.Sequential(nn.PReLU(), kind(8, 16, 3, stride=2, groups=groups)), torch.randn(2, 8, 9, 9)
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    forward = counter.get_total_flops()
+    assert flops(model, x, "convolution") == [forward, 2 * forward]
+    assert flops(model[1], x, "convolution") == [forward, forward]  # The input needs no gradient.
+
+
+class Attention(nn.PReLU):
+    def forward(self, x):
+        x = super().forward(x)
+        return nn.functional.scaled_dot_product_attention(x, x, x)
+
+
+def test_attention_on_a_gpu_pays_for_whole_tiles():
+    x = torch.randn(2, 3, 257, 80)
+    assert flops(Attention(), x, "attention")[0] == 4 * 2 * 3 * 384 * 384 * 128
+    assert flops(Attention(), x, "attention", gpu=False)[0] == 4 * 2 * 3 * 257 * 257 * 80
