@@ -14,6 +14,7 @@ from elixir_planner.report.explain import explain
 from elixir_planner.report.memory import memory_rows
 from elixir_planner.report.page import render_page
 from elixir_planner.report.timing import timing_of
+from elixir_planner.units import format_seconds
 from models import Stack
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -46,6 +47,14 @@ def test_rows_add_up_to_the_prediction(plan):
         assert sum(row.device_bytes for row in rows) == each.predicted.device_bytes
         assert sum(row.host_bytes for row in rows) == each.predicted.host_bytes
         assert "other" not in [row.name for row in rows]
+
+
+def test_the_step_on_a_slower_cpu_is_that_of_a_plan_made_for_it():
+    usual = replace(PROFILE, launch_seconds=1e-3, host_bandwidth=1e15)
+    slower = replace(usual, launch_seconds=1.5e-3, host_update_rate=usual.host_update_rate / 1.5)
+    plan, expected = offloaded(profile=usual), offloaded(profile=slower).predicted.step_seconds
+    assert expected > 1.3 * plan.predicted.step_seconds
+    assert f"1.5 times as slow, {format_seconds(expected)}." in " ".join(explain(plan).split())
 
 
 def test_rows_match_a_count_by_hand():

@@ -75,6 +75,17 @@ class Workload:
             stages=[[StageTimes(*(seconds * factor for seconds in times)) for times in row] for row in self.stages],
         )
 
+    def with_slower_host(self, factor: float) -> "Workload":
+        """The same work where launches and the CPU's update take `factor` times as long."""
+
+        def slowed(costs: Costs) -> Costs:
+            names = ["update_launch", "use_launch", "grad_launch"]
+            names += ["update_cpu", "update_shared"] if costs.update_cpu else []
+            return costs._replace(**{name: factor * getattr(costs, name) for name in names})
+
+        stages = [[times._replace(launch=factor * times.launch) for times in row] for row in self.stages]
+        return replace(self, costs=list(map(slowed, self.costs)), stages=stages)
+
 
 def step_seconds(work: Workload, clock: Clock) -> Time:
     """From the start of one update to the start of the next."""

@@ -6,6 +6,7 @@ import textwrap
 
 from ..hardware import Hardware
 from ..plan import Baseline, Plan
+from ..simulate import Stopwatch, step_seconds, workload_of
 from ..units import format_bytes, format_seconds
 from .memory import memory_rows
 from .mesh import mesh_sections, slowest_stage
@@ -51,6 +52,13 @@ def _bottleneck(timing: Timing) -> str:
     return text
 
 
+def _other_hosts(plan: Plan) -> str:
+    """Hosts with the same card differ by about this much, so it is the range to expect of a rented machine."""
+    work = workload_of(plan)
+    faster, slower = (format_seconds(step_seconds(work.with_slower_host(f), Stopwatch())) for f in (2 / 3, 3 / 2))
+    return f"With a CPU 1.5 times as fast the step takes {faster}, and with one 1.5 times as slow, {slower}."
+
+
 def time_section(plan: Plan, timing: Timing) -> Section:
     predicted, step = plan.predicted, timing.step_seconds
     sentences = [_bottleneck(timing)]
@@ -59,6 +67,8 @@ def time_section(plan: Plan, timing: Timing) -> Section:
             f"The step is {max(predicted.step_seconds / predicted.bound_seconds - 1, 0):.0%} above the lower bound of "
             f"{format_seconds(predicted.bound_seconds)}, which no placement can beat within these budgets."
         )
+    if plan.hardware.kind == "cuda":
+        sentences.append(_other_hosts(plan))
     if not math.isclose(step, predicted.step_seconds, rel_tol=0.01):
         sentences.append(
             f"The plan records {format_seconds(predicted.step_seconds)} but simulates at {format_seconds(step)}: "
