@@ -79,6 +79,11 @@ _QWEN = _transformer(
     "Qwen2ForCausalLM", 151_936, (4, 2048), num_key_value_heads=2, tie_word_embeddings=True, **_QWEN_SIZES
 )
 _HUGE = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 16}
+_BLOOM = _transformer("BloomForCausalLM", 250_880, (4, 1024), hidden_size=2048, n_layer=24, n_head=16)
+_PYTHIA_SIZES = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 32, "num_attention_heads": 32}
+_PYTHIA = _transformer("GPTNeoXForCausalLM", 50304, (8, 2048), **_PYTHIA_SIZES)
+_MIXTRAL_SIZES = {"hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 16}
+_MIXTRAL = _transformer("MixtralForCausalLM", 32000, (4, 2048), **_MIXTRAL_SIZES)
 
 JOBS = {
     "fits": Job(_workload("fits"), "76GiB", fitted=True),
@@ -95,8 +100,12 @@ JOBS = {
     "opt-1.3b": Job(_OPT, "24GiB", fitted=True),
     "resnet152": Job(partial(_torchvision, "resnet152", 256), "12GiB", fitted=True),
     "bert-large-least": Job(_BERT, "least", fitted=True),
+    "vit-huge": Job(partial(_vit, 128, patch_size=14, **_HUGE), "20GiB", fitted=True),
     "gpt2-xl": Job(_GPT2_XL, "24GiB"),
     "qwen2-1.5b": Job(_QWEN, "32GiB"),
-    "vit-huge": Job(partial(_vit, 128, patch_size=14, **_HUGE), "20GiB"),
     "wide-resnet101": Job(partial(_torchvision, "wide_resnet101_2", 256), "14GiB"),
+    "bloom-1.7b": Job(_BLOOM, "32GiB"),
+    "pythia-2.8b": Job(_PYTHIA, "32GiB"),
+    "mixtral-1.8b": Job(_MIXTRAL, "40GiB"),
+    "regnet-y-16gf": Job(partial(_torchvision, "regnet_y_16gf", 256), "20GiB"),
 }
