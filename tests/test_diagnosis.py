@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+import types
 
 import pytest
 import torch
 
 import models
-from elixir_planner import search
+from elixir_planner import Plan, search
 from elixir_runtime import ElixirModule
 
 _SCRIPT = """
@@ -41,6 +42,31 @@ def test_forward_passes_without_a_backward_are_blamed():
     (note,) = caught.value.__notes__
     assert "several forward passes ran without a backward" in note
     assert "larger than the plan's" not in note
+
+
+def test_another_release_of_the_models_library_is_warned_of_and_blamed(tmp_path, monkeypatch, recwarn):
+    library = types.ModuleType("layers")
+    monkeypatch.setitem(sys.modules, "layers", library)
+    base = type("Base", (models.Stack,), {"__module__": "layers.stack"})
+    kind = type("Own", (base,), {})
+    library.__version__ = "5.27.1"
+    search(kind(), models.features()).save(tmp_path / "plan.json")
+    plan = Plan.load(tmp_path / "plan.json")
+    assert [each.name for each in plan.traced_with] == ["layers", "torch"]
+
+    library.__version__ = "5.27.2.dev0"
+    ElixirModule(kind(), plan).close()
+    assert not [warning for warning in recwarn if "traced with" in str(warning.message)]
+
+    library.__version__ = "5.17.0"
+    difference = "traced with layers '5.27', but this is layers '5.17'"
+    with pytest.warns(UserWarning, match=difference):
+        model = ElixirModule(plain := kind(), plan)
+    plain.blocks[1].register_forward_hook(run_out)
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        model(models.features())
+    model.close()
+    assert difference in caught.value.__notes__[0]
 
 
 def test_a_plain_backward_that_ends_the_program_blames_the_larger_batch():

@@ -118,6 +118,12 @@ class Baseline:
 
 
 @dataclass(frozen=True)
+class Library:
+    name: str
+    version: str
+
+
+@dataclass(frozen=True)
 class Plan:
     """With a `mesh`, the chunks, passes and blocks are in `local_plans`, and `predicted` is for the fullest rank."""
 
@@ -146,6 +152,7 @@ class Plan:
     host_budget_bytes: int = field(default=0, compare=False)
     baselines: tuple[Baseline, ...] = field(default=(), compare=False)
     candidates: tuple[Candidate, ...] = field(default=(), compare=False)
+    traced_with: tuple[Library, ...] = field(default=(), compare=False)
 
     @property
     def grid(self) -> Grid:

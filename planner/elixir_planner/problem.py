@@ -172,4 +172,5 @@ class Problem:
             notes=tuple(job.trace.notes),
             device_budget_bytes=budget.device_bytes,
             host_budget_bytes=budget.host_bytes,
+            traced_with=job.trace.libraries,
         )

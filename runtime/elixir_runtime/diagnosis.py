@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from elixir_planner.structures import tensors_in
+from elixir_planner.tracing.versions import other_releases
 from elixir_planner.units import format_bytes
 
 from .core.engine import Engine
@@ -67,6 +68,8 @@ class Diagnosis:
         engine, plan, found = self._engine, self._engine.plan, []
         if self._larger:
             found.append(f"{self._describe_input()}: search with the largest batch")
+        if releases := other_releases(engine.module, plan):
+            found.append(f"{releases}: search with the same releases")
         if self.forwards_in_flight > sum(each.phase == "forward" for each in plan.passes):
             found.append("several forward passes ran without a backward: use no_grad(), or describe them in step_fn")
         if self.baseline_bytes > plan.predicted.reserve_bytes // 4:

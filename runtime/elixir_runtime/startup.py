@@ -1,6 +1,7 @@
 """Checks a model, a plan and the ranks against each other, before anything is allocated."""
 
 import os
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from elixir_planner import records
 from elixir_planner.errors import ElixirError
 from elixir_planner.plan import FORMAT_VERSION, Plan
+from elixir_planner.tracing.versions import other_releases
 
 from .core.engine import Engine
 from .core.peers import Peers
@@ -50,6 +52,10 @@ def start(
         text = peers.share_text("" if peers.rank else plan.to_json(), 0, "wrapping the model")
         plan = records.from_json(Plan, text, FORMAT_VERSION)
     _check_everywhere(model, plan, peers, check)
+    if releases := other_releases(model, plan):
+        warnings.warn(
+            f"{releases}. The result is right, but memory may run out: search with the same releases", stacklevel=3
+        )
     shares = Shares(model, plan, ranks := Ranks(peers, plan.grid, device))
     local = model if ranks.replica.size == 1 else localising.localise(shares)
     shares.attach(Engine(local, plan.rank_plans[ranks.place.stage], ranks.data, device, overlap))

@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from ..plan import Phase
+from ..plan import Library, Phase
 
 FOREVER = 2**62
 WorkKind = Literal["half", "float", "attention", "convolution", "dense", "strided", "view"]
@@ -90,3 +90,4 @@ class Trace:
     buffer_bytes: int = 0
     cast_buffers: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
+    libraries: tuple[Library, ...] = ()

@@ -21,6 +21,7 @@ from .kernels import gpu_kernels
 from .recorder import Recorder
 from .swapping import KeepsOwnDtype, stand_in, swap_tensors
 from .trace import Op, Trace, Weight
+from .versions import libraries_of
 
 _HIGH_DRAW, _LOW_DRAW = 1 - 2**-8, 2**-24
 
@@ -135,6 +136,7 @@ def _trace_with(
         filled = _settle_caches(recorder)
         if recorder.mixing.clashing <= cast_buffers and (warm or not filled):
             trace.notes += recorder.fakes.guesses.notes()
+            trace.libraries = libraries_of(model)
             return trace, recorder.fakes.guesses
         cast_buffers, warm = cast_buffers | recorder.mixing.clashing, True
 
