@@ -107,5 +107,5 @@ JOBS = {
     "bloom-1.7b": Job(_BLOOM, "32GiB"),
     "pythia-2.8b": Job(_PYTHIA, "32GiB"),
     "mixtral-1.8b": Job(_MIXTRAL, "40GiB"),
-    "regnet-y-16gf": Job(partial(_torchvision, "regnet_y_16gf", 256), "20GiB"),
+    "densenet201": Job(partial(_torchvision, "densenet201", 256), "20GiB"),
 }
