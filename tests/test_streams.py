@@ -55,7 +55,7 @@ def _train(plan, precision, prefetch, slow=None):
     return result
 
 
-@pytest.mark.parametrize("layout", ["alternating", "offloaded", thorough("streamed")])
+@pytest.mark.parametrize("layout", ["alternating", thorough("offloaded"), thorough("streamed")])
 @on_ranks(1, 2)
 def test_a_slow_lane_changes_no_bits(layout):
     placement = ROUTES.get(layout) or by_turns(*ROUTES.values())

@@ -170,7 +170,7 @@ def resumes(folder, lora):
         assert ours.evaluate()["eval_loss"] == max(losses) != losses[-1], losses
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [False, thorough(True)])
 def test_resume_and_best_model(tmp_path, lora):
     run_ranks(2, resumes, tmp_path, lora)
 
