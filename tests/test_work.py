@@ -23,6 +23,18 @@ def test_each_gradient_of_a_convolution_costs_what_forward_does(kind, groups):
     assert flops(model[1], x, "convolution") == [forward, forward]  # The input needs no gradient.
 
 
+class Exported(nn.Conv2d):
+    def forward(self, x):
+        """The operator that `torch.jit.trace` records."""
+        return torch._convolution(x, self.weight, self.bias, (1, 1), (0, 0), (1, 1), False, (0, 0), 1, *[False] * 4)
+
+
+def test_a_convolution_has_its_workspace_under_either_name():
+    traces = [trace_step(kind(8, 16, 3), torch.randn(2, 8, 9, 9), None, None, True) for kind in (nn.Conv2d, Exported)]
+    usual, other = ([(op.flops, op.workspace_bytes) for op in each.ops if op.kind == "convolution"] for each in traces)
+    assert usual == other and len(usual) == 2 and all(workspace for _, workspace in usual)
+
+
 class Attention(nn.PReLU):
     def forward(self, x):
         x = super().forward(x)

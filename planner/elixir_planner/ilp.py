@@ -28,7 +28,7 @@ _SHORT_SEARCH = {
 _EXACT_BINARIES = 64  # Up to this many, the program is solved to optimality.
 _GAPLESS_BINARIES = 128  # Up to this many, only the node limit ends the search.
 _GAP = 0.005
-# HiGHS's first node costs the square of a program's size. So a huge one is narrowed down before it is searched.
+# The time of HiGHS's first node grows far faster than the program. So a huge one is narrowed before the search.
 _HUGE_BINARIES, _NARROWED_BINARIES = 1000, 400
 _FIXED_SHARE = 0.05  # Of the open decisions, in each round of narrowing.
 

@@ -69,7 +69,7 @@ def measure(
     op.moved_bytes = int((read + written) * _PASSES.get(name, 1.0))
     if "scaled_dot_product" in name:
         _measure_attention(op, _named(func, args, kwargs))
-    elif name in ("convolution", "convolution_backward"):
+    elif name in ("convolution", "_convolution", "convolution_backward"):
         _measure_convolution(op, _named(func, args, kwargs), result, inputs + outputs)
     elif name == "_grouped_mm":
         op.kind = "half" if args[0].element_size() == 2 else "float"
