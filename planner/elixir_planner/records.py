@@ -1,29 +1,23 @@
 """Reads and writes frozen dataclasses as versioned JSON. Nothing in a file is ever run or unpickled."""
 
 import dataclasses
-import difflib
 import errno
-import functools
 import json
-import math
 import os
 import re
-import types
+import tempfile
 import typing
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from .errors import ElixirError
-from .units import MIB, format_bytes, parse_bytes, tidy
+from .units import MIB, format_bytes
 
 MAX_FILE_BYTES = 64 * MIB
 MAX_VALUES = 2_000_000
 MAX_DEPTH = 32
-MAX_TEXT_LENGTH = 10_000
-_TOKEN = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]', re.DOTALL)
-_NUMBER = re.compile(r"\+?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 FilePath = str | os.PathLike[str]
 T = TypeVar("T")
 
@@ -65,14 +59,11 @@ def write_text(path: FilePath, text: str) -> None:
         if target.exists() and not target.is_file():  # A pipe or a terminal cannot be replaced.
             target.write_text(text, encoding="utf-8")
             return
-        target = Path(os.path.realpath(target))  # A link stays a link, and the draft is on its target's disk.
+        target = target.resolve()  # A link stays a link, and the new file is on its target's disk.
         target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.parent / f".{target.name[:40]}.{os.getpid()}.tmp"
-        try:
-            draft.write_text(text, encoding="utf-8")
-            os.replace(draft, target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".elixir-", dir=target.parent) as staging:
+            Path(staging, "new").write_text(text, encoding="utf-8")
+            os.replace(Path(staging, "new"), target)
     except OSError as error:
         raise _unwritable(path, error) from error
 
@@ -94,7 +85,7 @@ def read_any(versions: Mapping[type, int], path: FilePath, remedy: str) -> Any:
         if len(data) > MAX_FILE_BYTES:
             raise ElixirError(f"it is larger than the limit of {format_bytes(MAX_FILE_BYTES)}")
         document = _parse(data)
-        kind = max(versions, key=lambda each: len(_hints(each).keys() & document.keys()))
+        kind = max(versions, key=lambda each: _shared_keys(each, document))
         kinds = [kind]
         return _build(kind, document, versions[kind])
     except ElixirError as error:
@@ -103,50 +94,43 @@ def read_any(versions: Mapping[type, int], path: FilePath, remedy: str) -> Any:
 
 
 def from_json(kind: type[T], data: bytes | str, version: int) -> T:
-    return typing.cast(T, _build(kind, _parse(data), version))
+    return _build(kind, _parse(data.encode() if isinstance(data, str) else data), version)
 
 
-def _text_of(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ElixirError(f"line {line} is not {error.encoding.upper()} text; save it as UTF-8") from None
-
-
-def _check_extent(text: str) -> None:
-    """Parsing takes many times a file's size in memory, and a level of the stack for each level of nesting."""
-    if max(text.count(",") + text.count("[") + text.count("{"), text.count('"') // 4) > MAX_VALUES:
+def _parse(data: bytes) -> dict[str, Any]:
+    # Parsing takes many times a file's size in memory, so the values are counted first, by their punctuation.
+    if max(data.count(b",") + data.count(b"[") + data.count(b"{"), data.count(b'"') // 4) > MAX_VALUES:
         raise ElixirError(f"it has more than the limit of {MAX_VALUES:,} values")
-    depth = 0
-    for token in _TOKEN.finditer(text):
-        depth += (token[0] in "[{") - (token[0] in "]}")
-        if depth > MAX_DEPTH:
-            raise ElixirError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
-        if depth <= 0:  # The parser stops here too.
-            return
-
-
-def _parse(data: bytes | str) -> dict[str, Any]:
-    # Old Windows tools end a file with Ctrl-Z, and each tool on the way may add a byte-order mark.
-    text = (_text_of(data) if isinstance(data, bytes) else data).lstrip("\ufeff").rstrip("\x1a\x00 \t\r\n")
-    if not text:
-        raise ElixirError("it is empty")
-    _check_extent(text)
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        document = json.loads(data, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         raise ElixirError(_syntax_problem(error)) from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ElixirError(f"line {line} is not {error.encoding.upper()} text; save it as UTF-8") from None
     except ValueError:
         raise ElixirError("it has a number with thousands of digits") from None
+    except RecursionError:
+        raise ElixirError(_TOO_DEEP) from None
     if not isinstance(document, dict) or "format_version" not in document:
         raise ElixirError("it has no format_version")
+    _check_depth(document)
     return document
 
 
+def _check_depth(document: dict[str, Any]) -> None:
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        contents = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in contents for item in items if isinstance(item, (dict, list))]
+    if level:
+        raise ElixirError(_TOO_DEEP)
+
+
 def _syntax_problem(error: json.JSONDecodeError) -> str:
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :][:100]
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :].rstrip()[:100]
+    if not before and not rest:
+        return "it is empty"
     if not rest or error.msg.startswith("Unterminated"):
         cause = "it is cut off"
     elif rest.startswith(("//", "/*", "#")):
@@ -171,81 +155,24 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _build(kind: type, document: dict[str, Any], version: int) -> Any:
-    found = _decode(int, document.pop("format_version"), "format_version")
+def _shared_keys(kind: Any, document: dict[str, Any]) -> int:
+    return sum(field.name in document for field in dataclasses.fields(kind))
+
+
+@dataclasses.dataclass(frozen=True)
+class File:
+    """What every file has, whatever it holds."""
+
+    format_version: int
+
+
+def _build(kind: type[T], document: dict[str, Any], version: int) -> T:
+    from .typed_json import decode  # Keeps pydantic out of `import elixir_planner`.
+
+    found = decode(File, {"format_version": document.pop("format_version")}).format_version
     if found != version:
         advice = "; a newer elixir-planner wrote it" if found > version else ""
         raise ElixirError(f"its format_version is {found} and this release reads {version}{advice}")
-    if 4 * len(_hints(kind).keys() & document.keys()) < len(document):
+    if 4 * _shared_keys(kind, document) < len(document):
         raise ElixirError("it holds something else")
-    return _decode(kind, document, kind.__name__.lower())
-
-
-_hints = functools.cache(typing.get_type_hints)
-_fields = functools.cache(dataclasses.fields)
-
-
-@functools.cache
-def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
-    return typing.get_origin(kind), typing.get_args(kind)
-
-
-def _decode(kind: Any, value: Any, where: str) -> Any:
-    """Build `kind` from parsed JSON. Recursion follows the type, so the data cannot make it deep."""
-    if kind in (int, float):
-        return _decode_number(kind, value, where)
-    if kind is str and isinstance(value, str):
-        if len(value) > MAX_TEXT_LENGTH:
-            raise ElixirError(f"{where} is longer than the limit of {MAX_TEXT_LENGTH:,} characters")
-        if _SURROGATE.search(value):
-            raise ElixirError(f"{where} has half of a Unicode character")
-        return value
-    if kind is bool and isinstance(value, bool):
-        return value
-    origin, arguments = _parts(kind)
-    if origin in (types.UnionType, typing.Union):
-        return None if value is None else _decode(arguments[0], value, where)
-    if origin is tuple and isinstance(value, list):
-        return tuple(_decode(arguments[0], item, f"{where}[{i}]") for i, item in enumerate(value))
-    if origin is Literal and isinstance(value, str) and (name := tidy(value[:100])) in arguments:
-        return name
-    if isinstance(value, dict) and dataclasses.is_dataclass(kind):
-        return _decode_record(kind, value, where)
-    expected = f"one of {', '.join(arguments)}" if origin is Literal else "a list" if origin else "an object"
-    raise _mismatch(where, {str: "text", bool: "true or false"}.get(kind, expected), value)
-
-
-def _decode_number(kind: Any, value: Any, where: str) -> Any:
-    number = value
-    if isinstance(value, str) and len(value) < 100:  # Converters quote numbers, and people give sizes their units.
-        if _NUMBER.fullmatch(text := tidy(value)):
-            number = int(text) if text.isdigit() else float(text)
-        elif where.endswith("_bytes") and "%" not in text:
-            number = parse_bytes(value, where, 0)
-    if type(number) in (int, float) and 0 <= number < 2**63 and (kind is float or number == math.floor(number)):
-        return kind(number)
-    raise _mismatch(where, f"a {'whole ' * (kind is int)}number, 0 or more and below 2**63", value)
-
-
-def _mismatch(where: str, expected: str, value: Any) -> ElixirError:
-    found = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else json.dumps(value)[:60]
-    return ElixirError(f"{where} must be {expected}, not {found}")
-
-
-def _decode_record(kind: Any, value: dict[str, Any], where: str) -> Any:
-    hints = _hints(kind)
-    for key in value:
-        if key not in hints:
-            near = difflib.get_close_matches(key[:60].lower(), [name for name in hints if name not in value], 1)
-            raise ElixirError(f"{where} has the unknown key {key[:60]!r}" + "".join(f" (for {n!r}?)" for n in near))
-    for field in _fields(kind):
-        if field.name not in value and field.default is field.default_factory is dataclasses.MISSING:
-            raise ElixirError(f"{where} lacks {field.name!r}")
-        most, items = field.metadata.get("most"), value.get(field.name)
-        if most and isinstance(items, list) and len(items) > most:
-            raise ElixirError(f"{where} has more than the limit of {most:,} {field.name}")
-    fields = {key: _decode(hints[key], item, f"{where}.{key}") for key, item in value.items()}
-    try:
-        return kind(**fields)
-    except ElixirError as error:
-        raise ElixirError(f"{where}: {error}" if "." in where else str(error)) from None
+    return decode(kind, document)
