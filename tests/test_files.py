@@ -3,7 +3,11 @@
 import copy
 import json
 import os
+import re
+import subprocess
+import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -13,6 +17,7 @@ from elixir_planner import ElixirError, Hardware, Plan, records, search
 from elixir_planner.plan import FORMAT_VERSION, MAX_CHUNKS, MAX_NPROC
 from elixir_planner.report.explain import explain
 from elixir_planner.report.page import render_page
+from elixir_planner.units import format_bytes, format_seconds
 from models import Stack, features
 
 PLAN = Path(__file__).parent / "fixtures" / "plan-v1.json"
@@ -68,7 +73,7 @@ SAVED = {
     "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 without a mark": lambda text: text.encode("utf-16-be"),
-    "crlf and ctrl-z": lambda text: text.replace("\n", "\r\n").encode() + b"\x1a",
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "reversed keys": lambda text: rewritten(text, lambda v: dict(reversed(v.items())) if type(v) is dict else v),
     "12.0 for 12": lambda text: rewritten(text, lambda v: float(v) if type(v) is int else v),
     "quoted numbers": lambda text: rewritten(text, lambda v: str(v) if type(v) in (int, float) else v),
@@ -90,6 +95,8 @@ def test_other_ways_of_saving_read_the_same(tmp_path, kind, sample, form):
     [
         (lambda data: b" \n", "it is empty"),
         (lambda data: data[:-20], "cut off"),
+        (lambda data: data + b"\x1a", r"not JSON at '\\x1a': extra data \(line 29, column 1\)"),
+        (lambda data: data[: data.index(b"sample") + 3] + b"\n", "cut off"),
         (lambda data: b"// mine\n" + data, r"no comments \(line 1"),
         (lambda data: b"```json\n" + data + b"```", "code fence"),
         (lambda data: data.rstrip(b"}\n") + b",}", "no comma before a closing bracket"),
@@ -104,6 +111,11 @@ def test_other_ways_of_saving_read_the_same(tmp_path, kind, sample, form):
         (lambda data: data.replace(b"100000000000000.0", b"NaN", 1), "half_flops must be a number"),
         (lambda data: data.replace(b"100000000000000.0", b"0", 1), "half_flops must be at least"),
         (lambda data: data.replace(b"17179869184", b'"1,5 GiB"'), "device_bytes.* ambiguous"),
+        (lambda data: data.replace(b"17179869184", b'"80%"'), 'device_bytes must be a whole number.* not "80%"'),
+        (lambda data: data.replace(b"17179869184", b"true"), "device_bytes must be a number, not true"),
+        (lambda data: data.replace(b"17179869184", b"1.5"), "device_bytes must be a whole number.* not 1.5"),
+        (lambda data: data.replace(b"17179869184", b"9" * 400), r"device_bytes must be .* below 2\*\*63"),
+        (lambda data: data.replace(b'"sample"', b"[7]"), "name must be text, not a list"),
         (lambda data: b'{"model_type": "llama"}', "no format_version"),
         (lambda data: PLAN.read_bytes(), "it holds something else"),
     ],
@@ -135,6 +147,9 @@ def edited(document, path, value):
     [
         (lambda plan: " " * (records.MAX_FILE_BYTES + 1), "larger than the limit of 64"),
         (lambda plan: "[" * 1_000_000, "nested deeper than the limit"),
+        (lambda plan: json.dumps(plan | {"notes": json.loads("[" * 32 + "]" * 32)}), "limit of 32 levels"),
+        (lambda plan: json.dumps(plan | {"notes": [0] * 1_900_000}), r"notes\[0\] must be text, not 0"),
+        (lambda plan: json.dumps(plan | {"optimizer": dict.fromkeys(range(500_000))}), "unknown key '0'"),
         (lambda plan: "[" + "{}," * 10_000_000, "limit of 2,000,000 values"),
         (lambda plan: '{"' + '\\"' * 1_000_000, "cut off"),
         (lambda plan: '{"format_version": ' + "9" * 1_000_000 + "}", "thousands of digits"),
@@ -154,6 +169,25 @@ def test_limits_are_refused_quickly(tmp_path, document, content, cause):
     assert time.process_time() - started < 5
 
 
+@dataclass(frozen=True)
+class Settings:
+    sizes: dict[str, int]
+    choice: tuple[int, ...] | bool
+
+
+def test_records_may_hold_dicts_and_unions():
+    for record in (Settings({"type": 1}, (2, 3)), Settings({}, True)):
+        assert records.from_json(Settings, records.to_json(record, 1), 1) == record
+    with pytest.raises(ElixirError, match=r"settings.sizes.a must be a whole number.* not -1"):
+        records.from_json(Settings, records.to_json(Settings({"a": -1}, True), 1), 1)
+
+
+@pytest.mark.thorough
+def test_importing_the_planner_leaves_out_the_libraries_for_files():
+    script = "import sys, elixir_planner; print(sorted({'pydantic', 'jinja2'} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
+
+
 def places(value, path=()):
     """The path to every value, through the first item of each list."""
     inner = value.items() if isinstance(value, dict) else enumerate(value[:1]) if isinstance(value, list) else ()
@@ -171,7 +205,13 @@ def test_any_edit_is_refused_or_can_be_explained(document):
             except ElixirError:
                 continue
             accepted += 1
-            assert explain(plan) and render_page(plan)
+            shown = [format_bytes(plan.predicted.device_bytes), format_bytes(plan.device_budget_bytes)]
+            shown += [format_seconds(plan.predicted.step_seconds), f"on {plan.nproc} x {plan.hardware.name}"]
+            page = render_page(plan)
+            for report in (explain(plan), page):
+                assert [text for text in shown if text not in report] == [], (path, value)
+                assert not re.search(r"\b(nan|inf)\b", report), (path, value)
+            assert all(f"chunk {index}, " in page for index in range(len(plan.chunks))), (path, value)
     assert accepted > 50
 
 

@@ -2,13 +2,15 @@
 
 import itertools
 
+from markupsafe import Markup
+
 from ..placement import Tier
 from ..plan import Chunk, Plan
 from ..simulate import Span
 from ..units import GIB, KIB, MIB, format_bytes, format_seconds
 from .memory import memory_rows
 from .summary import describe_placement
-from .svg import LEFT, RIGHT, Markup, bar, figure, label, tag, ticks, track
+from .svg import LEFT, RIGHT, bar, figure, label, tag, ticks, track
 from .timing import LANES, Timing
 
 _WORK_COLOURS = {

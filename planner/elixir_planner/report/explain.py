@@ -10,7 +10,7 @@ from ..simulate import Stopwatch, step_seconds, workload_of
 from ..units import format_bytes, format_seconds
 from .memory import memory_rows
 from .mesh import mesh_sections, slowest_stage
-from .summary import Section, printable, share, summarize, table
+from .summary import NEGLIGIBLE_SECONDS, Section, printable, share, summarize, table
 from .timing import LANES, Timing, timing_of
 
 _REMEDIES = {
@@ -62,7 +62,7 @@ def _other_hosts(plan: Plan) -> str:
 def time_section(plan: Plan, timing: Timing) -> Section:
     predicted, step = plan.predicted, timing.step_seconds
     sentences = [_bottleneck(timing)]
-    if predicted.bound_seconds:
+    if predicted.bound_seconds > NEGLIGIBLE_SECONDS:
         sentences.append(
             f"The step is {max(predicted.step_seconds / predicted.bound_seconds - 1, 0):.0%} above the lower bound of "
             f"{format_seconds(predicted.bound_seconds)}, which no placement can beat within these budgets."
@@ -83,7 +83,7 @@ def time_section(plan: Plan, timing: Timing) -> Section:
 def _verdict(plan: Plan, baseline: Baseline) -> str:
     if baseline.fits:
         step = plan.predicted.step_seconds
-        return f"{baseline.step_seconds / step:.2f}x this plan's time" if step else "fits"
+        return f"{baseline.step_seconds / step:.2f}x this plan's time" if step > NEGLIGIBLE_SECONDS else "fits"
     excess = {
         "device": baseline.device_bytes - plan.device_budget_bytes,
         "host": baseline.host_bytes - plan.host_budget_bytes,

@@ -11,6 +11,7 @@ from ..placement import Placement
 from ..plan import Plan
 from ..units import format_bytes, format_seconds
 
+NEGLIGIBLE_SECONDS = 1e-12  # A ratio to a smaller time says nothing, and may overflow.
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -25,7 +26,7 @@ class Section:
 
 
 def share(part: float, whole: float) -> str:
-    return f"{part / whole:.0%}" if whole else "-"
+    return f"{part / whole:.0%}" if whole > NEGLIGIBLE_SECONDS else "-"
 
 
 def describe_placement(placement: Placement, trainable: bool, nproc: int) -> str:

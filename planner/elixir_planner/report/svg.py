@@ -1,35 +1,35 @@
-"""Markup that escapes whatever it is given, and the few shapes that the charts are made of."""
+"""The few shapes that the charts are made of. markupsafe escapes whatever text they are given."""
 
-import html
 import math
 from collections.abc import Iterable
+
+from markupsafe import Markup, escape
 
 from .summary import printable
 
 WIDTH, LEFT, RIGHT = 1000, 142, 990
 
 
-class Markup(str):
-    """Text that is already escaped. Only `tag` makes it from data."""
+def as_markup(value: object) -> Markup:
+    """Markup stays as it is. Anything else becomes text, with its control characters shown as escapes."""
+    return value if isinstance(value, Markup) else escape(printable(str(value)))
 
 
 def tag(name: str, /, *children: str, **attributes: str | float) -> Markup:
     """An element. `class_` stands for class, and `aria_label` for aria-label."""
-    written = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{_escape(value) if isinstance(value, str) else round(value, 2)}"'
+    written = Markup().join(
+        Markup(' {}="{}"').format(
+            key.rstrip("_").replace("_", "-"), as_markup(value) if isinstance(value, str) else round(value, 2)
+        )
         for key, value in attributes.items()
     )
-    inner = "".join(child if isinstance(child, Markup) else _escape(child) for child in children)
-    return Markup(f"<{name}{written}>{inner}</{name}>")
-
-
-def _escape(text: str) -> str:
-    return html.escape(printable(text))
+    return Markup("<{0}{1}>{2}</{0}>").format(name, written, Markup().join(map(as_markup, children)))
 
 
 def bar(left: float, right: float, top: float, height: float, colour: str, tip: str) -> Markup:
     """A hairline parts neighbours that are wide enough to spare it."""
-    width = max(right - left - 0.7 * (right - left > 3), 0.3)
+    gap = 0.7 if right - left > 3 else 0.0
+    width = max(right - left - gap, 0.3)
     return tag("rect", tag("title", tip), x=left, y=top, width=width, height=height, class_=colour)
 
 
