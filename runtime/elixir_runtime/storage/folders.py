@@ -1,5 +1,6 @@
 """Finds and opens the safetensors of a pretrained model, in a folder or on the Hugging Face hub."""
 
+import glob
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from elixir_planner.errors import ElixirError
 from .tensor_files import TensorFile
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DESCRIPTIONS = ("config.json", "generation_config.json", _INDEX)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 _REMEDY = "Download or copy it again"
 
@@ -65,33 +67,23 @@ def _download(name: str, revision: str | None) -> Path:
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         raise ElixirError(f"there is no folder {name}. Give weights= a folder of safetensors, or a hub name")
     try:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+        from huggingface_hub import list_repo_files, snapshot_download
     except ImportError:
         raise ElixirError(f"there is no folder {name}. For the hub, install elixir-planner[transformers]") from None
-    unreachable: list[Exception] = []
 
-    def fetch(file: str) -> Path | None:
-        try:
-            return Path(hf_hub_download(name, file, revision=revision))
-        except EntryNotFoundError as error:
-            unreachable.extend([error] if isinstance(error, LocalEntryNotFoundError) else [])
-            return None
+    def fetch(files: Iterable[str], revision: str | None) -> Path:
+        patterns = [*_DESCRIPTIONS, *map(glob.escape, files)]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
 
     try:
-        if config := fetch("config.json"):
-            refuse_quantised(_read_json(config).get("quantization_config"), name)
-            revision = config.parent.name  # The commit, so that all files are of one version.
-        if found := fetch(_SINGLE) or fetch(_INDEX):
-            for file in [*(_indexed_files(found.parent) if found.name == _INDEX else []), "generation_config.json"]:
-                fetch(file)
-            return found.parent
-        if unreachable:
-            raise unreachable[0]
-        from huggingface_hub import file_exists
-
-        others = ("adapter_config.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-        raise _no_weights(name, [file.removesuffix(".index.json") for file in others if file_exists(name, file)])
+        folder = fetch([], revision)
+        commit = folder.name  # All the files must be of one version.
+        refuse_quantised(_read_json(folder / "config.json").get("quantization_config"), name)
+        if (fetch([_SINGLE], commit) / _SINGLE).is_file():
+            return folder
+        if (folder / _INDEX).is_file():
+            return fetch(_indexed_files(folder), commit)
+        raise _no_weights(name, list_repo_files(name, revision=commit))
     except ElixirError:
         raise
     except Exception as error:  # The hub's client raises its own, its HTTP library's and the system's.

@@ -17,7 +17,7 @@ from . import adapters, conversions
 from .conversions import Group, matches_any
 from .folders import Folder, refuse_quantised
 from .parts import narrow, outdate, part_to_load, tiles
-from .progress import Progress
+from .progress import progress_bar
 from .together import explain, together
 
 # Buffers that older releases of Transformers saved.
@@ -127,10 +127,14 @@ class Pretrained:
         if self._source is None:
             return unfilled
         filled: set[int] = set()
-        with together(peers, self._doing), contextlib.closing(self._folder), torch.no_grad():
+        total_bytes = sum(group.outputs[key].nbytes for group, keys in self._steps for key in keys)
+        with (
+            together(peers, self._doing),
+            contextlib.closing(self._folder),
+            progress_bar(f"Loading {self._source}", total_bytes, peers.rank == 0) as progress,
+            torch.no_grad(),
+        ):
             own = adapters.base_tensors(self._model)
-            total_bytes = sum(group.outputs[key].nbytes for group, keys in self._steps for key in keys)
-            progress = Progress(f"Loading {self._source}", total_bytes, peers.rank == 0)
             buffers: dict[int, torch.Tensor] = {}
             for group, keys in self._steps:
                 made: conversions.Tensors = {}
@@ -145,7 +149,7 @@ class Pretrained:
                             )
                         else:
                             tensor.copy_(self._whole(group, key, made))
-                    progress.advance(group.outputs[key].nbytes)
+                    progress.update(group.outputs[key].nbytes)
             for owner in self._model.modules():
                 owner._buffers.update({name: buffers[id(b)] for name, b in owner._buffers.items() if id(b) in buffers})
             if conversions.is_transformers(self._base):
