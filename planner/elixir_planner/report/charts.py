@@ -47,7 +47,7 @@ def memory_curve(plan: Plan) -> Markup:
         ("weights", sizes[0], "blue"),
         ("gradients", sizes[1], "orange"),
         ("optimizer state", sizes[2], "violet"),
-        ("caches, staging, buffers", predicted.device_bytes - max(curve) - sum(sizes[:3]), "grey"),
+        ("buffer pools, staging, buffers", predicted.device_bytes - max(curve) - sum(sizes[:3]), "grey"),
     ):
         if size:
             tip = f"{name}: {format_bytes(size)}"
@@ -79,7 +79,7 @@ def _work(span: Span, phases: dict[int, str]) -> tuple[str, str]:
     if span.action is None:
         return "update", ""
     if span.action.kind == "compute":
-        return "activations" if span.lane == "shared" else phases[id(span.action)], f" of stage {span.action.index}"
+        return "activations" if span.lane == "shared" else phases[id(span.action)], f" of segment {span.action.index}"
     return "weights" if span.action.kind == "fetch" else "gradients", f" of chunk {span.action.index}"
 
 
@@ -106,7 +106,7 @@ def timeline(plan: Plan, timing: Timing) -> Markup:
         tip = f"{work}{subject}: {format_seconds(span.stop - span.start)}"
         shapes.append(bar(x(span.start), x(span.stop), lanes.index(span.lane) * pitch, 21, _WORK_COLOURS[work], tip))
     legend = {work: colour for work, colour in _WORK_COLOURS.items() if work in shown}
-    return figure("What runs on each lane", bottom + 19, shapes, legend)
+    return figure("What runs on each resource", bottom + 19, shapes, legend)
 
 
 def _places(chunk: Chunk, nproc: int) -> dict[str, str]:

@@ -77,7 +77,7 @@ def time_section(plan: Plan, timing: Timing) -> Section:
     busy = [(LANES[lane], seconds) for lane, seconds in timing.busy_seconds.items()]
     busy.insert(1, ("  of which the update", timing.update_seconds))
     rows = [(name, format_seconds(seconds), share(seconds, step)) for name, seconds in busy if seconds]
-    return Section("Time", sentences, [("lanes, side by side", "busy", "of the step"), *rows])
+    return Section("Time", sentences, [("resources, side by side", "busy", "of the step"), *rows])
 
 
 def _verdict(plan: Plan, baseline: Baseline) -> str:
