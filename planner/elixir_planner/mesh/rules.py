@@ -278,9 +278,13 @@ def _part(func: Any, args: Any, kwargs: Any) -> Any:
     x, *assigned = args
     if not isinstance(x, Split):
         return NotImplemented
-    values = [value if value is None else share(value.detach(), x.links, x.cuts).contiguous() for value in assigned]
-    result = func(x.held, *values)
-    return result if result is None else x.like(result, x.cuts)
+    if not assigned:
+        found = getattr(x.held, name_of(func))
+        return None if found is None else x.like(found, x.cuts)
+    # By name, since `func` is torch's own setter, which would pass over that of a share that is offloaded.
+    (value,) = assigned
+    setattr(x.held, name_of(func), None if value is None else share(value.detach(), x.links, x.cuts).contiguous())
+    return None
 
 
 @unary("register_hook")

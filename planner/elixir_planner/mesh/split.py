@@ -6,7 +6,6 @@ head, and can be traced with no process group.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,17 +14,19 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from ..errors import ElixirError
-from ..tracing.fakes import tensors_of
+from ..structures import map_tensors
 from .description import UNCUT, Cuts, whole_shape
 from .moves import Links, move
+from .writes import WriteLog, shares_memory
 
 Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # It returns NotImplemented for what it does not cover.
 RULES: dict[str, Rule] = {}
 _OWN = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "device", "layout"}
 _OWN |= {"element_size", "itemsize", "nbytes", "grad_fn", "_base", "retains_grad", "output_nr", "names", "get_device"}
 _OWN |= {"__dir__", "_backward_hooks", "_post_accumulate_grad_hooks", "_cdata", "_is_view"}
-_LOCAL = {"stride", "is_contiguous", "untyped_storage", "data_ptr", "storage_offset", "_version"}
+_LOCAL = {"stride", "is_contiguous", "untyped_storage", "storage_offset", "_version"}
 _LOCAL |= {"new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"}
+_ADDRESSES = {"data_ptr", "__dlpack__"}
 _AUTOGRAD = {"requires_grad", "requires_grad_", "grad"}
 
 
@@ -100,6 +101,11 @@ class Split(torch.Tensor):
                 return func(*args, **kwargs)
         if any(getattr(kind, "holds_nothing", False) for kind in types):
             return NotImplemented
+        if name in _ADDRESSES:
+            raise ElixirError(
+                f"{name} would hand out the memory of a split tensor, of which this rank holds only a part. "
+                "Use copy.deepcopy(tensor) for a plain copy, or pin the layer to 'replicate' in splits"
+            )
         if name in _LOCAL and isinstance(args[0], Split):
             return func(args[0].held, *args[1:], **kwargs)
         if name in RULES and "out" not in kwargs and (result := RULES[name](func, args, kwargs)) is not NotImplemented:
@@ -114,6 +120,8 @@ class Split(torch.Tensor):
         if func is torch.ops.aten.detach.default:
             return Split(args[0].held.detach(), args[0].cuts, args[0].links)
         with torch.no_grad():
+            if func._schema.is_mutable:
+                return run_whole(func, args, kwargs or {})
             args, kwargs = pytree.tree_map_only(Split, whole, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -190,31 +198,42 @@ def run_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an operator on gathered copies, and write back those that it changed."""
     splits = {id(leaf): leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Split)}
     tracks = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(tracks):  # Inference tensors count no edits.
+    with torch.inference_mode(False), torch.set_grad_enabled(tracks):  # Views of inference tensors have no history.
         copies = {key: whole(split) for key, split in splits.items()}
-    versions = {key: (copy._version, copy.grad_fn) for key, copy in copies.items()}
+    histories = {key: copy.grad_fn for key, copy in copies.items()}
     args, kwargs = pytree.tree_map_only(Split, lambda split: copies[id(split)], (args, kwargs))
-    result = func(*args, **kwargs)
+    with WriteLog(copies) as log:
+        result = func(*args, **kwargs)
     if isinstance(result, np.ndarray):  # A write to it could not last.
         result.flags.writeable = False
-    for key, split in splits.items():
-        copy, (version, history) = copies[key], versions[key]
-        if copy._version != version:
-            if not any(split.cuts):
-                raise ElixirError(
-                    f"{name_of(func)} edits a part of a split tensor through a view, which the ranks cannot do. "
-                    "Assign to the part, as in x[index] = value, or pin the layer to 'replicate' in splits"
-                )
-            with torch.set_grad_enabled(tracks and copy.grad_fn is not history):  # nn.init turns it off inside.
-                edited(split, split.local.copy_(share(copy, split.links, split.cuts)))
-            result = split if result is copy else result
-        elif any(_is_view_of(tensor, copy) for tensor in tensors_of(result)):
-            result = pytree.tree_map_only(torch.Tensor, partial(wrap, cuts=UNCUT, links=split.links), result)
-    return result
+    for key in (key for key in splits if key in log.written):
+        # nn.init turns the tracking of gradients off inside.
+        with torch.set_grad_enabled(tracks and copies[key].grad_fn is not histories[key]):
+            _write_back(splits[key], copies[key], name_of(func))
+
+    def guard(tensor: torch.Tensor) -> torch.Tensor:
+        """Whatever shares memory with a copy must not come out as a plain tensor, whose edits would be lost."""
+        for key, copy in copies.items():
+            if tensor is copy and (key in log.written or not any(splits[key].cuts)):
+                return splits[key]
+            if not isinstance(tensor, Split) and shares_memory(tensor, copy):
+                return wrap(tensor, UNCUT, splits[key].links)
+        return tensor
+
+    return map_tensors(result, guard)
 
 
-def _is_view_of(tensor: torch.Tensor, copy: torch.Tensor) -> bool:
-    return not isinstance(tensor, Split) and tensor._base is (copy if copy._base is None else copy._base)
+def _write_back(split: Split, copy: torch.Tensor, operator: str) -> None:
+    if not any(split.cuts):
+        raise ElixirError(
+            f"{operator} edits a part of a split tensor through a view, which the ranks cannot do. "
+            "Assign to the part, as in x[index] = value, or pin the layer to 'replicate' in splits"
+        )
+    if copy.shape != split.shape:
+        raise ElixirError(
+            f"{operator} changes the shape of a split tensor in place. Use the form that returns a new one"
+        )
+    edited(split, split.local.copy_(share(copy, split.links, split.cuts)))
 
 
 def split_weight(name: str, local: torch.Tensor, cuts: Cuts, links: Links, gathers: bool) -> Split:
