@@ -13,6 +13,7 @@ HardwareLike = Hardware | str | os.PathLike[str] | None
 _PROCESS_BYTES = {"cuda": 3 * GIB, "cpu": GIB // 2}  # Host memory of one rank's interpreter and libraries.
 _COLLECTIVE_BYTES = 1 * GIB  # NCCL's buffers, which PyTorch's allocator does not see.
 _LAZY_CONTEXT_BYTES = 512 * MIB  # Kernels and library handles that CUDA loads at first use.
+_LIKELY_GIB = range(2, 4097)  # 0 forbids a tier, and 1 is the usual way to ask for the least budget.
 
 
 def resolve_hardware(hardware: HardwareLike) -> Hardware:
@@ -35,6 +36,16 @@ def _steady(size_bytes: int, bits: int) -> int:
     return max(size_bytes, 0) >> shift << shift
 
 
+def missing_units(budget: Budget) -> list[str]:
+    """A sentence for each budget that is so small that it was surely meant as GiB."""
+    sizes = {"device_memory": budget.device_bytes, "host_memory": budget.host_bytes}
+    return [
+        f'{option}={size} means {size} bytes. For {size} GiB, write "{size}GiB"'
+        for option, size in sizes.items()
+        if size in _LIKELY_GIB
+    ]
+
+
 def resolve_budget(
     hardware: Hardware, is_local: bool, nproc: int, device_memory: Size, host_memory: Size, notes: list[str]
 ) -> Budget:
@@ -55,7 +66,9 @@ def resolve_budget(
         notes.append(f"The device budget was cut to what {hardware.name} has left beside the CUDA context.")
         device = capacity
     if host_memory is not None:
-        return Budget(device, parse_bytes(host_memory, "host_memory", host_total), capacity)
+        budget = Budget(device, parse_bytes(host_memory, "host_memory", host_total), capacity)
+        notes += [f"{hint}." for hint in missing_units(budget)]  # A plan may well fit with no host memory.
+        return budget
     if hardware.kind == "cpu":
         host_free -= min(device * ranks, host_free // 2)
     return Budget(device, host_free, capacity)

@@ -1,5 +1,6 @@
 """The exceptions that users catch."""
 
+import textwrap
 from typing import Any
 
 
@@ -20,3 +21,8 @@ class InfeasibleError(ElixirError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (str(self), self.min_device_bytes)
+
+
+def one_line(error: BaseException, most: int = 400) -> str:
+    """Another library's message, to be quoted in ours. Its cause often comes after the first line."""
+    return textwrap.shorten(str(error), most, placeholder=" ...").rstrip(".")

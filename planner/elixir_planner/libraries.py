@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .errors import ElixirError
+from .errors import ElixirError, one_line
 
 DEFAULT_BATCH, DEFAULT_SEQ = 2, 512
 # Transformers' tasks, in the order in which one is picked for a config that names no architecture.
@@ -105,7 +105,7 @@ def _config(name: str) -> Any:
                 f"hf:{name} needs code from its repository, which is never run from here. "
                 "Build the model in a function of your own and name it as file.py:function"
             ) from error
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = one_line(error)
         hint = "" if path.exists() else near_matches(name, transformers.CONFIG_MAPPING.keys())
         raise ElixirError(f"cannot read the config of hf:{name}: {reason}{hint}") from error
 

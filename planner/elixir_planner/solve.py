@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from .budgets import missing_units
 from .errors import InfeasibleError
 from .greedy import solve_greedy
 from .ilp import FastestProgram, is_small, solve_smallest
@@ -128,6 +129,7 @@ def _infeasible(problems: list[Problem], budget: Budget, within: Proposal | None
             f"{format_bytes(budget.device_bytes)}."
         ]
     lines.append("What would help:")
+    lines += [f"- a unit: {hint}" for hint in missing_units(budget)]
     if budget.capacity_bytes is not None and least.needed_bytes > budget.capacity_bytes:
         lines.append(
             f"- a larger card: {job.cluster.hardware.name} has {format_bytes(budget.capacity_bytes)} beside the CUDA "

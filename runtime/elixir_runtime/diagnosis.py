@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from elixir_planner.structures import tensors_in
+from elixir_planner.tracing.recorder import in_backward
 from elixir_planner.tracing.versions import other_releases
 from elixir_planner.units import format_bytes
 
@@ -40,6 +41,7 @@ class Diagnosis:
         self._planned_numel = sum(map(math.prod, engine.plan.input_shapes))
         self._larger: list[tuple[int, ...]] | None = None
         self.forwards_in_flight = 0
+        self._backward_passes = engine.executor.backward_passes  # As of the last forward pass.
         self.baseline_bytes = 0  # What the process held on the device apart from the engine, when it was made.
         if engine.device.type == "cuda":
             own_bytes = engine.memory.held_bytes["device"] + engine.memory.workspace_bytes
@@ -48,8 +50,10 @@ class Diagnosis:
         _explain_uncaught()
 
     def see_input(self, inp: Any) -> None:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() or in_backward():
             return
+        if self._backward_passes != (count := self._engine.executor.backward_passes):
+            self.forwards_in_flight, self._backward_passes = 0, count
         self.forwards_in_flight += 1
         tensors = tensors_in(inp)
         # Another number of tensors means that a step_fn made the model's arguments from the sample.

@@ -71,6 +71,7 @@ class Executor:
         self._syncing = True
         self._active_at = 0.0
         self.counts = Counter[str]()
+        self.backward_passes = 0
         agreement.handlers[Kind.FORWARD] = self.run_pass
         agreement.handlers[Kind.FETCH] = lambda wish, _: weights.fetch(stores[wish.subject], wish.detail)
         agreement.handlers[Kind.REDUCE] = self._reduce_late
@@ -78,6 +79,7 @@ class Executor:
     def pick(self, phase: Phase) -> int:
         """The traced pass that a starting one most likely repeats, or -1. Its carried chunks are put in place."""
         self.finish_pass()
+        self.backward_passes += phase == "backward"
         order = [(self._expected + step) % len(self._scripts) for step in range(len(self._scripts))]
         number = next((n for n in order if self._scripts[n].phase == phase and not self._scripts[n].loose), -1)
         return self._carry(number)
