@@ -73,13 +73,17 @@ def roomiest(model, inp, **options):
 
 
 def placed(placement=OFFLOADED, mode="keep", depth=1):
-    """Makes plans with every chunk and block set by hand. A function as `placement` is given each chunk."""
+    """Makes plans with every chunk and block set by hand. A function as `placement` is given each chunk.
+
+    Blocks that would gain nothing by `mode` are kept, but one at least must take it.
+    """
 
     def make(model, inp, **options):
         job, budget = prepare(model, inp, world(), **options)
         placements = (lambda chunk: pinned(placement(chunk))(chunk)) if callable(placement) else pinned(placement)
         problem = Problem(job, list(layouts(job))[-1], depth, placements)
         modes = {block: mode if mode in offered else "keep" for block, offered in problem.modes.items()}
+        assert mode == "keep" or mode in modes.values(), f"no block can take the mode {mode}: use a larger sample"
         return problem.plan(Choice((0,) * len(problem.chunks), modes), budget)
 
     return make

@@ -253,18 +253,42 @@ def test_recomputation_leaves_no_trace_in_a_blocks_lists():
     assert any(block.mode == "recompute" for block in model.plan.blocks)
 
 
+class _Counting:
+    """A backend that counts the runs of the graphs that `backend` compiles."""
+
+    def __init__(self, backend):
+        self._compile, self.runs = torch._dynamo.lookup_backend(backend), 0
+
+    def __call__(self, graph, inputs):
+        compiled = self._compile(graph, inputs)
+
+        def run(*args):
+            self.runs += 1
+            return compiled(*args)
+
+        return run
+
+
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("mode", ["keep", "recompute"])
 @on_ranks(2, timeout=280)
-def test_compiled_blocks(backend):
+def test_compiled_blocks(backend, mode):
+    """`block.compile()` compiles what calls `forward`, and so nothing of a block that the plan recomputes."""
+
     def build():
         torch.compiler.reset()
         model = models.Stack(4)
-        for block in model.blocks:
-            block.compile(backend=backend)
+        model.backend = _Counting(backend)
+        for index, block in enumerate(model.blocks):
+            if mode == "keep":
+                block.compile(backend=model.backend)
+            else:
+                model.blocks[index] = torch.compile(block, backend=model.backend)
         return model
 
-    plan = placed(by_turns(ROUTES["offloaded"], ROUTES["resident"]), "recompute")
-    compare(build, plain_loop(steps=2), plans=[plan], reference=Averaged)
+    plan = placed(by_turns(ROUTES["offloaded"], ROUTES["resident"]), mode)
+    (model,) = compare(build, plain_loop(steps=2), plans=[plan], reference=Averaged)
+    assert model.backend.runs >= 2 * len(model.blocks)
 
 
 @on_ranks(1)
@@ -272,18 +296,25 @@ def test_blocks_with_resident_weights_compile_whole():
     def build():
         torch.compiler.reset()
         model = models.Stack(2)
-        model.blocks = nn.ModuleList(torch.compile(block, backend="eager", fullgraph=True) for block in model.blocks)
+        model.backend = _Counting("eager")
+        model.blocks = nn.ModuleList(torch.compile(b, backend=model.backend, fullgraph=True) for b in model.blocks)
         return model
 
-    compare(build, plans=[placed(ROUTES["resident"], mode) for mode in ("keep", "recompute")], reference=Averaged)
+    plans = [placed(ROUTES["resident"], mode) for mode in ("keep", "recompute")]
+    kept, recomputed = compare(build, plans=plans, reference=Averaged)
+    assert kept.backend.runs == 3 * 2  # One graph for each step and block.
+    assert recomputed.backend.runs > kept.backend.runs
 
 
 @on_ranks(1)
 def test_compiling_the_wrapper_itself():
     def loop(run):
-        compiled = torch.compile(run.model, backend="eager") if run.is_elixir else run.model
+        torch.compiler.reset()
+        backend = _Counting("eager")
+        compiled = torch.compile(run.model, backend=backend) if run.is_elixir else run.model
         for step in range(2):
             compiled(models.features(step).to(gpu_device())).backward()
             run.step()
+        assert backend.runs >= 2 or not run.is_elixir
 
     compare(_normalised, loop, plans=[placed()], reference=Averaged)

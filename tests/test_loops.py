@@ -1,6 +1,8 @@
 """What autograd allows in a training loop gives the plain model's result."""
 
 import contextlib
+import warnings
+import weakref
 
 import pytest
 import torch
@@ -13,14 +15,14 @@ from parity import PLANS, Averaged, compare, placed, roomiest, tightest, world
 from ranks import on_ranks
 
 
-def _batch(step):
-    return models.features(step).to(gpu_device())
+def _batch(step, rows=8):
+    return models.features(step, rows).to(gpu_device())
 
 
-def _each_step(body, **options):
+def _each_step(body, rows=8, **options):
     def loop(run):
         for step in range(2):
-            body(run, _batch(step))
+            body(run, _batch(step, rows))
             run.step()
 
     return compare(models.Stack, loop, **{"plans": PLANS, "reference": Averaged, **options})
@@ -53,10 +55,10 @@ def test_several_passes_in_flight(order):
         for loss in losses.get(order, [first, first * second]):
             loss.backward(retain_graph=order == "retained")
 
-    _each_step(body, plans=(*PLANS, _OFFLOADING))
-
-
-_OFFLOADING = placed(mode="recompute+offload")
+    _each_step(body)
+    offloading = [placed(mode="offload"), placed(mode="recompute+offload")]
+    for model in _each_step(body, 64, sample=models.features(rows=64), plans=offloading):
+        assert model.memory_stats()["offloaded_activation_bytes"] > 0
 
 
 def _with_weight_decay(model, batch):
@@ -127,9 +129,10 @@ def test_autograd_grad_leaves_no_gradient_and_its_result_can_be_assigned():
 
 @on_ranks(1)
 def test_backward_with_create_graph_gives_differentiable_gradients():
-    @pytest.mark.filterwarnings("ignore:Using backward")
     def body(run, batch):
-        run(batch).backward(create_graph=True)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Using backward")
+            run(batch).backward(create_graph=True)
         penalty = sum(parameter.grad.square().sum() for parameter in run.inner.parameters()) / 100
         run.optimizer.zero_grad()
         penalty.backward()
@@ -203,10 +206,10 @@ def test_a_gradient_that_is_kept_across_zero_grad_keeps_its_values():
         for step in range(2):
             run(_batch(step)).backward()
             whole, row = run.inner.head.weight.grad, run.inner.blocks[0].up.weight.grad.detach()[1]
-            untouched = id(run.inner.head.bias.grad.source) if run.is_elixir else None
+            untouched = weakref.ref(run.inner.head.bias.grad.source) if run.is_elixir else None
             run.model.zero_grad()
             run(-_batch(step)).backward()
-            assert not run.is_elixir or id(run.inner.head.bias.grad.source) == untouched
+            assert not run.is_elixir or run.inner.head.bias.grad.source is untouched()
             run.see((whole, row))
             run.inner.head.weight.grad.add_(whole)
             run.step()

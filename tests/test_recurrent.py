@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from elixir_planner import search
 from elixir_planner.tracing.tracer import trace_step
 from elixir_planner.units import MIB
+from elixir_runtime import ElixirModule
 
 _SHAPES = [((32, 256, 512), 1024, 2, False), ((16, 1024, 256), 512, 3, True)]
 _CUBLAS_MIB = 66
@@ -27,12 +28,26 @@ def mean_output(model, x):
 
 
 @pytest.mark.parametrize(("kind", "precision"), _MEASURED_MIB)
-def test_the_predicted_peak_covers_the_measured_one(kind, precision):
+def test_the_peaks_that_the_constants_were_fitted_to_are_still_predicted(kind, precision):
     for (shape, hidden, layers, bidirectional), measured in zip(_SHAPES, _MEASURED_MIB[kind, precision], strict=True):
         model = kind(shape[-1], hidden, layers, bidirectional=bidirectional, device="meta")
         x = torch.zeros(shape, dtype=torch.float16 if precision else torch.float32)
         plan = search(model, x, step_fn=mean_output, precision=precision, hardware="h100")
         assert measured <= max(plan.predicted.activation_bytes) / MIB - _CUBLAS_MIB <= 1.1 * measured
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("case", [((96, 128, 384), 768, 1, True), ((200, 48, 640), 1280, 4, False)])
+def test_the_predicted_peak_covers_the_measured_one_for_shapes_that_were_not_fitted(kind, case):
+    shape, hidden, layers, bidirectional = case
+    plain, x = kind(shape[-1], hidden, layers, bidirectional=bidirectional), torch.zeros(shape)
+    model = ElixirModule(plain, plan := search(plain, x, step_fn=mean_output))
+    torch.cuda.reset_peak_memory_stats()
+    mean_output(model, x).backward()
+    measured = model.memory_stats()["device_bytes"]
+    model.close()
+    assert 0.8 * plan.predicted.device_bytes <= measured <= plan.predicted.device_bytes + plan.predicted.reserve_bytes
 
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")

@@ -18,7 +18,7 @@ from elixir_planner.problem import Choice, Problem
 from elixir_planner.searching import prepare
 from elixir_planner.simulate import simulate
 from elixir_planner.solve import layouts
-from parity import least_bytes, thorough, traced_once
+from parity import least_bytes, placed, thorough, traced_once
 from plan_checker import check_plan
 
 PLENTY = 2**40
@@ -53,7 +53,7 @@ def random_job(seed, depth=None):
 
 @pytest.mark.parametrize("seed", [*range(5), *map(thorough, range(5, 10))])
 @traced_once()
-def test_plans_are_valid_never_worse_than_greedy_and_never_slower_with_more_memory(seed):
+def test_plans_are_valid_replay_to_their_predicted_time_and_are_never_slower_with_more_memory(seed):
     rng, job, options = random_job(seed)
     options["host_memory"] = rng.choice([PLENTY, PLENTY, 40_000])
     least = least_bytes(*job, **options)
@@ -72,6 +72,38 @@ def test_plans_are_valid_never_worse_than_greedy_and_never_slower_with_more_memo
         times.append(plan.predicted.step_seconds)
     assert all(more <= less * (1 + 1e-6) for less, more in itertools.pairwise(times))
     assert times[-1] < times[0]
+
+
+def test_the_ilps_own_answer_is_never_worse_than_greedys_and_sometimes_better():
+    """A search keeps the better of the two, which would hide a program that is wrong."""
+    ratios = []
+    for seed in range(30, 36):
+        _, (model, inp, nproc), options = random_job(seed, depth=2)
+        job, _ = prepare(model, inp, nproc, **options)
+        problem = Problem(job, next(layouts(job)), 1, lambda chunk, nproc=nproc: candidates(chunk.trainable, nproc))
+        least = problem.memory(solve_smallest(problem, PLENTY)).needed_bytes
+        most = problem.memory(solve_greedy(problem, Budget(PLENTY, PLENTY))).needed_bytes
+        budget = Budget((least + 3 * most) // 4, PLENTY)
+        if (greedy := solve_greedy(problem, budget)) is not None:
+            program = FastestProgram(problem, budget)
+            ratios.append(problem.seconds(program.solve(60)) / problem.seconds(greedy))
+            assert ratios[-1] <= 1 + program.gap + 1e-6
+    assert len(ratios) >= 4 and min(ratios) < 0.99
+
+
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_the_simulator_gives_the_time_that_one_slow_link_needs_for_its_bytes(accumulation):
+    """All else is free. Each weight comes up in both passes, and each gradient again for every later micro-batch."""
+    rates = {f.name: 1e30 for f in dataclasses.fields(Hardware) if f.name.endswith(("_bandwidth", "_flops", "_rate"))}
+    rates |= {"upload_bandwidth": 1e3, "launch_seconds": 1e-30, "kernel_seconds": 0.0}
+    hardware = dataclasses.replace(Hardware.load("h100"), **rates)
+    plan = placed(depth=0)(models.Stack(), models.features(), hardware=hardware, accumulation=accumulation)
+    fetches = [action for each in plan.passes for action in each.actions if action.kind == "fetch"]
+    fetched = sum(4 * plan.chunks[action.index].numel for action in fetches)
+    weights = sum(4 * chunk.numel for chunk in plan.chunks)
+    assert 1.5 * weights < fetched <= 2 * weights
+    expected = (accumulation * fetched + (accumulation - 1) * weights) / 1e3
+    assert plan.predicted.step_seconds == pytest.approx(expected, rel=1e-9)
 
 
 @pytest.mark.parametrize("seed", range(10, 18))
