@@ -27,7 +27,7 @@ from workloads import WORKLOADS, Trainer, Workload
 
 BASELINES = ("compute", "compute-recomputed")
 PEERS = ("plain", "fsdp2-offload", "zero2-offload", "reflow", "twin-flow")
-SYSTEMS = (*BASELINES, *PEERS, "elixir")
+SYSTEMS = (*BASELINES, *PEERS, "release", "elixir")  # `release` is elixir at its last release.
 
 
 def core_count() -> int:
@@ -44,6 +44,7 @@ def build(args: argparse.Namespace, workload: Workload, device: torch.device, sc
         "zero2-offload": lambda: peers.zero2_offload(workload, device, scratch),
         "reflow": lambda: peers.reflow(workload, device, scratch),
         "twin-flow": lambda: peers.twin_flow(workload, device, scratch, split),
+        "release": lambda: ours.elixir(workload, args.hardware),  # `throughput.py` puts its packages on the path.
         "elixir": lambda: ours.elixir(workload, args.hardware),
     }
     return builders[args.system]()

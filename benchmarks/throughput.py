@@ -25,6 +25,7 @@ from measure import BASELINES, PEERS, SYSTEMS, core_count
 from workloads import GIB, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
+RELEASE = "97b97bd423606dc0f4440677d405a0fd6295531c"
 
 Result = dict[str, Any]
 
@@ -94,10 +95,11 @@ def run_process(pair: str, options: list[str], log: Path, args: argparse.Namespa
             command.append(f"--steps={args.steps}")
         if args.hardware:
             command.append(f"--hardware={args.hardware}")
+        tree = (args.release or _check_out_release(Path(scratch))) if pair.endswith(":release") else HERE.parent
         command.append(f"--started={time.time()}")
         try:
             process = subprocess.run(
-                command, stdout=stream, stderr=stream, env=_environment(), timeout=args.timeout, check=False
+                command, stdout=stream, stderr=stream, env=_environment(tree), timeout=args.timeout, check=False
             )
         except subprocess.TimeoutExpired:
             return {"error": f"timed out after {args.timeout:g} s; last output: {_last_line(log)}"}
@@ -106,10 +108,16 @@ def run_process(pair: str, options: list[str], log: Path, args: argparse.Namespa
     return {"error": f"exit status {process.returncode}; last output: {_last_line(log)}"}
 
 
-def _environment() -> dict[str, str]:
+def _check_out_release(folder: Path) -> Path:
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=HERE.parent, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder
+
+
+def _environment(tree: Path) -> dict[str, str]:
     threads = str(core_count())
-    # The checkout comes first, so that the code measured is the code beside this file.
-    paths = [str(HERE.parent / folder) for folder in ("planner", "runtime", "profiles")]
+    # The packages of `tree` come first, so that they are measured and not an installed copy.
+    paths = [str(tree.resolve() / folder) for folder in ("planner", "runtime", "profiles")]
     return os.environ | {
         # Images and launchers often set these to 1, which would starve every CPU optimizer.
         "OMP_NUM_THREADS": threads,
@@ -157,7 +165,7 @@ def _cells(system: str, result: Result, elixir: Result) -> list[str]:
         return [name, "failed: " + result["error"][:160].replace("|", "\\|")]
     seconds = result["step_seconds"]
     speed_up = device = ""
-    if system in PEERS and "step_seconds" in elixir:
+    if system in (*PEERS, "release") and "step_seconds" in elixir:
         speed_up = f"{seconds / elixir['step_seconds']:.2f}x"
         if result["steps"] != elixir["steps"]:
             speed_up += " (step counts differ)"
@@ -192,6 +200,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--systems", nargs="+", choices=SYSTEMS, help="default: those that suit each workload")
     add("--steps", type=int, help="timed steps for every system (default: 6; 30 for resnet50)")
     add("--hardware", metavar="NAME_OR_PATH", help="hardware profile for elixir's search")
+    add("--release", type=Path, metavar="FOLDER", help="a checkout for the system `release` (default: from git)")
     add("--ratio", type=float, help="Twin-Flow's offload ratio (default: the lowest that fits)")
     add("--out", type=Path, default=Path("results.json"), help="written after every run")
     add("--logs", type=Path, help="folder for each run's output (default: beside --out)")
@@ -201,6 +210,8 @@ def parse_arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.steps is not None and args.steps < 1:
         parser.error("--steps must be at least 1")
+    if args.release and not (args.release / "runtime" / "elixir_runtime").is_dir():
+        parser.error(f"--release must be a checkout of this project, and {args.release} is not")
     args.logs = args.logs or args.out.with_name(f"{args.out.stem}-logs")
     return args
 
