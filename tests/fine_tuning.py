@@ -21,17 +21,18 @@ PRETRAINED = "distilbert/distilgpt2"
 @functools.cache
 def _download():
     from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
         files = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
         return str(Path([hf_hub_download(PRETRAINED, file) for file in files][0]).parent)
-    except Exception as error:  # The hub's client raises errors of its own and of its HTTP library.
+    except LocalEntryNotFoundError as error:  # The hub did not answer, and the file is not in the cache.
         return error
 
 
 def pretrained_folder():
     if isinstance(folder := _download(), Exception):
-        pytest.skip(f"{PRETRAINED} cannot be downloaded: {folder}")
+        pytest.skip(f"the hub cannot be reached for {PRETRAINED}: {folder}")
     return folder
 
 

@@ -21,6 +21,7 @@ from elixir_planner import ElixirError
 from elixir_planner.placement import Placement
 from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, seed_all
 from elixir_runtime.storage import export, parts, progress
+from fine_tuning import pretrained_folder
 from parity import OFFLOADED, placed, world
 from ranks import on_ranks
 
@@ -306,11 +307,6 @@ def load_from_the_hub(folder):
 
 
 def test_a_model_from_the_hub(tmp_path):
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download(HUB_NAME, "model.safetensors")
-    except Exception as error:
-        pytest.skip(f"the hub cannot be reached: {error}")
+    pretrained_folder()
     load_from_the_hub(folder=tmp_path)
     shutil.rmtree(tmp_path)
