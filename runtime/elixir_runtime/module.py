@@ -5,6 +5,7 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,29 +19,17 @@ from elixir_planner.plan import Plan
 from elixir_planner.step import call_model, cast_dtype, loss_of
 from elixir_planner.structures import map_tensors
 
-from . import state_dicts
+from . import own_saving, state_dicts
 from .activations.blocks import Blocks
 from .diagnosis import Diagnosis
 from .initialise import initialise
 from .mesh.running import Runner
+from .overrides import Hook, override_all
 from .startup import start
 from .storage import export
 from .storage.pretrained import Pretrained
+from .unwrapping import Unwrapper
 from .update.scaling import LossScale, unscaling_others
-
-
-class _Hook:
-    """A hook on the user's model that does not follow it into a copy or a pickle."""
-
-    def __init__(self, function: Callable[..., Any] | None = None) -> None:
-        self._function = function
-
-    def __reduce__(self) -> Any:
-        return _Hook, ()
-
-    @torch.compiler.disable
-    def __call__(self, *args: Any) -> Any:
-        return self._function(*args) if self._function else None
 
 
 class ElixirModule(nn.Module):
@@ -72,9 +61,8 @@ class ElixirModule(nn.Module):
             self._shares = shares = start(model, plan, group, prefetch, timeout, pretrained.check)
             self._engine = engine = shares.engine
             self.module, self.plan, self.training = model, shares.plan, model.training
-            with engine.agreement.lock:
-                initialise(shares, pretrained.fill(shares))
-                engine.buffers.sync()
+            self._unwrapper, self._last_stats = Unwrapper(shares), dict[str, int]()
+            self._fill(pretrained)
             engine.executor.counts.clear()  # Initialisation is outside the schedule, and says nothing about it.
             self._blocks = Blocks(engine)
             self._runner = Runner(shares)
@@ -82,18 +70,41 @@ class ElixirModule(nn.Module):
         self._loss_scale = LossScale(any(chunk.trainable and chunk.dtype == "float16" for chunk in chunks))
         self._parameter_ids = {id(slot.parameter) for slot in engine.slots}
         self._diagnosis = Diagnosis(engine)
-        self._hooks = [
-            model.register_forward_pre_hook(_Hook(self._before_forward), prepend=True, with_kwargs=True),
-            model.register_forward_hook(_Hook(self._after_forward), always_call=True),
+        self._edits = state_dicts.EditWatch()
+        self._on_moved: Callable[[], None] = lambda: None  # For a trainer that keeps track of the weights' device.
+        self._hooks: list[Any] = [
+            *override_all(model, "save_pretrained", partial(own_saving.save_pretrained, shares)),
+            model.register_load_state_dict_post_hook(Hook(self._edits.forget)),
+            model.register_forward_pre_hook(Hook(self._before_forward), prepend=True, with_kwargs=True),
+            model.register_forward_hook(Hook(self._after_forward), always_call=True),
         ]
         if shares.ranks.replica.size > 1:
             self._hooks += [
-                model.register_forward_pre_hook(_Hook(self._runner.before_forward), prepend=True, with_kwargs=True),
-                model.register_forward_hook(_Hook(whole_outputs), prepend=True),
+                model.register_forward_pre_hook(Hook(self._runner.before_forward), prepend=True, with_kwargs=True),
+                model.register_forward_hook(Hook(whole_outputs), prepend=True),
             ]
         engine.lanes.synchronize()
 
+    def _fill(self, pretrained: Pretrained) -> None:
+        """Give values to what has none. A refusal, which all ranks raise together, hands the model back."""
+        shares, engine = self._shares, self._engine
+        buffers = [(owner, dict(owner._buffers)) for owner in self.module.modules()]
+        try:
+            with engine.agreement.lock:
+                initialise(shares, pretrained.fill(shares))
+                engine.buffers.sync()
+        except ElixirError:
+            if not shares.ranks.everyone.are_lost:
+                for owner, before in buffers:
+                    owner._buffers.update({name: b for name, b in before.items() if b is not None and b.is_meta})
+                with engine.agreement.lock, torch.no_grad():
+                    self._unwrapper.return_weights(is_joint=True, without=shares.unfilled())
+                engine.close()
+                shares.ranks.close()
+            raise
+
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._edits.check_now_and_then()
         self._engine.enter_forward()
         self._diagnosis.see_input((args, kwargs))
         return self._to_device((args, kwargs), self.plan.precision)
@@ -115,6 +126,7 @@ class ElixirModule(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with self._diagnosis.explaining():
+            self._engine.check_open()
             self._engine.sync_buffers()
             return self.module(*args, **kwargs)
 
@@ -171,8 +183,11 @@ class ElixirModule(nn.Module):
     def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False, from_param: bool = False
     ) -> Any:  # type: ignore[override]
-        """Whole tensors on the CPU under the model's own keys: fp32 masters for 16-bit weights that have them."""
-        values = self.gradients() if from_param else state_dicts.gather_weights(self._shares)
+        """Whole tensors on the CPU under the model's own keys: fp32 masters for 16-bit weights that have them.
+
+        They are copies. To change the model, edit them and call `load_state_dict()`.
+        """
+        values = self.gradients() if from_param else self._edits.watch(state_dicts.gather_weights(self._shares))
         if destination is None and not prefix:
             return values
         destination = OrderedDict() if destination is None else destination
@@ -201,6 +216,7 @@ class ElixirModule(nn.Module):
 
         Without `dtype`, weights are written as `state_dict()` gives them. A failure leaves the folder as it was.
         """
+        self._edits.check()
         export.save_pretrained(self._shares, directory, max_shard_size, dtype)
 
     def gradients(self) -> dict[str, torch.Tensor]:
@@ -210,6 +226,8 @@ class ElixirModule(nn.Module):
     def memory_stats(self) -> dict[str, int]:
         """Measured bytes beside the plan's, and counts of what has moved. See docs/reference.md."""
         engine = self._engine
+        if engine.is_unwrapped:
+            return dict(self._last_stats)
         if engine.closed:
             raise ElixirError("this ElixirModule is closed. Call memory_stats() before close()")
         peak, held = engine.memory.held_bytes["device"], engine.memory.held_bytes
@@ -229,13 +247,42 @@ class ElixirModule(nn.Module):
             **{key: engine.executor.counts[key] for key in ("fetches", "prefetches", "misses", "late_reductions")},
         }
 
-    def close(self) -> None:
-        """Give all memory back. The weights go with it, so take `state_dict()` first. Every rank calls this."""
-        if not self._engine.closed:
+    def unwrap(self) -> nn.Module:
+        """Close this wrapper, and return the plain model with its trained weights: on the CPU, in its own dtypes.
+
+        Gradients and optimizer state are dropped. Every rank calls this. Without a mesh a rank may also do so alone,
+        and then keeps its shards until `close()`. A refusal leaves everything as it was.
+        """
+        if self._engine.is_unwrapped and not self._hooks:
+            return self.module
+        if self._engine.closed:
+            raise ElixirError("this ElixirModule is closed, and its weights are gone. Call unwrap() instead of close()")
+        return self._unwrap(self._unwrapper.all_ranks_come())
+
+    def _unwrap(self, is_joint: bool) -> nn.Module:
+        """See Note [Unwrapping alone]."""
+        with self._engine.agreement.lock, torch.inference_mode(False), torch.no_grad():
+            self._unwrapper.check(is_joint)
+            self._edits.check()
+            self._last_stats = self.memory_stats()
+            self._unwrapper.return_weights(is_joint)
+            self._unhook()
+        if is_joint:
+            self.close()
+        self._on_moved()
+        return self.module
+
+    def _unhook(self) -> None:
+        if self._hooks:
             self._runner.close()
             self._blocks.close()
-            for hook in self._hooks:
-                hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def close(self) -> None:
+        """Give all memory back. The weights go with it: `unwrap()` keeps them. Every rank calls this."""
+        if not self._engine.closed:
+            self._unhook()
             self._engine.close()
             self._shares.ranks.close()
 
@@ -273,10 +320,11 @@ class ElixirModule(nn.Module):
             return getattr(self.module, name)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "ElixirModule":
+        self._engine.check_open()
         for dtype in {store.dtype for store in self._engine.stores}:
             probe = torch.empty(0, dtype=dtype, device=self._engine.device)
             if ((moved := fn(probe)).dtype, moved.device) != (probe.dtype, probe.device):
-                raise ElixirError("the plan decides devices and dtypes. Drop this call, or pass precision= to search()")
+                raise ElixirError("the plan decides devices and dtypes. Pass precision= to search(), or call unwrap()")
         return self
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:

@@ -35,7 +35,7 @@ def start(
     if not timeout > 0:
         raise ElixirError(f"timeout must be a positive number of seconds, not {timeout!r}")
     if isinstance(model, nn.Module) and any(getattr(p, "_is_planned", False) for p in model.parameters()):
-        raise ElixirError("this model has been wrapped before. Build it again, and load the old one's state_dict()")
+        raise ElixirError("this model has been wrapped before. Call unwrap() on its ElixirModule first")
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1:
         init_distributed()
     size = dist.get_world_size(group) if dist.is_initialized() else 1
@@ -62,6 +62,8 @@ def start(
     if ranks.replica.size > 1:
         localising.show_whole(shares)
         ranks.share_random_state("wrapping the model")
+    for share in shares.by_name.values():
+        share.note_marks()
     return shares
 
 

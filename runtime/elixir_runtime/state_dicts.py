@@ -1,5 +1,6 @@
 """Whole tensors under the model's own names, out of the shards and into them."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,49 @@ from torch.nn.modules.module import _IncompatibleKeys
 from elixir_planner.errors import ElixirError
 
 from .core.access import GRAD, WEIGHT
-from .mesh.shares import Shares
+from .mesh.shares import Share, Shares
+
+
+class EditWatch:
+    """Warns once if a copy from the latest `state_dict()` is edited in place and not loaded back.
+
+    It holds an empty tensor for each copy, which shares the copy's version counter and none of its memory.
+    """
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[str, torch.Tensor, int]] = []
+        self._forwards, self._has_warned = 0, False
+
+    def watch(self, state: dict[str, Any]) -> dict[str, Any]:
+        self.check()
+        self.forget()
+        for key, value in state.items():
+            if torch.is_tensor(value) and value.layout == torch.strided and not value.is_inference():
+                with torch.inference_mode(False):
+                    counter = value.detach()
+                    counter.data = value.new_empty(0)
+                self._watched.append((key, counter, counter._version))
+        return state
+
+    def forget(self, *_: Any) -> None:
+        self._watched, self._forwards = [], 0
+
+    def check_now_and_then(self) -> None:
+        """In the first, second, fourth, eighth... forward pass, so that a step pays nothing for it."""
+        if self._watched:
+            self._forwards += 1
+            if self._forwards.bit_count() == 1:
+                self.check()
+
+    def check(self) -> None:
+        edited = next((key for key, counter, version in self._watched if counter._version != version), None)
+        if edited is not None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"state_dict()[{edited!r}] was edited in place, but it is a copy, so the model has not changed. "
+                "Pass the edited dict to load_state_dict(), or edit the parameter itself under torch.no_grad()",
+                stacklevel=2,
+            )
 
 
 def gather_weights(shares: Shares) -> dict[str, Any]:
@@ -25,6 +68,15 @@ def gather_weights(shares: Shares) -> dict[str, Any]:
         values.update({key: copies[share.name] for key, share in listed.items()})
         values.update({key: v.detach().to("cpu", copy=True) for key, v in others.items() if torch.is_tensor(v)})
         return values
+
+
+def read_masters(shares: Shares, wanted: list[Share], doing: str) -> dict[str, torch.Tensor]:
+    """Some of the parameters, as `state_dict()` gives them."""
+    slots = [share.slot for share in wanted if share.slot and share.stages[0] == shares.ranks.place.stage]
+    with shares.engine.agreement.lock:
+        return shares.gather(
+            {slot.name: copy for slot, copy in shares.engine.access.read_all(slots, WEIGHT).items()}, doing
+        )
 
 
 def gather_gradients(shares: Shares) -> dict[str, torch.Tensor]:

@@ -1,11 +1,12 @@
 """Moves a model's parameters into chunks. Each stays the same Python object, so optimizers and ties hold."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
 
 from elixir_planner.errors import ElixirError
+from elixir_planner.mesh.split import become
 from elixir_planner.placement import dtype_name
 from elixir_planner.plan import Plan
 from elixir_planner.step import cast_dtype
@@ -72,18 +73,48 @@ class _Planned:
         return bool, ()
 
 
-def replace_data(parameter: torch.Tensor, other: torch.Tensor) -> None:
+def exchange(parameter: torch.Tensor, other: torch.Tensor, keeps_hooks: bool = True) -> None:
     """Like `torch.utils.swap_tensors`, which refuses parameters that an RNN or an old graph refers to."""
     hooks, late_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
-    other.requires_grad_(parameter.requires_grad)
-    attributes = {**vars(parameter), **vars(other), "_is_param": True, "_is_planned": _Planned()}
-    torch._C._swap_tensor_impl(parameter, other)
-    parameter.__class__, other.__class__ = other.__class__, parameter.__class__
-    parameter.__dict__ = attributes
+    become(parameter, other)
     if hooks is not None:
-        parameter._backward_hooks = hooks
+        parameter._backward_hooks = hooks if keeps_hooks else None
     if late_hooks is not None:
-        parameter._post_accumulate_grad_hooks = late_hooks
+        parameter._post_accumulate_grad_hooks = late_hooks if keeps_hooks else type(late_hooks)()
+
+
+def replace_data(parameter: torch.Tensor, other: torch.Tensor) -> None:
+    other.requires_grad_(parameter.requires_grad)
+    other.__dict__ = {**vars(parameter), **vars(other), "_is_param": True, "_is_planned": _Planned()}
+    exchange(parameter, other)
+
+
+class View(NamedTuple):
+    """A view of a parameter that a module keeps as an attribute."""
+
+    owner: nn.Module
+    name: str
+    parameter: torch.Tensor
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+def views_of(module: nn.Module, parameters: list[torch.Tensor]) -> list[View]:
+    known = set(map(id, parameters))
+    return [
+        View(owner, name, base, held.shape, held.stride(), int(held.storage_offset() - base.storage_offset()))
+        for owner in module.modules()
+        for name, held in vars(owner).items()
+        if isinstance(held, torch.Tensor) and (base := held._base) is not None and id(base) in known
+    ]
+
+
+def renew_views(views: list[View]) -> None:
+    """After their parameters have got other data."""
+    for owner, name, parameter, shape, stride, offset in views:
+        with torch.enable_grad():
+            vars(owner)[name] = parameter.as_strided(shape, stride, parameter.storage_offset() + offset)
 
 
 def _stand_in(engine: "Engine", slot: Slot) -> StandIn:
@@ -96,13 +127,7 @@ def bind(engine: "Engine") -> None:
     is_meta = torch.tensor([slot.parameter.is_meta for slot in engine.slots], dtype=torch.uint8, device="cpu")
     peers.share(is_meta, 0, "wrapping the model")
     engine.unfilled = [slot for slot, meta in zip(engine.slots, is_meta.tolist(), strict=True) if meta]
-    by_id = {id(slot.parameter): slot for slot in engine.slots}
-    views = [
-        (vars(owner), name, by_id[id(held._base)], (held.shape, held.stride(), held.storage_offset()))
-        for owner in module.modules()
-        for name, held in vars(owner).items()
-        if isinstance(held, torch.Tensor) and id(held._base) in by_id
-    ]
+    views = views_of(module, [slot.parameter for slot in engine.slots])
     for slot, meta in zip(engine.slots, is_meta.tolist(), strict=True):
         if not meta:
             engine.access.put(slot, WEIGHT, _from_rank_zero(engine, slot))
@@ -110,9 +135,7 @@ def bind(engine: "Engine") -> None:
             slot.parameter, nn.Parameter(slot.alias(), False) if slot.store.is_plain else _stand_in(engine, slot)
         )
         slot.is_bound = True
-    for attributes, name, slot, (shape, stride, offset) in views:
-        with torch.enable_grad():
-            attributes[name] = slot.parameter.as_strided(shape, stride, slot.parameter.storage_offset() + offset)
+    renew_views(views)
     _move_buffers(engine)
 
 
@@ -134,9 +157,14 @@ def _move_buffers(engine: "Engine") -> None:
     for name, buffer in module.named_buffers():
         dtype = cast_dtype(buffer, engine.plan.precision) if name in cast else buffer.dtype
         moved[id(buffer)] = buffer.to(dtype=dtype) if buffer.is_meta else buffer.to(device, dtype)
+    replace_buffers(module, moved)
+
+
+def replace_buffers(module: nn.Module, moved: dict[int, torch.Tensor]) -> None:
+    """By their ids, also where modules keep them as attributes."""
     originals = list(module.buffers())  # Alive until the end, so that their ids are not reused.
     for owner in module.modules():
-        owner._buffers.update({name: moved[id(held)] for name, held in owner._buffers.items() if held is not None})
+        owner._buffers.update({name: moved[id(held)] for name, held in owner._buffers.items() if id(held) in moved})
         for name, held in vars(owner).items():
             if isinstance(held, torch.Tensor | list | tuple):
                 vars(owner)[name] = map_tensors(held, lambda tensor: moved.get(id(tensor), tensor))
@@ -161,7 +189,7 @@ def reclaim(engine: "Engine") -> None:
         if id(parameter) not in known:
             raise ElixirError(
                 f"{name} was added or replaced after the model was wrapped, so its gradient is not averaged. "
-                "Change the model before search() and wrapping"
+                "Call unwrap(), then search() and wrap again"
             )
 
 

@@ -33,6 +33,7 @@ class Engine:
     def __init__(self, module: nn.Module, plan: Plan, peers: Peers, device: torch.device, overlap: bool) -> None:
         self.module, self.plan, self.peers, self.device = module, plan, peers, device
         self.closed = False
+        self.is_unwrapped = False  # The model has its weights back. The engine may still serve other ranks.
         self._forward_depth = 0
         self.memory = Memory(device)
         # torchrun sets one thread per rank, which would leave the cores idle during the CPU's update.
@@ -84,10 +85,18 @@ class Engine:
             Kind.AWAY: "serving another rank",
         }[wish.kind]
 
-    def rest(self) -> None:
-        """Before anything between passes: finish what is under way, and take in what the user has changed."""
+    def check_open(self) -> None:
+        if self.is_unwrapped:
+            raise ElixirError(
+                "this ElixirModule is closed, since its model was unwrapped, and its optimizers' state is gone. "
+                "Use the plain model, or wrap it again and make a new optimizer"
+            )
         if self.closed:
             raise ElixirError("this ElixirModule is closed. Wrap a new model")
+
+    def rest(self) -> None:
+        """Before anything between passes: finish what is under way, and take in what the user has changed."""
+        self.check_open()
         self.backward.recover()
         self.executor.finish_pass()
         binding.check_frozen(self)
@@ -142,6 +151,19 @@ class Engine:
                 with self.agreement.lock:
                     self.executor.finish_pass()
                     self.lanes.settled = self.lanes.compute.mark()
+
+    def free_training_state(self) -> None:
+        """Give up the gradients and the optimizer state. Afterwards weights can only be read."""
+        self.backward.close()
+        self.memory.unpin()
+        for store in self.stores:
+            store.state.clear()
+            store.grad, store.whole_grad = store.grad.new_empty(0), None
+            store.grad_pieces, store.grad_targets = {}, {}
+
+    def free_weights(self, store: Store) -> None:
+        """Give up a chunk's host memory. Nothing reads the chunk afterwards."""
+        store.weights, store.extra = store.weights.new_empty(0), None
 
     def close(self) -> None:
         with self.agreement.lock:

@@ -92,6 +92,10 @@ class Memory:
                 )
         return tensor.view(dtype)
 
+    def unpin(self) -> None:
+        """From here on, host memory is freed as soon as nothing uses it."""
+        _unpin(self.device, self._pinned)
+
     def close(self) -> None:
         self._release()
         self.held_bytes = {"device": 0, "host": 0}

@@ -73,7 +73,9 @@ class Ranks:
         if replica.size == 1:
             return
         if replica.group is None:
-            raise ElixirError("this ElixirModule is closed. Wrap a new model")
+            raise ElixirError(
+                "this ElixirModule is closed or unwrapped. Wrap the plain model, and make a new optimizer"
+            )
         states = random_digest(self.device) if data is not None else 0
         rows = replica.exchange(torch.tensor([zlib.crc32(doing.encode()), _digest(data), states], device="cpu"), doing)
         acts, digests, seeds = (rows != rows[0]).unbind(dim=1)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -35,6 +35,16 @@ class Share:
     chunk: Chunk
     member: Member
     slot: Slot | None = None  # None if this rank's stage does not hold it.
+    marks: set[str] = field(default_factory=set)  # The attributes that wrapping has set on the parameter.
+
+    def __post_init__(self) -> None:
+        """What the parameter was like before it was wrapped."""
+        self.own_dtype, self.own_attributes = self.parameter.dtype, dict(vars(self.parameter))
+        self.own_strides = torch.empty_like(self.parameter.detach(), device="meta").stride()
+
+    def note_marks(self) -> None:
+        before = self.own_attributes
+        self.marks = {k for k, value in vars(self.parameter).items() if k not in before or before[k] is not value}
 
 
 class Shares:
@@ -58,6 +68,14 @@ class Shares:
             self.by_name[name] = Share(name, parameter, meta, cuts.get(name, UNCUT), stages, chunk, member)
         self.by_id = {id(share.parameter): share for share in self.by_name.values()}
         self.held: list[Share] = []  # By this rank, in the order of the engine's slots.
+        names = {name for local in plan.rank_plans for name in local.cast_buffers}
+        cast = {id(buffer) for name, buffer in model.named_buffers() if name in names}
+        self.cast_buffers = [  # Each with the dtype that it came in.
+            (owner, name, buffer.dtype)
+            for owner in model.modules()
+            for name, buffer in owner._buffers.items()
+            if buffer is not None and id(buffer) in cast
+        ]
 
     def attach(self, engine: Engine) -> None:
         self.engine, self.held = engine, [self.by_name[slot.name] for slot in engine.slots]

@@ -1,9 +1,10 @@
 """PEFT: which tensors are the base model's, how fresh adapters start, and how they are saved."""
 
+import contextlib
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from torch import nn
 
 from elixir_planner.errors import ElixirError
+
+from ..overrides import substituting
 
 # The levels that PEFT's wrappers add to a name. A module that is trained in full starts as a copy of the base's.
 _WRAPPING = re.compile(r"(?<=\.)(base_layer|original_module|token_adapter|modules_to_save\.[^.]+)\.")
@@ -77,10 +80,14 @@ def reset_adapters(model: nn.Module) -> None:
             layer.reset_lora_parameters(name, starts.get(name, True))
 
 
-def write_adapters(model: Any, folder: Path, values: Callable[[str], torch.Tensor]) -> None:
-    """PEFT writes its own files, from real tensors for what it saves and meta ones for the rest of the base.
+@contextlib.contextmanager
+def saved_state(
+    model: Any, values: Callable[[str], torch.Tensor], save_embedding_layers: bool | str = "auto"
+) -> Iterator[dict[str, torch.Tensor]]:
+    """A state dict for PEFT to save from: real tensors for what it saves, and meta ones for the rest of the base.
 
-    `values` gives the whole tensor for a key of the state dict.
+    `values` gives the whole tensor for a key. Inside, the adapters hold those too, since some methods read their
+    parameters or run them in order to save.
     """
     from peft import get_peft_model_state_dict
 
@@ -90,8 +97,18 @@ def write_adapters(model: Any, folder: Path, values: Callable[[str], torch.Tenso
         key: torch.empty(value.shape, dtype=value.dtype, device="meta") if id(value) in in_base else values(key)
         for key, value in own.items()
     }
-    with warnings.catch_warnings(action="ignore"):  # The real save repeats them.
-        chosen = [get_peft_model_state_dict(model, dict(state), name) for name in model.peft_config]
+    adapter = {id(own[key]): value for key, value in state.items() if not value.is_meta}
+    with substituting(model, adapter), warnings.catch_warnings(action="ignore"):  # The real save repeats them.
+        chosen = [
+            get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=save_embedding_layers)
+            for name in model.peft_config
+        ]
     needed = {id(tensor) for tensors in chosen for tensor in tensors.values() if tensor.is_meta}
     state.update({key: values(key) for key, tensor in state.items() if id(tensor) in needed})
-    model.save_pretrained(str(folder), state_dict=state)
+    with substituting(model, adapter):
+        yield state
+
+
+def write_adapters(model: Any, folder: Path, values: Callable[[str], torch.Tensor]) -> None:
+    with saved_state(model, values) as state:
+        model.save_pretrained(str(folder), state_dict=state)
