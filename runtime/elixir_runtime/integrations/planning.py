@@ -4,6 +4,7 @@ import inspect
 import os
 import time
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,13 +15,23 @@ from elixir_planner.errors import ElixirError, InfeasibleError
 from elixir_planner.step import StepFn
 
 from ..helpers import generators_kept
+from ..mesh.localising import check_match
 from ..module import ElixirModule
+from .endings import Endings
 
 _SET_BY_THE_LOOP = {"model", "inp", "nproc", "optimizer", "accumulation"}
 SEARCH_OPTIONS = inspect.signature(search).parameters.keys() - _SET_BY_THE_LOOP
 
 PlanLike = Plan | str | os.PathLike[str] | None
 Weights = str | os.PathLike[str] | None
+
+
+def _matches(model: nn.Module, plan: Plan) -> bool:
+    try:
+        check_match(model, plan)
+    except ElixirError:
+        return False
+    return True
 
 
 class Planning:
@@ -34,6 +45,7 @@ class Planning:
             raise ElixirError(f"{owner} got a ready plan, so {unused[0]}= would have no effect. Pass only one of them")
         self._owner, self._weights, self._sample, self._options = owner, weights, sample, options
         self.search_seconds = 0.0
+        self._wrapped = weakref.WeakSet[nn.Module]()  # `weights` must not overwrite what these modules have learned.
         self._plan = Plan.load(plan) if isinstance(plan, str | os.PathLike) else plan
         if not isinstance(self._plan, Plan | None):
             raise ElixirError(f"plan must be a Plan or the path of one, not {type(plan).__name__}")
@@ -45,20 +57,29 @@ class Planning:
         precision: str | None,
         find_sample: Callable[[], Any],
         steps: Sequence[StepFn | None],
+        is_training: Callable[[], bool],
         **settings: Any,
     ) -> ElixirModule:
         """`steps` are ways to run the sample, the most faithful first. `settings` go to the search."""
         if any(getattr(parameter, "_is_planned", False) for parameter in model.parameters()):
-            raise ElixirError(f"this model has been wrapped before. Use the {self._owner} that did it, or a new model")
-        plan = self._plan
+            raise ElixirError("this model has been wrapped before. Call unwrap() on its ElixirModule first")
+        is_trained = any(module in self._wrapped for module in model.modules())
+        plan, settings = self._plan, {"precision": precision, **settings}
+        if plan is not None and is_trained and not _matches(model, plan):
+            warnings.warn(f"the model has changed since {self._owner} got its plan, so it gets a new one", stacklevel=2)
+            settings.update(precision=plan.precision, device_memory=plan.device_budget_bytes or None)
+            plan = None
         if plan is None:
             started = time.perf_counter()
             sample = find_sample() if self._sample is None else self._sample
-            plan = self._search(model, sample, nproc, steps, {"precision": precision, **settings})
+            plan = self._search(model, sample, nproc, steps, settings)
             self.search_seconds = time.perf_counter() - started
         self.check_precision(plan, precision)
         with generators_kept():
-            return ElixirModule(model, plan, weights=self._weights)
+            elixir = ElixirModule(model, plan, weights=None if is_trained else self._weights)
+        self._wrapped.update(module for module in model.modules() if module._parameters)
+        Endings(elixir, is_training)
+        return elixir
 
     @property
     def cuts_batches(self) -> bool:

@@ -28,6 +28,7 @@ from elixir_planner.step import PRECISIONS
 from ..helpers import generators_kept, gpu_device
 from ..module import ElixirModule
 from ..optimizer import ElixirOptimizer
+from .endings import release, take_back
 from .planning import PlanLike, Planning, Weights
 from .samples import longest_batch
 
@@ -69,7 +70,7 @@ class ElixirPrecision(Precision):
 
 
 class ElixirStrategy(DDPStrategy):
-    """Plans and wraps the model when the Trainer first runs it. The model stays wrapped afterwards.
+    """Plans and wraps the model when the Trainer first runs it. It stays wrapped until a call needs it plain.
 
     Args:
         plan: A `Plan` or the path of one. Default: search for one.
@@ -94,6 +95,7 @@ class ElixirStrategy(DDPStrategy):
             )
         self._forward_redirection = _ForwardRedirection()
         self._waiting: tuple[Mapping[str, Any], bool] | None = None  # Weights that were restored before the wrapping.
+        self._is_fitting = False
         self.elixir: ElixirModule | None = None
 
     @property
@@ -120,20 +122,41 @@ class ElixirStrategy(DDPStrategy):
         model, fitting = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
         self._check(model, fitting)
         self.accelerator.setup(trainer)
+        if not self._holds(model):
+            if self.elixir is not None:
+                release(self.elixir)
+            take_back(model)
         if fitting:
             self.setup_optimizers(trainer)
             if isinstance(self.optimizers[0], _MockOptimizer):
                 raise ElixirError("ElixirStrategy needs an optimizer, but configure_optimizers returned None")
-        if self.elixir is None or self.elixir.module is not model:
+        if self.elixir is None or not self._holds(model):
+            restored = self._restored_weights(model)
             self.elixir = self._wrap(trainer, model, fitting)
+            if restored:
+                self.elixir.load_state_dict(*restored)
         self.model = self.precision_plugin.elixir = self.elixir
-        if self._waiting:
-            (state, strict), self._waiting = self._waiting, None
-            self.elixir.load_state_dict(state, strict)
         if fitting:
             # With a norm from the start, each gradient is measured on the device as it arrives.
             max_norm = trainer.gradient_clip_val if trainer.gradient_clip_algorithm != "value" else None
             self.optimizers = [ElixirOptimizer(self.elixir, self.optimizers[0], max_norm=max_norm or None)]
+        self._is_fitting = fitting
+
+    def _holds(self, model: LightningModule) -> bool:
+        return self.elixir is not None and self.elixir.module is model and not self.elixir._engine.is_unwrapped
+
+    def _restored_weights(self, model: LightningModule) -> tuple[dict[str, Any], bool] | None:
+        """The checkpoint has masters that the plain model could not hold. What a hook has loaded since then stays."""
+        if self._waiting is None:
+            return None
+        (saved, strict), self._waiting = self._waiting, None
+        if any(parameter.is_meta for parameter in model.parameters()):
+            return dict(saved), strict
+        state = {}
+        for key, own in model.state_dict().items():
+            if key in saved and torch.is_tensor(own):
+                state[key] = saved[key] if torch.equal(own, saved[key].to(own)) else own.to("cpu", copy=True)
+        return state, False
 
     def _check(self, model: LightningModule, fitting: bool) -> None:
         fp16 = _PRECISIONS[self.precision_plugin.precision] == "fp16"
@@ -170,12 +193,12 @@ class ElixirStrategy(DDPStrategy):
             precision,
             partial(self._longest_batch, getattr(trainer, loop)._data_source, fitting),
             [partial(_traced_step, name) for name in dict.fromkeys(methods)],
+            lambda: self._is_fitting and not trainer.fit_loop.done,
             optimizer=self.optimizers[0] if fitting else "adamw",
             accumulation=trainer.accumulate_grad_batches,
         )
-        _update_properties(model, device=self.root_device, dtype=None)
-        for metric in (module for module in model.modules() if isinstance(module, Metric)):
-            metric.to(self.root_device)  # Its states are neither parameters nor buffers.
+        _move_properties(model, self.root_device, None)
+        wrapped._on_moved = partial(_follow_the_weights, model)
         return wrapped
 
     def _longest_batch(self, source: Any, fitting: bool) -> Any:
@@ -204,18 +227,46 @@ class ElixirStrategy(DDPStrategy):
             yield
 
     def lightning_module_state_dict(self) -> Any:
-        return self.model.state_dict()
+        if self.elixir is not None and self._holds(self.lightning_module):
+            return self.elixir.state_dict()
+        return self.lightning_module.state_dict()
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self._waiting = checkpoint["state_dict"], strict
+        """At once, since a callback such as the learning rate finder restores a checkpoint in mid-run."""
+        model, state = self.lightning_module, checkpoint["state_dict"]
+        if self.elixir is not None and self._holds(model):
+            self.elixir.load_state_dict(state, strict)
+            return
+        take_back(model)
+        if not any(parameter.is_meta for parameter in model.parameters()):
+            model.load_state_dict(state, strict=strict)
+        self._waiting = state, strict
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        """Lightning would go on to move all of the state to the device."""
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=False):
+            optimizer.load_state_dict(state)
 
     def teardown(self) -> None:
         """Unlike other strategies, this leaves the model where it is: it may fit neither the device nor the host."""
-        if self.elixir is not None:
+        self._is_fitting = False
+        if self.elixir is not None and not self.elixir._engine.closed:
             self.elixir.synchronize()
         self.cluster_environment.teardown()
         self.accelerator.teardown()
         self.checkpoint_io.teardown()
+
+
+def _move_properties(model: LightningModule, device: torch.device, dtype: torch.dtype | None) -> None:
+    """What Lightning keeps beside the weights."""
+    _update_properties(model, device=device, dtype=dtype)
+    for metric in (module for module in model.modules() if isinstance(module, Metric)):
+        metric.to(device)  # Its states are neither parameters nor buffers.
+
+
+def _follow_the_weights(model: LightningModule) -> None:
+    dtype = next((parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()), None)
+    _move_properties(model, next(model.parameters()).device, dtype)
 
 
 def _traced_step(method: str, model: LightningModule, batch: Any) -> Any:

@@ -2,17 +2,22 @@
 
 import inspect
 import math
+import warnings
+import weakref
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from elixir_planner.errors import ElixirError
 
 from ..helpers import generators_kept
 from ..module import ElixirModule
+from ..optimizer import ElixirOptimizer
+from ..overrides import Hook
+from .endings import release, take_back
 from .planning import PlanLike, Planning, Weights
 from .samples import longest_batch
 from .trainer_mesh import MeshTrainer
@@ -29,6 +34,8 @@ class ElixirTrainer(MeshTrainer):
         **kwargs: Besides the Trainer's own, options of `search`, such as `device_memory`.
     """
 
+    optimizer: Any
+
     def __init__(
         self, *args: Any, plan: PlanLike = None, weights: Weights = None, sample: Any = None, **kwargs: Any
     ) -> None:
@@ -36,7 +43,10 @@ class ElixirTrainer(MeshTrainer):
         options = {key: kwargs.pop(key) for key in list(kwargs) if key not in known}
         self._planning = Planning("ElixirTrainer", plan, weights, sample, options)
         self._elixir: ElixirModule | None = None
-        self._filter_paused = False
+        self._filter_paused = self._is_looping = False
+        self._own_optimizer: Any = None  # The latest that the Trainer made itself.
+        self._has_lost_state = False
+        self._eager_norm: torch.Tensor | None = None
         super().__init__(*args, **kwargs)
         if isinstance(self.model, ElixirModule):
             raise ElixirError("ElixirTrainer wraps the model itself. Pass the plain model, and the plan as plan=")
@@ -46,23 +56,60 @@ class ElixirTrainer(MeshTrainer):
         super().create_accelerator_and_postprocess()
         ElixirAccelerator.adopt(self.accelerator)
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        is_own, optimizer = self.optimizer is None, super().create_optimizer(*args, **kwargs)
+        if is_own:
+            self._own_optimizer = self.optimizer
+        return optimizer
+
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """The plan places the weights."""
 
     @property
     def elixir(self) -> ElixirModule:
         """The wrapper around `model`, with `plan` and `memory_stats()`. All ranks must first ask for it together."""
-        return self._wrapped()
+        elixir = self._elixir
+        if elixir is not None and (elixir._engine.is_unwrapped or elixir.module is not self.model):
+            return self._wrapped() if self.is_in_train else elixir
+        return elixir if elixir is not None else self._wrapped()
+
+    def _is_plain(self) -> bool:
+        if self._elixir is None or self._is_current(self._elixir):
+            return False
+        if not self._elixir._engine.is_unwrapped:
+            take_back(self.model)
+        return not any(parameter.is_meta for parameter in self.model.parameters())
+
+    def _is_current(self, elixir: ElixirModule) -> bool:
+        """Whether the plan still is for `model`, which `model_init`, a merge or a new adapter changes."""
+        if elixir._engine.is_unwrapped or elixir.module is not self.model:
+            return False
+        if self._is_looping:
+            return True
+        shares, parameters = elixir._shares.by_id, list(self.model.parameters())
+        if shares.keys() != set(map(id, parameters)):
+            return False
+        return all(shares[id(parameter)].chunk.trainable for parameter in parameters if parameter.requires_grad)
 
     def _wrapped(self, loader: Any = None) -> ElixirModule:
         """`loader` is what to plan from if there is no training data."""
-        if self._elixir is not None and self._elixir.module is not self.model:  # `model_init` has made a new one.
-            self._elixir.close()
+        if self._elixir is not None and not self._is_current(self._elixir):
+            release(self._elixir)
+            self._renew_optimizer()
             self._elixir = None
         if self._elixir is None:
+            take_back(self.model)
             self._elixir = self.accelerator.elixir = self._wrap(loader)
         self.model_wrapped = self._elixir
         return self._elixir
+
+    def _renew_optimizer(self) -> None:
+        """Its state went with the old wrapper, and the parameters may be others."""
+        if isinstance(self.optimizer, ElixirOptimizer):
+            self.optimizer, self._has_lost_state = self.optimizer.optimizer, True
+        if self.optimizer is self._own_optimizer:
+            self.optimizer = None
+        self.accelerator._optimizers.clear()
 
     def _wrap(self, loader: Any) -> ElixirModule:
         args, precision = self.args, precision_of(self.args)
@@ -73,14 +120,16 @@ class ElixirTrainer(MeshTrainer):
         dtypes = {parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()}
         self._export_dtype = dtypes.pop() if len(dtypes) == 1 else None
         widen = partial(widen_outputs, bool(own_loss or self.compute_loss_func or self.label_smoother))
-        hook = self.model.register_forward_hook(widen) if precision else None
+        trainer = weakref.ref(self)
+        hook = self.model.register_forward_hook(Hook(widen)) if precision else None
         try:
-            return self._planning.wrap(
+            elixir = self._planning.wrap(
                 self.model,
                 args.world_size,
                 precision,
                 partial(self._longest_batch, loader),
                 steps if self.train_dataset is not None else [None],  # Data to predict on may have no labels.
+                lambda: (alive := trainer()) is not None and alive._is_looping,
                 optimizer=self.create_optimizer(),
                 accumulation=args.gradient_accumulation_steps,
             )
@@ -88,6 +137,9 @@ class ElixirTrainer(MeshTrainer):
             if hook:
                 hook.remove()
             raise
+        if hook:
+            elixir._hooks.append(hook)
+        return elixir
 
     def _enable_checkpointing(self) -> None:
         """`train()` does this too, but an earlier `evaluate()` must already plan for it."""
@@ -122,7 +174,23 @@ class ElixirTrainer(MeshTrainer):
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> ElixirModule:
         # Infinity clips nothing, but gives the norm that the Trainer logs.
         self.accelerator.max_norm = self.args.max_grad_norm if self.args.max_grad_norm > 0 else math.inf
-        return self._wrapped()
+        elixir = self._wrapped()
+        if self._has_lost_state and training and self.is_in_train and self.model_init is None:
+            self._has_lost_state = False
+            warnings.warn("the model was unwrapped or changed, so the optimizer starts from fresh state", stacklevel=2)
+        self._is_looping |= training and self.is_in_train
+        return elixir
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer's own `is_in_train` stays set after an exception, when the weights are wanted most."""
+        try:
+            return super()._inner_training_loop(*args, **kwargs)
+        finally:
+            self._is_looping = self.is_in_train = False
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        self._is_looping = False  # `on_train_end` may end the script in any of the usual ways.
+        return super()._finalize_training(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         self._wrapped(dataloader)
@@ -151,10 +219,17 @@ class ElixirTrainer(MeshTrainer):
         super()._track_num_input_tokens(inputs)
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
-        """The optimizer clips as part of its step."""
+        """The optimizer clips as part of its step, unless a callback is to see the clipped gradients before that."""
+        hooks = (getattr(type(callback), "on_pre_optimizer_step", None) for callback in self.callback_handler.callbacks)
+        is_watched = any(hook not in (None, TrainerCallback.on_pre_optimizer_step) for hook in hooks)
+        self.optimizer.max_norm, self._eager_norm = self.args.max_grad_norm, None
+        if is_watched and self.elixir.plan.grid.stages == 1:
+            self._eager_norm = nn.utils.clip_grad_norm_(model.parameters(), self.args.max_grad_norm)
+            self.optimizer.max_norm = None
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> None:
         """The norm is known only after the step, and stays on the device until it is logged."""
 
     def _maybe_log_save_evaluate(self, tr_loss: torch.Tensor, grad_norm: Any, *args: Any, **kwargs: Any) -> None:
-        super()._maybe_log_save_evaluate(tr_loss, self.optimizer.grad_norm, *args, **kwargs)
+        norm = self.optimizer.grad_norm if self._eager_norm is None else self._eager_norm
+        super()._maybe_log_save_evaluate(tr_loss, norm, *args, **kwargs)

@@ -5,11 +5,13 @@ optimizer state. With PEFT that would repeat the frozen base each time, so the T
 """
 
 import dataclasses
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 from transformers import Trainer
@@ -20,12 +22,15 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 from elixir_planner.errors import ElixirError
 
 from ..module import ElixirModule
+from ..overrides import Override
+from ..state_dicts import read_masters
 from ..storage.adapters import base_of
 from ..storage.checkpoints import load_checkpoint, save_checkpoint
 from ..storage.pretrained import Pretrained
 from ..storage.together import together
 
 STATE_FOLDER = "elixir"
+PROMPT_ENCODER_NAME = "prompt_encoder.safetensors"
 LOSS_SCALE_NAME = "loss_scale.pt"
 
 
@@ -34,6 +39,13 @@ class SavingTrainer(Trainer):
 
     @property
     def elixir(self) -> ElixirModule:
+        raise NotImplementedError
+
+    def _is_plain(self) -> bool:
+        """Whether `model` was unwrapped, merged or replaced since it was wrapped, and holds its own weights."""
+        raise NotImplementedError
+
+    def _wrapped(self) -> ElixirModule:
         raise NotImplementedError
 
     @property
@@ -52,7 +64,12 @@ class SavingTrainer(Trainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Every rank calls this."""
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        self.elixir.save_pretrained(folder, dtype=self._export_dtype)
+        if self._is_plain():
+            super().save_model(str(folder), _internal_call)
+            return
+        self._wrapped().save_pretrained(folder, dtype=self._export_dtype)
+        if _internal_call and self._is_peft:
+            self._save_prompt_encoders(folder)
         if self.args.should_save:
             if self.processing_class is not None:
                 self.processing_class.save_pretrained(folder)
@@ -61,6 +78,15 @@ class SavingTrainer(Trainer):
             torch.save(self.args, folder / TRAINING_ARGS_NAME)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_prompt_encoders(self, folder: Path) -> None:
+        """PEFT saves only what a prompt encoder computes, from which training could not go on."""
+        shares = self.elixir._shares
+        wanted = [share for name, share in shares.by_name.items() if name.startswith("prompt_encoder.")]
+        if wanted:
+            state = read_masters(shares, wanted, "saving the prompt encoder")
+            if self.args.should_save:
+                save_file({name: values.contiguous() for name, values in state.items()}, folder / PROMPT_ENCODER_NAME)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         states = {SCHEDULER_NAME: self.lr_scheduler.state_dict()}
@@ -104,7 +130,7 @@ class SavingTrainer(Trainer):
         self.accelerator.wait_for_everyone()  # Rank 0 goes on to delete checkpoints.
 
     def _load_export(self, folder: str) -> None:
-        shares, engine, doing = self.elixir._shares, self.elixir._engine, f"loading weights from {folder}"
+        shares, engine, doing = self._wrapped()._shares, self.elixir._engine, f"loading weights from {folder}"
         with engine.agreement.lock:
             engine.meet()
             if self._is_peft:
@@ -122,20 +148,26 @@ def _read_adapters(model: Any, folder: Path) -> dict[str, torch.Tensor]:
     from peft import set_peft_model_state_dict
 
     found: dict[str, torch.Tensor] = {}
+    keys = model.state_dict(keep_vars=True).keys()
 
-    def take(state: dict[str, torch.Tensor], *_: Any, **__: Any) -> _IncompatibleKeys:
-        found.update(state)
+    def take(prefix: str, _: nn.Module, load: Any, state: dict[str, torch.Tensor], *__: Any, **___: Any) -> Any:
+        found.update({prefix + key: value for key, value in state.items()})
         return _IncompatibleKeys([], [])
 
-    vars(model)["load_state_dict"] = take
-    try:
-        for name in model.peft_config:
+    with ExitStack() as undo:
+        for name, module in model.named_modules():  # Prompt methods load into their encoder's parts.
+            if module is model or name.startswith("prompt_encoder."):
+                undo.callback(Override(module, "load_state_dict", partial(take, name and f"{name}.")).remove)
+        for name, config in model.peft_config.items():
             path = (folder if name == "default" else folder / name) / ADAPTER_SAFE_WEIGHTS_NAME
             if not path.is_file():
                 raise ElixirError(f"there is no {path}. Resume from a checkpoint of a run with this adapter")
-            set_peft_model_state_dict(model, load_file(path), name)
-    finally:
-        del vars(model)["load_state_dict"]
-    if unknown := found.keys() - model.state_dict(keep_vars=True).keys():
+            set_peft_model_state_dict(model, saved := load_file(path), name)
+            if config.is_prompt_learning:
+                for key in saved.keys() - keys:
+                    found.pop(key, None)
+    if (path := folder / PROMPT_ENCODER_NAME).is_file():
+        found.update(load_file(path))
+    if unknown := found.keys() - keys:
         raise ElixirError(f"the adapter in {folder} has {min(unknown)}, which this model lacks. Use the same config")
     return found

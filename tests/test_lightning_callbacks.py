@@ -1,0 +1,105 @@
+"""Lightning's callbacks, and what scripts do after `fit`, against its DDP strategy."""
+
+import pytest
+import torch
+from lightning.pytorch import callbacks
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.tuner import Tuner
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from elixir_runtime import seed_all
+from parity import thorough
+from ranks import on_ranks
+from test_lightning import Model, assert_same, loader, make, offloaded
+
+
+class Tested(Model):
+    __test__ = False
+    lr = 0.01
+
+    def test_step(self, batch):
+        self.log("test_loss", self(batch), sync_dist=True)
+
+
+def start(strategy, folder, *extra, **options):
+    trainer, _ = make(strategy, folder, default_root_dir=folder, **options)
+    trainer.callbacks[:0] = extra
+    seed_all(0)
+    return trainer, Tested()
+
+
+def result(trainer, model, **options):
+    tested = trainer.test(model, loader(2), verbose=False, **options)
+    return tested, dict(trainer.strategy.lightning_module_state_dict())
+
+
+def fit_with(make_callback, **options):
+    def script(strategy, folder):
+        trainer, model = start(strategy(), folder, make_callback(), **options)
+        trainer.fit(model, loader(), loader(1))
+        return result(trainer, model)
+
+    return script
+
+
+def tuner(strategy, folder):
+    trainer, model = start(strategy(), folder)
+    Tuner(trainer).lr_find(model, loader(), num_training=14, max_lr=0.01)
+    trainer.fit(model, loader())
+    return result(trainer, model), model.lr
+
+
+def best_checkpoint(strategy, folder):
+    trainer, model = start(strategy(), folder)
+    trainer.callbacks[:] = [callbacks.ModelCheckpoint(folder, monitor="val_loss", mode="max")]
+    trainer.fit(model, loader(), loader(1))
+    assert "epoch=0" in trainer.checkpoint_callback.best_model_path
+    return result(trainer, model, ckpt_path="best")
+
+
+def resumed_average(strategy, folder):
+    trainer, model = start(strategy(), folder, callbacks.EMAWeightAveraging(decay=0.5))
+    trainer.fit(model, loader())
+    trainer, model = start(strategy(), folder / "rest", callbacks.EMAWeightAveraging(decay=0.5))
+    trainer.fit(model, loader(), ckpt_path=folder / "epoch=0.ckpt")
+    return result(trainer, model)
+
+
+def other_trainers(strategy, folder):
+    trainer, model = start(strategy(), folder, max_epochs=1)
+    trainer.fit(model, loader())
+    trainer.fit_loop.max_epochs = 2
+    trainer.fit(model, loader())
+    for number, other in enumerate([strategy(), DDPStrategy()]):
+        start(other, folder / f"{number}", max_epochs=1)[0].fit(model, loader(number))
+    seen = result(trainer, model)
+    model.cpu().double()
+    return seen, model(torch.ones(2, 32, dtype=model.dtype)).float()
+
+
+SCRIPTS = {
+    "rate finder": fit_with(lambda: callbacks.LearningRateFinder(num_training_steps=14, max_lr=0.01)),
+    "other trainers": other_trainers,
+    "resumed average": resumed_average,
+    "tuner": tuner,
+    "best checkpoint": best_checkpoint,
+    "swa": fit_with(lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2), max_epochs=3),
+    "ema": fit_with(lambda: callbacks.EMAWeightAveraging(decay=0.5)),
+    "pruning": fit_with(lambda: callbacks.ModelPruning("l1_unstructured", amount=0.2)),
+}
+
+
+@pytest.mark.parametrize("script", [*list(SCRIPTS)[:2], *map(thorough, list(SCRIPTS)[2:])])
+@on_ranks(2, timeout=90)
+def test_a_script_ends_as_under_ddp(tmp_path, script):
+    expected = SCRIPTS[script](DDPStrategy, tmp_path / "ddp")
+    assert_same(SCRIPTS[script](offloaded, tmp_path / "elixir"), expected)
+
+
+@pytest.mark.thorough
+@on_ranks(1)
+def test_the_batch_size_finder_is_refused_as_under_ddp(tmp_path):
+    for strategy in (DDPStrategy(), offloaded()):
+        trainer, model = start(strategy, tmp_path, callbacks.BatchSizeFinder())
+        with pytest.raises(MisconfigurationException, match="Batch size finder is not supported"):
+            trainer.fit(model, loader())
