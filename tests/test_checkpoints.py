@@ -5,6 +5,7 @@ import random
 import sys
 import threading
 from collections import Counter, OrderedDict, deque
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import models
-from elixir_planner import ElixirError, machine
+from elixir_planner import ElixirError, machine, simple_search
 from elixir_runtime import ElixirModule, ElixirOptimizer, load_checkpoint, save_checkpoint
 from elixir_runtime.storage import backend, parts
 from parity import placed
@@ -182,3 +183,38 @@ def test_wrong_arguments_are_refused(tmp_path):
     ]:
         with pytest.raises(ElixirError, match=message):
             save_checkpoint(*arguments, **options)
+
+
+class _Gains(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.gains = nn.ParameterList(torch.randn(8) for _ in range(count))
+
+    def forward(self, x):
+        return (torch.stack(list(self.gains)) * x).square().mean()
+
+
+def _python_calls(work):
+    events = Counter()
+    sys.setprofile(lambda frame, event, arg: events.update([event]))
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return events["call"]
+
+
+@on_ranks(2)
+def test_a_small_parameter_costs_few_calls_to_save_and_load(tmp_path):
+    """benchmarks/many_parameters.py gives the times."""
+    calls = {}
+    for count in (10, 100, 300):  # The first only warms up.
+        model = ElixirModule(inner := _Gains(count), simple_search(inner, 2))
+        optimizer = ElixirOptimizer(model, torch.optim.AdamW(model.parameters()))
+        model(torch.ones(8)).backward()
+        optimizer.step()
+        works = [partial(work, tmp_path / str(count), model, optimizer) for work in (save_checkpoint, load_checkpoint)]
+        calls[count] = [_python_calls(work) for work in works]
+        model.close()
+    to_save, to_load = ((many - few) / 200 for few, many in zip(calls[100], calls[300], strict=True))
+    assert to_save < 110 and to_load < 145, (to_save, to_load)

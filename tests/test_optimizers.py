@@ -9,6 +9,7 @@ from torch import optim
 
 import models
 from elixir_planner import ElixirError, search
+from elixir_planner.optimizers import describe, dry_runs
 from elixir_runtime import ElixirModule, ElixirOptimizer, seed_all
 from parity import PLANS, Run, adamw, compare, mixed, placed, plain_loop, roomiest, sgd, wrap
 from ranks import on_ranks
@@ -36,9 +37,17 @@ _ELEMENT_WISE = {
 _REFUSED = ("Adafactor", "LBFGS", "Muon", "SparseAdam")
 
 
-def test_every_torch_optimizer_is_covered():
-    kinds = {name for name, kind in vars(optim).items() if isinstance(kind, type) and kind is not optim.Optimizer}
-    assert kinds <= {*_ELEMENT_WISE, *_REFUSED}
+def test_each_torch_optimizer_is_compared_with_ddp_or_refused():
+    """Those that the planner trusts without watching them must be among the ones that this file runs."""
+    compared = {type(build([torch.zeros(1)])) for build in _ELEMENT_WISE.values()}
+    assert compared >= dry_runs.ELEMENT_WISE
+    for kind in (kind for kind in vars(optim).values() if isinstance(kind, type) and kind is not optim.Optimizer):
+        watched = type(kind.__name__, (kind,), {})
+        if kind in compared:
+            assert describe(watched) == describe(kind)
+        else:
+            with pytest.raises(ElixirError, match=f"{kind.__name__} cannot be sharded"):
+                describe(kind)
 
 
 def _roomy_state(model, inp, plans={}, **_):  # noqa: B006

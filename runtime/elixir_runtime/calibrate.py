@@ -18,6 +18,7 @@ from elixir_planner import machine
 from elixir_planner.costs import UPDATE_BYTES
 from elixir_planner.errors import ElixirError
 from elixir_planner.hardware import Hardware
+from elixir_planner.optimizers.copies import NO_STATE
 from elixir_planner.placement import SCRATCH_TILE_NUMEL, Tier
 from elixir_planner.tracing.tracer import trace_step
 from elixir_planner.tracing.work import launches_of
@@ -26,7 +27,6 @@ from elixir_planner.units import GIB, format_bytes
 from .core.lanes import Lanes
 from .core.memory import Memory
 from .core.peers import Peers
-from .core.store import History
 from .helpers import gpu_device, init_distributed, local_world_size
 from .update import adam
 from .update.operands import Operands
@@ -131,7 +131,8 @@ def _update(bench: _Bench, tier: Tier, numel: int) -> Callable[[], object]:
     weights, extra, grad, *state = (bench.memory.zeros(tier, numel, dtype, pin=False) for dtype in dtypes)
     weights.fill_(0.02), grad.fill_(0.01)
     options = torch.optim.AdamW([torch.zeros(1)]).defaults
-    rule = Rule(torch.optim.AdamW, options, [History(steps=1, state_keys=adam.KEYS)])
+    layout = adam.next_layout(NO_STATE)
+    rule = Rule(torch.optim.AdamW, options, options, layout, adam.next_layout(layout))
     factor = torch.ones((), dtype=torch.float64, device=weights.device)
     scratch = numel if weights.is_cuda else SCRATCH_TILE_NUMEL
     lane, operands = (

@@ -61,6 +61,8 @@ class Access:
             out.copy_((store.grad if what == GRAD else store.state[what - STATE])[slot.piece])
             if what == GRAD and self._gradients.scale != 1:
                 out.div_(self._gradients.scale)
+            if what == GRAD and slot in self._gradients.clipping:
+                out.mul_(self._gradients.clipping[slot].to(out.device))
             return
         for here, there in _tiles(slot.piece):
             extra = None if store.extra is None else store.extra[here]
@@ -80,6 +82,7 @@ class Access:
         if what == GRAD:
             scale = self._gradients.scale
             store.grad[slot.piece].copy_(piece if scale == 1 else piece.to(self.dtype(slot, GRAD)) * scale)
+            self._gradients.clipping.pop(slot, None)
             self._gradients.norms.pop(store.index, None)
         elif what >= STATE:
             store.state[what - STATE][slot.piece].copy_(piece)
@@ -183,6 +186,9 @@ class Access:
                 values = torch.tensor([complex(value) for value in (1, *factor)], dtype=torch.complex128, device="cpu")
                 self._agreement.ask(Wish(Kind.WRITE, slot.index, GRAD, _checksum(values)))
             self._finish_gradient_together(slot)
+            if factor:
+                self._gradients.apply_clipping([slot])
+            self._gradients.clipping.pop(slot, None)
             store.settle()
             func(store.grad[slot.piece], *(v.to(store.grad.device) if torch.is_tensor(v) else v for v in factor))
             self._gradients.norms.pop(store.index, None)

@@ -201,6 +201,7 @@ class Backward:
 
     def _on_begin(self, wish: Wish, mine: bool) -> None:
         self._apply_edits(2.0**wish.extra)
+        self._gradients.apply_clipping(self._gradients.clipping)
         if wish.subject >= 0:
             self._executor.run_pass(wish, mine, syncing=bool(wish.detail))
 

@@ -3,9 +3,13 @@
 Note [Additive reduction]: a buffer opens holding this rank's shard of the sum so far, and zeros elsewhere. Local
 gradients are added at 1/nproc, and the buffers are summed over the ranks. A chunk can so be reduced any number of
 times, complete or not: accumulation, late gradients and ranks that skip a branch all come out right.
+
+Note [Lazy clipping]: an update applies the factor of `max_norm` on its way, and leaves the shards as they were. Until
+a gradient is cleared, which is what usually comes next, reads apply the factor too, and so does whatever adds to it.
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 
@@ -33,6 +37,7 @@ class Gradients:
         self.waiting_bytes = 0
         self.wants_norms = False
         self.norms: dict[int, torch.Tensor] = {}  # Of the pieces that went to the host, taken on the way.
+        self.clipping: dict[Slot, torch.Tensor] = {}  # Factors that the shards still lack. See Note [Lazy clipping].
         self.downloaded_bytes = 0
 
     @outside_modes
@@ -134,9 +139,25 @@ class Gradients:
                 self.norms.pop(store.index, None)
         self.scale = scale
 
+    def apply_clipping(self, slots: Iterable[Slot]) -> None:
+        """Make the shards of these gradients hold the clipped values."""
+        if not self.clipping:
+            return
+        by_store = defaultdict(list)
+        for slot in [slot for slot in slots if slot in self.clipping]:
+            by_store[slot.store].append((slot, self.clipping.pop(slot)))
+        for store, factors in by_store.items():
+            store.settle()
+            for slot, factor in factors:
+                store.grad_pieces[slot].mul_(factor.to(store.grad.device))
+            self.norms.pop(store.index, None)
+            self._lanes.settled = self._lanes.compute.mark()
+            store.updated = [self._lanes.settled]
+
     def clear(self, slots: list[Slot]) -> None:
         for slot in slots:
             slot.has_grad = False
+            self.clipping.pop(slot, None)
         for store in {slot.store for slot in slots}:
             if not any(slot.has_grad for slot in store.slots):
                 self._live.discard(store.index)

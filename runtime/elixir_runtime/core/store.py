@@ -1,6 +1,6 @@
 """What one rank holds of one chunk, and where each parameter lies in it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Store:
         self.grad_targets: dict[Slot, torch.Tensor] = {}  # Of `whole_grad`.
         if chunk.trainable and (extra_dtype := master_dtype(dtype)) is not None:
             self.extra = memory.zeros(p.state, self.owned_numel, extra_dtype, pin=p.update == "device")
-        self.state: list[torch.Tensor] = []
+        self.state: list[torch.Tensor] = []  # Room for optimizer state. `ShardedState` knows what lies in it.
 
         self.updated: list[Done] = []  # The last write of the weights and state.
         self.fetched: Done = None  # The last read of them by a lane.
@@ -85,17 +85,8 @@ class Store:
         wait_on_host([*self.updated, self.fetched, self.reduced])
 
 
-@dataclass(eq=False, kw_only=True)
-class History:
-    """What an optimizer remembers of one parameter, apart from its tensors."""
-
-    steps: int = 0
-    state_keys: tuple[str, ...] = ()  # Names for the first of `store.state`.
-    scalars: dict[str, Any] = field(default_factory=dict)  # The optimizer's other state.
-
-
 @dataclass(eq=False)
-class Slot(History):
+class Slot:
     """One parameter. Its elements lie in memory order, so a channels-last weight stays so."""
 
     index: int
@@ -106,7 +97,7 @@ class Slot(History):
     parameter: torch.Tensor
     is_bound: bool = False
     has_grad: bool = False
-    optimizer: object = None  # A token of the one whose state is kept.
+    state_owner: object = None  # A token of the optimizer whose state lies in this piece of `store.state`.
     short: torch.Tensor | None = None  # See `masters.split`: kept until the first update, for exact round trips.
 
     def __post_init__(self) -> None:

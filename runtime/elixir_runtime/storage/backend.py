@@ -1,254 +1,209 @@
-"""Planners and storage for torch.distributed.checkpoint, over safetensors and JSON.
+"""Writes one rank's parts of tensors as boxes in a safetensors file, and fills other parts from such boxes.
 
-Its own file storage unpickles what it reads. Each rank runs it alone, on its own parts, since its collectives would
-use the user's process group and could pair up with training's during a background save.
+The cost of each box is kept low, since a model may have tens of thousands of small tensors. That is why
+torch.distributed.checkpoint plans neither direction, although it can read the result.
 """
 
 import functools
 import math
 import os
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-
-# The public `save` and `load` only add a warning, which a thread cannot silence, that they are run by one rank.
-from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
-from torch.distributed.checkpoint.state_dict_saver import _save_state_dict
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.futures import Future
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.placement import dtype_named
 
 from . import manifest
-from .parts import Box, Part, Piece, narrow
-from .tensor_files import TensorFile, raw, write_file
+from .parts import Box, Part, Piece, meta_tensor, narrow
+from .tensor_files import TensorFile, write_file
 from .together import folder_named
 
-
-def _entry_name(index: MetadataIndex) -> str:
-    return f"{index.fqn}@{','.join(map(str, index.offset or ()))}"
-
-
-def _chunk(offsets: Any, sizes: Any) -> dcp.ChunkStorageMetadata:
-    return dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+_KEPT_BYTES = 2**25  # Of small boxes that have been verified, so that they need not be read again.
+_SMALL_BYTES = 2**14
 
 
-def _done(value: Any) -> Any:
-    future: Future[Any] = Future()
-    future.set_result(value)
-    return future
+def _entry_name(key: str, offsets: Sequence[int]) -> str:
+    return f"{key}@{','.join(map(str, offsets))}"
 
 
-def _run(function: Callable[..., Any], *args: Any, planner: Any) -> None:
-    try:
-        function({}, *args, no_dist=True, planner=planner)
-    except dcp.CheckpointException as error:
-        cause = error.failures[0][0]
-        raise cause from cause.__cause__
+def _checksum(tile: torch.Tensor) -> int:
+    """Of the bytes of a contiguous tensor."""
+    flat = tile.resolve_conj().resolve_neg().as_strided((tile.numel(),), (1,))
+    return zlib.crc32(flat.view(torch.uint8).numpy().data)
 
 
-def _pieces(key: str, part: Part) -> dict[MetadataIndex, tuple[Box, Piece]]:
-    return {MetadataIndex(key, piece.offsets): (box, piece) for box in part.boxes() for piece in part.pieces(box)}
+class Writer:
+    """Writes one rank's file."""
 
-
-class _Alone:
-    """The steps that have nothing to do when a rank plans for itself."""
-
-    def _skip(self, *args: Any, **kwargs: Any) -> Any:
-        return None
-
-    def _keep(self, plan: Any) -> Any:
-        return plan
-
-    reset = set_up_storage_writer = set_up_storage_reader = load_bytes = finish = _skip
-    prepare_local_plan = prepare_global_plan = finish_plan = _keep
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False
-
-
-class SavePlanner(_Alone, dcp.SavePlanner):  # type: ignore[misc]
     def __init__(self, parts: Mapping[str, Part]) -> None:
         self._parts = parts
-        self._pieces = {index: found for key, part in parts.items() for index, found in _pieces(key, part).items()}
-        self._copies: dict[MetadataIndex, torch.Tensor] = {}
+        self._copies: list[torch.Tensor] = []  # Last first.
 
     def copy_all(self) -> None:
         """Take every tile now, so that training may go on. Each is freed once it is written."""
-        self._copies = {index: self._read(index) for index in self._pieces}
+        self._copies = list(self._read_tiles())[::-1]
 
     def drop_copies(self) -> None:
-        self._copies = {}
+        self._copies = []
 
-    def _read(self, index: MetadataIndex) -> torch.Tensor:
-        part, (box, piece) = self._parts[index.fqn], self._pieces[index]
-        tile = part.shaped(box, part.read(box.span))
-        return tile if piece.sizes == box.sizes else narrow(tile, piece.within, piece.sizes).clone()
+    def _read_tiles(self) -> Iterator[torch.Tensor]:
+        for part in self._parts.values():
+            for box, pieces in part.tiling():
+                tile = part.shaped(box, part.read(box.span))
+                for piece in pieces:
+                    yield tile if piece.sizes == box.sizes else narrow(tile, piece.within, piece.sizes).clone()
 
-    def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
-        pass
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        items = []
-        for index, (_, piece) in self._pieces.items():
-            part = self._parts[index.fqn]
-            data = TensorWriteData(_chunk(piece.offsets, piece.sizes), TensorProperties(part.meta.dtype), part.shape)
-            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=data))
-        return dcp.SavePlan(items)
-
-    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        return all_plans, dcp.Metadata({})
-
-    def resolve_data(self, write_item: dcp.WriteItem) -> torch.Tensor:
-        index = write_item.index
-        return self._copies.pop(index) if index in self._copies else self._read(index)
-
-
-class Writer(_Alone, dcp.StorageWriter):  # type: ignore[misc]
-    """Writes one rank's file. `boxes` then lists its contents for the manifest."""
-
-    def __init__(self, data: Path, rank: int) -> None:
-        self._path, self._rank = manifest.rank_file(data, rank), rank
-        self.boxes: dict[str, list[Any]] = {}
-
-    def write_data(self, plan: Any, planner: Any) -> Future[list[WriteResult]]:
-        results, metas = [], {}
-        for item in plan.items:
-            data = item.tensor_data
-            metas[_entry_name(item.index)] = torch.empty(data.chunk.sizes, dtype=data.properties.dtype, device="meta")
+    def save(self, data: Path, rank: int) -> dict[str, list[Any]]:
+        """Returns the boxes of each tensor, as the manifest lists them."""
+        entries = [(key, piece) for key, part in self._parts.items() for _, cut in part.tiling() for piece in cut]
+        metas = {
+            _entry_name(key, p.offsets): meta_tensor(p.sizes, None, self._parts[key].meta.dtype) for key, p in entries
+        }
+        tiles = (self._copies.pop() for _ in entries) if self._copies else self._read_tiles()
+        boxes: dict[str, list[Any]] = {}
 
         def contents() -> Iterator[list[torch.Tensor]]:
-            for item in plan.items:
-                tile, chunk = planner.resolve_data(item).contiguous(), item.tensor_data.chunk
-                listed = [chunk.offsets, chunk.sizes, self._rank, zlib.crc32(raw(tile))]
-                self.boxes.setdefault(item.index.fqn, []).append(listed)
-                results.append(WriteResult(item.index, tile.nbytes, listed))
+            for (key, piece), tile in zip(entries, tiles, strict=True):
+                tile = tile.contiguous()
+                boxes.setdefault(key, []).append((piece.offsets, piece.sizes, rank, _checksum(tile)))
                 yield [tile]
 
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        write_file(self._path, metas, contents())
-        return _done(results)  # type: ignore[no-any-return]
-
-    def save(self, planner: SavePlanner) -> None:
-        _run(_save_state_dict, self, planner=planner)
+        data.mkdir(parents=True, exist_ok=True)
+        write_file(manifest.rank_file(data, rank), metas, contents())
+        return boxes
 
 
-class LoadPlanner(_Alone, dcp.LoadPlanner):  # type: ignore[misc]
-    """Fills one box at a time, from the stored boxes that overlap it."""
+class Overlap(NamedTuple):
+    """A block that lies at `source` in the stored box number `stored`, and at `target` in the box to be filled."""
 
-    def __init__(self, parts: Mapping[str, Part], metadata: dcp.Metadata) -> None:
-        self._parts = parts
-        self._pieces: dict[MetadataIndex, tuple[Box, Piece]] = {}
-        self._filling: dict[object, torch.Tensor] = {}
-        self._lacking = Counter[object]()
-        self.items: list[dcp.ReadItem] = []
-        for key, part in parts.items():
-            pieces, stored = _pieces(key, part), metadata.state_dict_metadata[key]
-            assert isinstance(stored, dcp.TensorStorageMetadata)
-            self._pieces.update(pieces)
-            chunks = [_chunk(piece.offsets, piece.sizes) for _, piece in pieces.values()]
-            items = create_read_items_for_chunk_list(key, stored, chunks)
-            self.items += sorted(items, key=lambda item: item.dest_index.index or 0)
-        for item in self.items:
-            self._lacking[self._box_key(item.dest_index)] += math.prod(item.lengths)
-        for index, (box, _) in self._pieces.items():
-            if self._lacking[self._box_key(index)] != math.prod(box.sizes):
-                raise ElixirError(f"the checkpoint is damaged: it has only a part of {index.fqn}. {manifest.REMEDY}")
-
-    def _box_key(self, index: MetadataIndex) -> object:
-        return index.fqn, self._pieces[index][0].offsets
-
-    def set_up_planner(self, state_dict: Any, metadata: Any = None, is_coordinator: bool = False) -> None:
-        pass
-
-    def create_local_plan(self) -> dcp.LoadPlan:
-        return dcp.LoadPlan(self.items)
-
-    def create_global_plan(self, global_plan: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        return global_plan
-
-    def resolve_tensor(self, read_item: dcp.ReadItem) -> torch.Tensor:
-        index = read_item.dest_index
-        part, (box, piece), key = self._parts[index.fqn], self._pieces[index], self._box_key(index)
-        if key not in self._filling:
-            self._filling[key] = torch.empty(math.prod(box.sizes), dtype=part.meta.dtype, device="cpu")
-        target = narrow(part.shaped(box, self._filling[key]), piece.within, piece.sizes)
-        return narrow(target, read_item.dest_offsets, read_item.lengths)
-
-    def commit_tensor(self, read_item: dcp.ReadItem, tensor: torch.Tensor) -> None:
-        index, key = read_item.dest_index, self._box_key(read_item.dest_index)
-        self._lacking[key] -= tensor.numel()
-        if not self._lacking[key]:
-            self._parts[index.fqn].write(self._pieces[index][0].span, self._filling.pop(key))
+    stored: int
+    source: tuple[int, ...]
+    target: tuple[int, ...]
+    sizes: tuple[int, ...]
 
 
-class CheckpointReader(_Alone, dcp.StorageReader):  # type: ignore[misc]
+def _overlaps(piece: Piece, stored_boxes: list[Any]) -> Iterator[Overlap]:
+    for number, (offsets, sizes, _, _) in enumerate(stored_boxes):
+        source, target, shared = [], [], []
+        for start, size, stored_start, stored_size, within in zip(
+            piece.offsets, piece.sizes, offsets, sizes, piece.within, strict=True
+        ):
+            first = max(start, stored_start)
+            if (length := min(start + size, stored_start + stored_size) - first) <= 0:
+                break
+            source.append(first - stored_start)
+            target.append(first - start + within)
+            shared.append(length)
+        else:
+            yield Overlap(number, tuple(source), tuple(target), tuple(shared))
+
+
+Reads = list[tuple[str, Part, Box, list[Overlap]]]
+
+
+class CheckpointReader(dcp.StorageReader):
     """Reads what `save_checkpoint` wrote. It also works with `torch.distributed.checkpoint.load` and plain tensors."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         folder = folder_named(path)
         self.manifest = manifest.read(folder)
-        self._data = folder / self.manifest["data"]
+        self._data, self._tensors = folder / self.manifest["data"], self.manifest["tensors"]
         self._files: dict[int, TensorFile] = {}
-        self._verified: set[MetadataIndex] = set()
-        self.metadata = dcp.Metadata({}, storage_data={})
-        for key, listed in self.manifest["tensors"].items():
-            self.metadata.state_dict_metadata[key] = dcp.TensorStorageMetadata(
-                TensorProperties(dtype_named(listed["dtype"])),
-                torch.Size(listed["shape"]),
-                [_chunk(offsets, sizes) for offsets, sizes, _, _ in listed["boxes"]],
-            )
-            self.metadata.storage_data.update({MetadataIndex(key, box[0]): box[1:] for box in listed["boxes"]})
+        self._verified: dict[tuple[str, int], torch.Tensor | None] = {}
+        self._kept_bytes = 0
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return self.metadata
-
-    def _read(self, index: MetadataIndex) -> torch.Tensor:
-        sizes, rank, checksum = self.metadata.storage_data[index]
+    def _read(self, key: str, number: int) -> torch.Tensor:
+        if (kept := self._verified.get((key, number))) is not None:
+            return kept
+        offsets, sizes, rank, checksum = self._tensors[key]["boxes"][number]
         if rank not in self._files:
             if not (path := manifest.rank_file(self._data, rank)).exists():
                 raise ElixirError(f"the checkpoint is damaged: {path} is missing. {manifest.REMEDY}")
             self._files[rank] = TensorFile(path, manifest.REMEDY)
-        file, name = self._files[rank], _entry_name(index)
-        dtype = dtype_named(self.manifest["tensors"][index.fqn]["dtype"])
-        if name not in file.entries or file.entries[name][:2] != (dtype, tuple(sizes)):
-            raise file.damaged(f"it lacks its part of {index.fqn}")
+        file, name = self._files[rank], _entry_name(key, offsets)
+        if name not in file.entries or file.entries[name][:2] != (dtype_named(self._tensors[key]["dtype"]), (*sizes,)):
+            raise file.damaged(f"it lacks its part of {key}")
         tile = file.read(name)
-        if index not in self._verified and zlib.crc32(raw(tile)) != checksum:
-            raise file.damaged(f"{index.fqn} does not match its checksum")
-        self._verified.add(index)
+        if (key, number) not in self._verified:
+            if _checksum(tile) != checksum:
+                raise file.damaged(f"{key} does not match its checksum")
+            is_kept = tile.nbytes <= _SMALL_BYTES and self._kept_bytes < _KEPT_BYTES
+            self._verified[key, number] = tile if is_kept else None
+            self._kept_bytes += tile.nbytes if is_kept else 0
         return tile
 
-    def verify(self, planner: LoadPlanner) -> None:
-        """Check all that `load` will read. The files stay open, so deleting them cannot spoil it."""
-        for item in planner.items:
-            if item.storage_index not in self._verified:
-                self._read(item.storage_index)
+    def verify(self, parts: Mapping[str, Part]) -> Reads:
+        """Check all that `load` will read for these. The files stay open, so deleting them cannot spoil it."""
+        reads = []
+        for key, part in parts.items():
+            for box, pieces in part.tiling():
+                overlaps = [overlap for piece in pieces for overlap in _overlaps(piece, self._tensors[key]["boxes"])]
+                if sum(math.prod(overlap.sizes) for overlap in overlaps) != math.prod(box.sizes):
+                    raise ElixirError(f"the checkpoint is damaged: it has only a part of {key}. {manifest.REMEDY}")
+                for overlap in overlaps:
+                    if (key, overlap.stored) not in self._verified:
+                        self._read(key, overlap.stored)
+                reads.append((key, part, box, overlaps))
+        return reads
+
+    def load(self, reads: Reads) -> None:
+        """Fills one box at a time, from the stored boxes that overlap it."""
+        read = functools.lru_cache(1)(self._read)  # Neighbouring boxes often come from the same stored one.
+        for key, part, box, overlaps in reads:
+            flat = torch.empty(box.span.stop - box.span.start, dtype=part.meta.dtype, device="cpu")
+            tile = part.shaped(box, flat)
+            for stored, source, target, sizes in overlaps:
+                narrow(tile, target, sizes).copy_(narrow(read(key, stored), source, sizes))
+            part.write(box.span, flat)
+
+    def close(self) -> None:
+        self._verified, self._kept_bytes = {}, 0
+        while self._files:
+            self._files.popitem()[1].close()
+
+    # The rest serves torch.distributed.checkpoint.
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        metadata = dcp.Metadata({})
+        for key, listed in self._tensors.items():
+            chunks = [dcp.ChunkStorageMetadata(torch.Size(box[0]), torch.Size(box[1])) for box in listed["boxes"]]
+            properties, shape = TensorProperties(dtype_named(listed["dtype"])), torch.Size(listed["shape"])
+            metadata.state_dict_metadata[key] = dcp.TensorStorageMetadata(properties, shape, chunks)
+        return metadata
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
-        read = functools.lru_cache(1)(self._read)  # Neighbouring boxes often come from the same stored one.
         try:
             for item in plan.items:
+                key, offsets = item.storage_index.fqn, list(item.storage_index.offset or ())
+                stored = self._read(key, [box[0] for box in self._tensors[key]["boxes"]].index(offsets))
                 target = planner.resolve_tensor(item).detach()
-                target.copy_(narrow(read(item.storage_index), item.storage_offsets, item.lengths))
+                target.copy_(narrow(stored, item.storage_offsets, item.lengths))
                 planner.commit_tensor(item, target)
         finally:
             self.close()
-        return _done(None)  # type: ignore[no-any-return]
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
 
-    def load(self, planner: LoadPlanner) -> None:
-        _run(_load_state_dict, self, planner=planner)
+    def reset(self, checkpoint_id: Any = None) -> None:
+        pass
 
-    def close(self) -> None:
-        while self._files:
-            self._files.popitem()[1].close()
+    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        return plans
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False

@@ -1,10 +1,11 @@
 """`save_checkpoint` and `load_checkpoint`: everything needed to resume, under any plan and on any number of ranks."""
 
 import contextlib
+import gc
 import os
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -26,7 +27,7 @@ from .parts import Part
 from .together import folder_named, together
 
 if TYPE_CHECKING:
-    from .backend import SavePlanner
+    from .backend import Writer
 
 _THREAD = "elixir-checkpoint"
 
@@ -44,12 +45,26 @@ def _check_arguments(model: Any, optimizer: Any, extra: Any) -> Mapping[str, Any
     return extra or {}
 
 
-def _meet(shares: Shares, doing: str) -> None:
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Listing many tensors makes many small objects and no cycles, which Python would search again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _meet(shares: Shares, optimizer: ElixirOptimizer | None, doing: str) -> None:
     """Background saves finish first: a later save would delete their files, and a load should see them."""
     for thread in threading.enumerate():
         if thread.name == _THREAD and thread is not threading.current_thread():
             thread.join()
     shares.meet(doing)
+    if optimizer is not None:
+        optimizer._owned_slots()
     shares.engine.lanes.synchronize()
 
 
@@ -69,19 +84,19 @@ def save_checkpoint(
         background: Copy the state to host memory, and write it while training goes on. The `result()` of the
             returned future waits for that, and raises if it failed.
     """
-    from .backend import SavePlanner  # torch.distributed.checkpoint is slow to import.
+    from .backend import Writer  # torch.distributed.checkpoint is slow to import.
 
     extra = _check_arguments(model, optimizer, extra)
     folder, engine, peers = folder_named(path), model._engine, model._shares.ranks.everyone
     doing = f"saving a checkpoint to {folder}"
-    with engine.agreement.lock, torch.no_grad():
-        _meet(model._shares, "in save_checkpoint()")
+    with engine.agreement.lock, torch.no_grad(), _collector_paused():
+        _meet(model._shares, optimizer, "in save_checkpoint()")
         data = peers.share_text(manifest.new_data_name(), 0, doing)
         earlier = peers.gather_values(list(extra), doing)[: peers.rank]
         taken = {key for keys in earlier for key in keys}
         with together(peers, doing):
             parts, values = contents.collect(model, optimizer, {k: v for k, v in extra.items() if k not in taken})
-            planner = SavePlanner(parts)
+            writer = Writer(parts)
             if peers.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 manifest.sweep(folder)
@@ -89,10 +104,10 @@ def save_checkpoint(
         listing = {"tensors": listed, "values": values}
         if background and _has_room(model._shares, parts, doing):
             with together(peers, doing):
-                planner.copy_all()
+                writer.copy_all()
             side = peers.side_channel(data)
-            return _in_background(lambda: _write(side, folder, data, planner, listing, doing))
-        _write(peers, folder, data, planner, listing, doing)
+            return _in_background(lambda: _write(side, folder, data, writer, listing, doing))
+        _write(peers, folder, data, writer, listing, doing)
     if not background:
         return None
     finished: Future[None] = Future()
@@ -131,24 +146,22 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
     return future
 
 
-def _write(peers: Peers, folder: Path, data: str, planner: "SavePlanner", listing: dict[str, Any], doing: str) -> None:
-    from .backend import Writer
-
+def _write(peers: Peers, folder: Path, data: str, writer: "Writer", listing: dict[str, Any], doing: str) -> None:
     try:
-        writer = Writer(folder / data, peers.rank)
         with together(peers, doing):
-            writer.save(planner)
-        listings = peers.gather_values({**listing, "boxes": writer.boxes}, doing)
+            boxes = writer.save(folder / data, peers.rank)
+        own = {**listing, "boxes": boxes}
+        listings = peers.gather_values(own, doing) if peers.size > 1 else [own]
         with together(peers, doing):
             if peers.rank == 0:
                 manifest.commit(folder, {"data": data, "world_size": peers.size, **_merge(listings)})
-                manifest.sweep(folder)
+                manifest.sweep(folder, data)
     except BaseException:
         if peers.rank == 0:
             manifest.sweep(folder)
         raise
     finally:
-        planner.drop_copies()
+        writer.drop_copies()
         trim_heap()
 
 
@@ -173,28 +186,31 @@ def load_checkpoint(
 
     Objects in `extra` get their saved state, and its other entries are ignored. Returns the rest of the saved extras.
     """
-    from .backend import CheckpointReader, LoadPlanner
+    from .backend import CheckpointReader
 
     extra = _check_arguments(model, optimizer, extra)
     folder, engine, peers = folder_named(path), model._engine, model._shares.ranks.everyone
     doing = f"loading the checkpoint at {folder}"
-    with engine.agreement.lock, torch.no_grad(), contextlib.ExitStack() as cleanup:
-        _meet(model._shares, "in load_checkpoint()")
+    with engine.agreement.lock, torch.no_grad(), _collector_paused(), contextlib.ExitStack() as cleanup:
+        _meet(model._shares, optimizer, "in load_checkpoint()")
         with together(peers, doing):
             reader = cleanup.enter_context(contextlib.closing(CheckpointReader(folder)))
             restoration = contents.Restoration(reader.manifest, model, optimizer, extra)
-            reader.load(LoadPlanner(restoration.loose, reader.metadata))
-            reader.verify(planner := LoadPlanner(restoration.sharded, reader.metadata))
+            reader.load(reader.verify(restoration.loose))
+            restoration.check_scalars()
+            reads = reader.verify(restoration.sharded)
         if len(set(peers.gather_values(reader.manifest["data"], doing))) > 1:
             raise ElixirError(f"the ranks found different checkpoints at {folder}. Give all of them one shared folder")
         with contextlib.ExitStack() as undo:
             with together(peers, doing):
                 restoration.restore_objects(undo)
             undo.pop_all()
+        if optimizer is not None:
+            optimizer._view.detach()
         try:
             with together(peers, doing):
                 restoration.restore_values()
-                reader.load(planner)
+                reader.load(reads)
                 engine.lanes.synchronize()
         except ElixirError as error:
             raise ElixirError(f"{error}. The model is now partly overwritten: load a checkpoint again") from error

@@ -1,17 +1,19 @@
 """What a checkpoint takes from a running job, and how it is checked and put back."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from elixir_planner.errors import ElixirError
+from elixir_planner.optimizers.copies import NO_STATE, StateLayout
 from elixir_planner.placement import dtype_named
 
 from ..core.access import STATE, WEIGHT
 from ..core.store import Slot
 from ..helpers import random_state, set_random_state
+from ..update.state import check_loadable
 from . import values
 from .manifest import Manifest
 from .parts import Part, outdate, part_to_load, part_to_save, whole_part
@@ -32,7 +34,18 @@ def _group_names(optimizer: "ElixirOptimizer") -> list[list[str]]:
 
 
 def _trained(optimizer: "ElixirOptimizer") -> list[Slot]:
-    return [slot for group in optimizer.param_groups for slot in optimizer._trained(group)]
+    return [slot for slots in optimizer._members() for slot in slots]
+
+
+def _counts_steps(optimizer: "ElixirOptimizer") -> bool:
+    """Adam's step count is saved as a number. Among the scalars it would be one more tensor for each parameter."""
+    return type(optimizer.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+
+
+def _saved_layout(layout: StateLayout, counts_steps: bool) -> dict[str, Any]:
+    scalars = dict(layout.scalars)
+    steps = int(scalars.pop("step")) if counts_steps and "step" in scalars else 1
+    return {"steps": steps, "scalars": scalars, "keys": list(layout.keys)}
 
 
 def collect(
@@ -42,6 +55,8 @@ def collect(
     shares, engine, ranks = model._shares, model._engine, model._shares.ranks
     firsts = {share.slot: share for share in shares.held if shares.is_first_copy(share.name)}
     parts = {f"model/{share.name}": part_to_save(shares, share, WEIGHT) for share in firsts.values()}
+    tensors: dict[str, torch.Tensor] = {}
+    encoded: dict[str, Any] = {}
     found: dict[str, Any] = {f"random/{ranks.everyone.rank}": random_state(engine.device)}
     found.update({f"extra/{key}": value.state_dict() if _is_stateful(value) else value for key, value in extra.items()})
     if ranks.place.data == 0:  # Its buffers are the ones that the next forward pass would give to all.
@@ -51,21 +66,23 @@ def collect(
         if model._loss_scale.enabled:
             found["loss_scale"] = {name: getattr(model._loss_scale, name) for name in _SCALE_FIELDS}
     if optimizer is not None:
-        for slot in (slot for slot in _trained(optimizer) if slot.steps and slot in firsts):
-            for number, key in enumerate(slot.state_keys):
+        layouts = {slot: layout for slot in _trained(optimizer) if (layout := optimizer._sharded.layouts[slot])}
+        saved: dict[StateLayout, Any] = {}  # Encoded once, so that parameters share the tensors among their scalars.
+        for slot in (slot for slot in layouts if slot in firsts):
+            for number, key in enumerate(layouts[slot].keys):
                 parts[f"optimizer/{slot.name}/{key}"] = part_to_save(shares, firsts[slot], STATE + number)
-            span = parts[f"model/{slot.name}"].span
-            # Only ranks that own a piece have run the optimizer on it.
-            if span.start == 0 < span.stop and ranks.tensor.rank == 0:
-                found[f"optimizer/{slot.name}"] = {"steps": slot.steps, "scalars": slot.scalars}
+            if ranks.place.data == 0 and ranks.tensor.rank == 0:
+                name, layout = f"optimizer/{slot.name}", layouts[slot]
+                if layout not in saved:
+                    saved[layout] = values.encode(_saved_layout(layout, _counts_steps(optimizer)), name, tensors)
+                encoded[name] = saved[layout]
         if ranks.everyone.rank == 0:
             groups = zip(optimizer.param_groups, _group_names(optimizer), strict=True)
             found["optimizer"] = {
                 "class": type(optimizer.optimizer).__name__,
                 "groups": [{**group, "params": names} for group, names in groups],
             }
-    tensors: dict[str, torch.Tensor] = {}
-    encoded = {key: values.encode(value, key, tensors) for key, value in found.items()}
+    encoded.update({key: values.encode(value, key, tensors) for key, value in found.items()})
     parts.update({key: whole_part(tensor) for key, tensor in tensors.items()})
     return parts, encoded
 
@@ -93,9 +110,11 @@ class Restoration:
         self._model, self._engine, self._shares, self._optimizer = model, model._engine, model._shares, optimizer
         self._tensors, self._encoded = manifest["tensors"], manifest["values"]
         self.loose: dict[str, Part] = {}
+        self._loose_tensors: dict[str, torch.Tensor] = {}
         self.sharded: dict[str, Part] = {}
         self._buffers = self._match_model()
-        self._groups, self._histories = self._match_optimizer(optimizer) if optimizer is not None else ([], {})
+        self._groups, self._saved_layouts = self._match_optimizer(optimizer) if optimizer is not None else ([], {})
+        self._layouts: dict[Slot, StateLayout] = {}
         self._random = self._value(f"random/{self._shares.ranks.everyone.rank}")
         self._loss_scale = self._value("loss_scale") or {}
         self.extra = {key[6:]: self._value(key) for key in self._encoded if key.startswith("extra/")}
@@ -106,9 +125,10 @@ class Restoration:
     def _value(self, key: str) -> Any:
         def tensor_at(name: str) -> torch.Tensor:
             listed = self._tensors[name]
-            tensor = torch.empty(listed["shape"], dtype=dtype_named(listed["dtype"]), device="cpu")
-            self.loose[name] = whole_part(tensor)
-            return tensor
+            if name not in self._loose_tensors:  # Several values may refer to one.
+                tensor = torch.empty(listed["shape"], dtype=dtype_named(listed["dtype"]), device="cpu")
+                self._loose_tensors[name], self.loose[name] = tensor, whole_part(tensor)
+            return self._loose_tensors[name]
 
         return values.decode(self._encoded.get(key), tensor_at)
 
@@ -146,14 +166,41 @@ class Restoration:
             if differing := set(group.pop("params")) ^ set(names):
                 raise _other_optimizer(f"{min(differing)} is in group {number} of only one of the two")
             group.pop("param_names", None)
-            if (keys := optimizer._check_group({**group, "params": []})) != optimizer._keys[number]:
-                raise _other_optimizer(f"group {number} keeps {keys} there, and {optimizer._keys[number]} here")
-        histories = {slot: self._value(f"optimizer/{slot.name}") for slot in _trained(optimizer)}
-        for slot in (slot for slot, history in histories.items() if history):
-            for number, key in enumerate(slot.state_keys):
-                share = self._shares.by_name[slot.name]
-                self.sharded[f"optimizer/{slot.name}/{key}"] = part_to_load(self._shares, share, STATE + number)
-        return saved["groups"], histories
+        layouts = {}
+        for group, options, slots in zip(optimizer.param_groups, saved["groups"], optimizer._members(), strict=True):
+            usual = optimizer._sharded.usual_layout(optimizer.optimizer, group | options)
+            decoded: dict[str, Any] = {}
+            for slot in (slot for slot in slots if f"optimizer/{slot.name}" in self._encoded):
+                if (text := repr(self._encoded[f"optimizer/{slot.name}"])) not in decoded:
+                    # Not every checkpoint lists the keys.
+                    decoded[text] = {"keys": usual.keys, **self._value(f"optimizer/{slot.name}")}
+                layouts[slot] = decoded[text]
+                self._match_state(slot, layouts[slot]["keys"])
+        return saved["groups"], layouts
+
+    def _match_state(self, slot: Slot, keys: Sequence[str]) -> None:
+        share = self._shares.by_name[slot.name]
+        for number, key in enumerate(keys):
+            name = f"optimizer/{slot.name}/{key}"
+            if name not in self._tensors or tuple(self._tensors[name]["shape"]) != share.meta.shape:
+                raise _other_optimizer(f"it has no {key!r} in the shape of {slot.name}")
+            self.sharded[name] = part_to_load(self._shares, share, STATE + number)
+
+    def check_scalars(self) -> None:
+        """Once `loose` has been read: whether the optimizer can go on from the saved state."""
+        if (optimizer := self._optimizer) is None:
+            return
+        by_id: dict[int, StateLayout] = {}
+        for slot, saved in self._saved_layouts.items():
+            if id(saved) not in by_id:
+                scalars = dict(saved["scalars"])
+                if _counts_steps(optimizer):
+                    scalars["step"] = torch.tensor(saved["steps"], dtype=torch.float32, device="cpu")
+                by_id[id(saved)] = StateLayout(tuple(saved["keys"]), scalars)
+            self._layouts[slot] = by_id[id(saved)]
+        for group, options, slots in zip(optimizer.param_groups, self._groups, optimizer._members(), strict=True):
+            layouts = [self._layouts.get(slot, NO_STATE) for slot in slots]
+            check_loadable(optimizer._sharded, optimizer.optimizer, group | options, layouts)
 
     def restore_objects(self, undo: contextlib.ExitStack) -> None:
         """The user's own code may refuse a state, so it runs before the model changes."""
@@ -176,11 +223,7 @@ class Restoration:
         if self._optimizer is not None:
             for group, saved in zip(self._optimizer.param_groups, self._groups, strict=True):
                 group.update(saved)
-            for slot, history in self._histories.items():
-                if history:
-                    slot.steps, slot.scalars = history["steps"], history["scalars"]
-                else:
-                    self._optimizer._set_state(slot, {})
+            self._optimizer._sharded.replace(self._layouts)
         for name in self._loss_scale.keys() & _SCALE_FIELDS:
             setattr(self._model._loss_scale, name, self._loss_scale[name])
         if self._random is not None:  # A rank that the saved run did not have keeps its own.

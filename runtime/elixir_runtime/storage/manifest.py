@@ -70,10 +70,14 @@ def commit(folder: Path, manifest: Manifest) -> None:
     sync(folder)
 
 
-def sweep(folder: Path) -> None:
-    """Delete the shards that the manifest does not name: those of earlier, failed and killed saves."""
+def sweep(folder: Path, current: str | None = None) -> None:
+    """Delete the shards that the manifest does not name: those of earlier, failed and killed saves.
+
+    `current` is the name that it holds, if the caller has just committed it.
+    """
     try:
-        current = read(folder)["data"] if (folder / NAME).exists() else None
+        if current is None and (folder / NAME).exists():
+            current = read(folder)["data"]
         unused = [path for path in folder.iterdir() if _DATA.fullmatch(path.name) and path.name != current]
     except (ElixirError, OSError):  # Any of them may be the one that matters.
         return

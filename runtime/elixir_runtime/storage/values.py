@@ -33,6 +33,8 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
 
 def encode(value: Any, where: str, tensors: dict[str, torch.Tensor]) -> Any:
     """Whatever JSON lacks becomes `{tag: content}`. Tensors are put into `tensors`, under their place in the data."""
+    if type(value) in (str, int):  # By far the most common, and the tests below are slow.
+        return value
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return {"array": encode(torch.from_numpy(np.array(value, order="C")), where, tensors)}
     if isinstance(value, np.generic) and value.dtype.name in _SCALARS:

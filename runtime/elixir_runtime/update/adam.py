@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 
 from elixir_planner import machine
+from elixir_planner.errors import ElixirError
+from elixir_planner.optimizers.copies import StateLayout
 
 from .operands import Operands
 
@@ -42,10 +44,19 @@ class Hyper(NamedTuple):
 Kernel = Callable[[Operands, Hyper, torch.Tensor, int], None]  # Then: the gradient's factor, and CPU threads.
 
 
-def hyperparameters(kind: type, options: dict[str, Any], step: int) -> Hyper | None:
-    """None unless this is torch's own Adam or AdamW, in a form that the kernels cover."""
+def covers(kind: type, options: dict[str, Any], layout: StateLayout) -> bool:
+    """Whether this is torch's own Adam or AdamW, with options and state that the kernels can take."""
     if kind not in (torch.optim.Adam, torch.optim.AdamW) or options["amsgrad"]:
-        return None
+        return False
+    return not layout or ("step" in layout.scalars and all(key in layout.keys for key in KEYS))
+
+
+def next_layout(layout: StateLayout) -> StateLayout:
+    step = torch.tensor(float(layout.scalars.get("step", 0)) + 1, dtype=torch.float32, device="cpu")
+    return StateLayout(layout.keys or KEYS, {**layout.scalars, "step": step})
+
+
+def hyperparameters(options: dict[str, Any], step: float) -> Hyper:
     lr, weight_decay = float(options["lr"]), float(options["weight_decay"])
     beta1, beta2 = map(float, options["betas"])
     decoupled = options["decoupled_weight_decay"]
@@ -107,7 +118,10 @@ def _load_c() -> Any:
 
 
 def _run_c(function: Any, operands: Operands, hyper: Hyper, factor: torch.Tensor, threads: int) -> None:
+    operands.check(len(KEYS))
     weights, extra, grad, (mean, square) = operands
+    if not weights.is_cpu or weights.dtype not in (torch.float32, torch.bfloat16):
+        raise ElixirError(f"the CPU's Adam kernel was given {weights.dtype} on {weights.device}. Please report this")
     values = (ctypes.c_float * len(hyper))(hyper.sign * float(factor), *hyper[1:])
     low = None if extra is None else extra.data_ptr()
     function(

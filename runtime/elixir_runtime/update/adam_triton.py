@@ -6,7 +6,7 @@ import triton.language as tl
 
 from elixir_planner.placement import master_dtype
 
-from .adam import Hyper
+from .adam import KEYS, Hyper
 from .operands import Operands
 
 _BLOCK = 2048
@@ -47,6 +47,7 @@ def _adam(  # type: ignore[no-untyped-def]
 
 
 def run(operands: Operands, hyper: Hyper, factor: torch.Tensor, threads: int) -> None:
+    operands.check(len(KEYS))
     weights, extra, grad, (mean, square) = operands
     numel, dtype = len(weights), weights.dtype
     _adam[(triton.cdiv(numel, _BLOCK),)](

@@ -4,7 +4,6 @@ Note [Update hazards]: an update starts after `ready`, by which time every trans
 complete. Whatever touches the chunk next (a fetch, a gradient buffer, a read) waits for `store.updated`.
 """
 
-import copy
 import itertools
 from collections.abc import Iterator
 from functools import partial
@@ -65,43 +64,33 @@ class Updater:
             lanes.compute.wait([lanes.network.run(lambda: engine.peers.all_reduce(total), [lanes.compute.mark()])])
         return total.sqrt() / engine.gradients.scale
 
-    def update(self, optimizer: torch.optim.Optimizer, groups: dict[Slot, int], factor: torch.Tensor) -> None:
-        """Queue the update of the parameters in `groups`, with their gradients times `factor`."""
+    def update(self, rules: dict[Slot, Rule], factor: torch.Tensor) -> None:
+        """Queue the update of the parameters in `rules`, with their gradients times `factor`."""
         engine, lanes = self._engine, self._engine.lanes
-        settings = [
-            copy.deepcopy({key: value for key, value in group.items() if key not in ("params", "param_names")})
-            for group in optimizer.param_groups
-        ]
         self._factor = factor  # Other streams read it, so the allocator must not reuse it before the next fence.
         self._host_factor.copy_(factor, non_blocking=True)
         ready = lanes.compute.mark()
-        stores = [store for store in engine.stores if any(slot in groups for slot in store.slots)]
+        stores = [store for store in engine.stores if any(slot in rules for slot in store.slots)]
         for store in sorted(stores, key=lambda store: store.placement.update != "host"):  # The CPU is the slowest.
             store.updated = [ready]
-            for rule, operands in self._runs(store, type(optimizer), settings, groups):
+            for rule, operands in self._runs(store, rules):
                 store.updated += self._dispatch(store.placement, rule, operands, factor, ready)
             engine.weights.outdate(store)
-        for slot in groups:
-            slot.steps, slot.short = slot.steps + 1, None
-        torch.autograd.graph.increment_version([slot.parameter for slot in groups])
+        for slot in rules:
+            slot.short = None
+        torch.autograd.graph.increment_version([slot.parameter for slot in rules])
         lanes.settled = lanes.compute.mark()
         if not lanes.overlap:
             wait_on_host([lanes.cpu.tail])
 
-    def _runs(
-        self, store: Store, kind: Any, settings: list[dict[str, Any]], groups: dict[Slot, int]
-    ) -> Iterator[tuple[Rule, Operands]]:
-        """Neighbours with the same group and history are updated as one, the padding between them included."""
+    def _runs(self, store: Store, rules: dict[Slot, Rule]) -> Iterator[tuple[Rule, Operands]]:
+        """Neighbours with the same rule are updated as one, the padding between them included."""
         owned = [slot for slot in store.slots if slot.piece.stop > slot.piece.start]
-        for (group, *_), run in itertools.groupby(owned, lambda s: (groups.get(s), s.steps, id(s.scalars or None))):
-            if group is not None:
+        for rule, run in itertools.groupby(owned, rules.get):
+            if rule is not None:
                 slots = list(run)
-                state = tuple(store.state[: len(slots[0].state_keys)])
-                operands = Operands(store.weights, store.extra, store.grad, state)
-                yield (
-                    Rule(kind, settings[group], slots),
-                    operands.cut(slots[0].piece.start, slots[-1].padded_stop),
-                )
+                operands = Operands(store.weights, store.extra, store.grad, tuple(store.state[: rule.state_count]))
+                yield rule, operands.cut(slots[0].piece.start, slots[-1].padded_stop)
 
     def _dispatch(
         self, placement: Placement, rule: Rule, operands: Operands, factor: torch.Tensor, ready: Done

@@ -1,0 +1,96 @@
+"""Makes and steps copies of the user's optimizer over other tensors. The user's own object is never stepped."""
+
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+Options = dict[str, Any]  # A parameter group without its parameters.
+
+_ONE_TENSOR_AT_A_TIME = {"capturable": False, "differentiable": False, "foreach": False, "fused": None}
+_MAX_DEPTH = 4
+
+
+@dataclass(frozen=True, eq=False)
+class StateLayout:
+    """An optimizer's state for a parameter, without the elements. Parameters with the same past share one.
+
+    `keys` name the tensors that are shaped like the parameter, and `scalars` holds the rest, such as a step count.
+    """
+
+    keys: tuple[str, ...] = ()
+    scalars: dict[str, Any] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.keys or self.scalars)
+
+    @functools.cached_property
+    def fingerprint(self) -> Hashable:
+        return self.keys, fingerprint(self.scalars)
+
+
+NO_STATE = StateLayout()
+
+
+def fingerprint(value: Any, depth: int = 0) -> Hashable:
+    """A snapshot that compares equal for equal settings, whatever their types."""
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)  # Unlike the number, the text of a NaN equals itself.
+    if isinstance(value, torch.Tensor):
+        is_scalar = type(value) is torch.Tensor and value.numel() == 1 and not value.is_meta
+        return (repr(value.item()), value.dtype, value.dim()) if is_scalar else id(value)
+    if depth > _MAX_DEPTH:
+        return type(value).__qualname__
+    if isinstance(value, Mapping):
+        return frozenset((fingerprint(key, depth + 1), fingerprint(item, depth + 1)) for key, item in value.items())
+    if isinstance(value, list | tuple | set | frozenset):
+        return tuple(fingerprint(item, depth + 1) for item in value)
+    if inspect.ismethod(value):
+        return value.__func__
+    if inspect.isfunction(value):
+        return value.__code__, fingerprint([cell.cell_contents for cell in value.__closure__ or ()], depth + 1)
+    if isinstance(value, functools.partial):
+        return fingerprint((value.func, value.args, value.keywords), depth + 1)
+    if hasattr(value, "__dict__") and not isinstance(value, type):
+        return type(value).__qualname__, fingerprint(vars(value), depth + 1)
+    return repr(value)
+
+
+def options_of(group: Mapping[str, Any]) -> Options:
+    """A learning rate may be a tensor, on another processor than the one that updates: it becomes a number."""
+    return {
+        key: value.item() if isinstance(value, torch.Tensor) and value.numel() == 1 else value
+        for key, value in group.items()
+        if key not in ("params", "param_names")
+    }
+
+
+@functools.cache
+def _arguments_of(kind: Callable[..., Optimizer]) -> frozenset[str]:
+    return frozenset(inspect.signature(kind).parameters)
+
+
+def _portable(options: Options) -> Options:
+    return {key: _ONE_TENSOR_AT_A_TIME.get(key, value) for key, value in options.items()}
+
+
+def build(kind: type[Optimizer], defaults: Options, groups: list[dict[str, Any]]) -> Optimizer:
+    """A new optimizer with exactly these defaults and groups, whatever its constructor makes of them."""
+    defaults, groups = _portable(defaults), [_portable(group) for group in groups]
+    constructor: Callable[..., Optimizer] = kind
+    arguments = {key: value for key, value in defaults.items() if key in _arguments_of(constructor)}
+    optimizer = constructor([dict(group) for group in groups], **arguments)
+    optimizer.defaults.update(defaults)
+    for built, group in zip(optimizer.param_groups, groups, strict=True):
+        built.update(group)
+    return optimizer
+
+
+def run_step(optimizer: Optimizer) -> None:
+    """Without the wrapper that runs global hooks: those belong to the user's own step."""
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
