@@ -91,6 +91,7 @@ _WORKING = {
     "moved state": descent("PreviousTwo", _previous_two, move=_assign_data),
     "late state": descent("AveragesLate", _averages_late),
     "table": Tabulates,
+    "bitsandbytes in 32 bits": lambda parameters: pytest.importorskip("bitsandbytes").optim.AdamW(parameters, eps=1e-3),
     "idle look at shapes": partial(descent("DecaysMatrices", _decays_matrices), decay=0.0),
 }
 
@@ -106,11 +107,12 @@ def _with_room(model, inp, plans={}, **_):  # noqa: B006
 def test_an_element_wise_optimizer_of_the_users_own(name):
     def loop(run):
         plain_loop(steps=5)(run)
-        run.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
-        plain_loop(steps=1)(run)
-        run.see(run.optimizer.state_dict()["state"])
+        if "bitsandbytes" not in name:  # It has a format of its own.
+            run.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
+            plain_loop(steps=1)(run)
+            run.see(run.optimizer.state_dict()["state"])
 
-    compare(models.Stack, loop, plans=[_with_room], optimizer=_WORKING[name])
+    compare(partial(models.Stack, 2), loop, plans=[_with_room], optimizer=_WORKING[name])
 
 
 def _large_rows(self, p, state, group):
@@ -207,12 +209,18 @@ def _decays_matrices_late(self, p, state, group):
     return p.grad + p if state["step"] >= 5 and p.dim() > 1 else p.grad
 
 
+def _latches_late(self, p, state, group):
+    if state["step"] == 5:
+        self.stopped = True
+    return p.grad * (state["step"] == 5 or not getattr(self, "stopped", False))
+
+
 def _multiplies_late(self, p, state, group):
     return p.grad * getattr(p, "lr_mult", 1) if state["step"] >= 5 else p.grad
 
 
 @pytest.mark.parametrize(
-    "direction", [_normalises_every_fifth, _decays_matrices_late, _multiplies_late, _decays_matrices]
+    "direction", [_normalises_every_fifth, _decays_matrices_late, _multiplies_late, _latches_late, _decays_matrices]
 )
 @on_ranks(2)
 def test_a_later_step_that_cannot_be_sharded_is_refused_and_changes_nothing(direction):

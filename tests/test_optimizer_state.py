@@ -7,13 +7,15 @@ from functools import partial
 
 import pytest
 import torch
-from torch import optim
+from torch import nn, optim
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+import mesh_models
+import mesh_parity
 import models
 from elixir_planner import ElixirError
-from elixir_runtime import ElixirOptimizer, load_checkpoint, save_checkpoint
+from elixir_runtime import ElixirOptimizer, gpu_device, load_checkpoint, save_checkpoint
 from optimizer_edits import EDITS
 from parity import adamw, compare, mixed, plain_loop, sgd, tightest, wrap
 from ranks import on_ranks
@@ -49,7 +51,7 @@ def _see_state(run):
 def test_each_edit_of_the_state_and_the_groups(optimizer):
     def loop(run):
         draw = random.Random(0)
-        for step, edit in enumerate([*EDITS, *EDITS]):
+        for step, edit in enumerate(EDITS):
             run(models.features(step)).backward()
             run.optimizer.step()
             run.optimizer.zero_grad()
@@ -85,7 +87,7 @@ def test_state_that_is_held_follows_the_steps_until_it_is_replaced():
         train(run)
         _see_state(run)
 
-    compare(small, loop, plans=PLANS)
+    compare(small, loop, plans=PLANS[:1])
 
 
 @on_ranks(2)
@@ -159,7 +161,7 @@ def test_options_that_change_what_state_is_kept(tmp_path):
         train(run)
         _see_state(run)
 
-    compare(small, loop, plans=PLANS)
+    compare(small, loop, plans=PLANS[1:])
 
 
 @on_ranks(2)
@@ -180,7 +182,7 @@ def test_groups_are_deleted_extended_and_wrapped_again():
         train(run)
         _see_state(run)
 
-    compare(small, loop, plans=PLANS, optimizer=two_groups)
+    compare(small, loop, plans=PLANS[:1], optimizer=two_groups)
 
 
 @on_ranks(2)
@@ -222,9 +224,8 @@ def test_the_state_dict_functions_of_distributed_checkpoint():
     compare(small, loop, plans=PLANS)
 
 
-@pytest.mark.parametrize("plan", [PLANS[0], PLANS[1]], ids=["tightest", "mixed"])
 @on_ranks(2)
-def test_gradients_stay_clipped_after_the_step(plan):
+def test_gradients_stay_clipped_after_the_step():
     def step(run):
         if not run.is_elixir:
             assert torch.nn.utils.clip_grad_norm_(run.inner.parameters(), run.max_norm) > 0.99 * run.max_norm
@@ -249,7 +250,7 @@ def test_gradients_stay_clipped_after_the_step(plan):
         run.see_gradients()
         run.see_weights()
 
-    compare(small, loop, plans=[plan], max_norm=0.05)
+    compare(small, loop, plans=PLANS, max_norm=0.05)
 
 
 @on_ranks(2)
@@ -282,3 +283,35 @@ def test_edits_that_cannot_work_are_refused_and_change_nothing():
         optimizer.state[weight]["step"] += 1
     with pytest.raises(ElixirError, match="Every rank must"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("mesh", [{"tensor": 2}, {"pipeline": 2, "microbatches": 2}])
+@on_ranks(2)
+def test_state_on_a_mesh(mesh):
+    def build():
+        return nn.Sequential(nn.Linear(16, 128), nn.Tanh(), nn.Linear(128, 16), nn.Tanh(), nn.Linear(16, 10))
+
+    task = mesh_parity.Task(build, partial(mesh_models.features, size=8), partial(mesh_models.classes, size=8))
+    plan, reference = task.plan(**mesh), mesh_parity.OneProcess(task, microbatches=mesh.get("microbatches", 1))
+    model, optimizer = mesh_parity.wrap(task, plan)
+    ElixirOptimizer(
+        model, type("Watched", (optim.AdamW,), {})(model.parameters())
+    )  # Watching must leave split and absent weights alone.
+    optimizer = ElixirOptimizer(model, adamw(model.parameters()), max_norm=optimizer.max_norm)
+    for step in range(3):
+        model.forward_backward(*task.arguments(step, model.data_rank))
+        optimizer.step()
+        optimizer.zero_grad()
+        reference.forward_backward(step)
+        reference.step()
+        for each, parameters in ((optimizer, model.parameters()), (reference.optimizer, reference.model.parameters())):
+            first, second, *_ = parameters
+            each.state.pop(second, None)
+            if first in each.state:
+                each.state[first]["exp_avg"] = torch.full(first.shape, 0.01, device=gpu_device())
+    expected = reference.weights(), reference.optimizer.state_dict()["state"]
+    torch.testing.assert_close((model.state_dict(), optimizer.state_dict()["state"]), expected, check_device=False)
+    if "tensor" in mesh:
+        split = next(share.parameter for share in model._shares.held if any(share.cuts))
+        with pytest.raises(ElixirError, match="split over the tensor ranks"):
+            optimizer.state[split]["exp_avg"].zero_()

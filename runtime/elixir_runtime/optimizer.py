@@ -51,7 +51,9 @@ class ElixirOptimizer(Optimizer):
         # This sets up the hooks, as the base class's constructor would, but makes no groups or state of its own.
         super().__setstate__({"defaults": {}})
         self.defaults = optimizer.defaults
-        self._updater, self._is_checked = Updater(self._engine), False
+        self._updater = Updater(self._engine)
+        self._member_ids: list[list[int]] | None = None  # The groups as they were when they were last checked.
+        self._member_slots: list[list[Slot]] = []
         with self._engine.agreement.lock, torch.no_grad(), model._diagnosis.explaining():
             self._engine.rest()
             self._view = StateView.of(optimizer, self._shares)
@@ -86,7 +88,12 @@ class ElixirOptimizer(Optimizer):
 
     def _members(self) -> list[list[Slot]]:
         """This rank's trainable parameters in each group. The groups may have been edited in any way."""
+        if not all(isinstance(group.get("params"), list | tuple) for group in self.param_groups):
+            raise ElixirError("each parameter group needs a list as its 'params'. Add groups with add_param_group()")
         try:
+            ids = [list(map(id, group["params"])) for group in self.param_groups]
+            if ids == self._member_ids:
+                return self._member_slots
             groups = [[self._shares.by_id[id(p)] for p in group["params"]] for group in self.param_groups]
         except KeyError:
             raise self._unknown_parameter() from None
@@ -95,13 +102,12 @@ class ElixirOptimizer(Optimizer):
             raise ElixirError(f"{twice} is in the optimizer's parameter groups twice. List it once")
         members = [[share.slot for share in shares if share.slot and share.chunk.trainable] for shares in groups]
         known = self._sharded.layouts
-        if not self._is_checked or not all(slot in known for slots in members for slot in slots):
+        if self._member_ids is None or not all(slot in known for slots in members for slot in slots):
             self._adopt(members)
+        self._member_ids, self._member_slots = ids, members
         return members
 
     def _unknown_parameter(self) -> ElixirError:
-        if any("params" not in group for group in self.param_groups):
-            return ElixirError("a parameter group lacks 'params'. Add groups with add_param_group()")
         unknown = next(p for group in self.param_groups for p in group["params"] if id(p) not in self._shares.by_id)
         what = f"a tensor of shape {tuple(unknown.shape)}" if torch.is_tensor(unknown) else type(unknown).__name__
         return ElixirError(
@@ -120,7 +126,6 @@ class ElixirOptimizer(Optimizer):
                 for store in {slot.store for slot in slots}:
                     on_host = store.placement.update == "host"
                     adam.find_kernel(torch.device("cpu") if on_host else self._engine.device, store.dtype)
-        self._is_checked = True
 
     def _apply_edits(self) -> list[list[Slot]]:
         """Take in what the user has done to the groups and the state. Returns `_members`."""
@@ -174,9 +179,10 @@ class ElixirOptimizer(Optimizer):
             options, alike = copy.deepcopy(options_of(group)), dict[Any, Rule]()
             for before, chosen in by_layout.items():
                 sharded.check_owned(chosen)
-                if (rule := alike.get(before.fingerprint)) is None:
+                past = before.fingerprint if len(by_layout) > 1 else None  # Pasts that are equal are merged.
+                if (rule := alike.get(past)) is None:
                     after, looked = sharded.next_layout(optimizer, options, before)
-                    rule = alike[before.fingerprint] = Rule(type(optimizer), defaults, options, before, after)
+                    rule = alike[past] = Rule(type(optimizer), defaults, options, before, after)
                     needs_check |= looked
                 if len(rule.after.keys) > len(before.keys):
                     sharded.make_room(chosen, rule.after)

@@ -147,9 +147,10 @@ def _compare(optimizer: Optimizer, layouts: Layouts, steps: int, max_alike: int)
         return
     # Assigning `.data` would go past the watch on a parameter of a wrapped model.
     repoints = any(run.twins[0].was_repointed for runs in slices.values() for run in runs)  # type: ignore[attr-defined]
-    whole = WatchedRun(optimizer, groups, own_objects=not repoints)
-    for _ in range(steps):
-        whole.step()
+    try:
+        whole = _run_whole(optimizer, groups, steps, own_objects=not repoints)
+    except RuntimeError:  # Some of torch's helpers go past it too, and find the dtype and device of the real ones.
+        whole = _run_whole(optimizer, groups, steps, own_objects=False)
     for number, (subject, runs) in enumerate(zip(whole.subjects, expected, strict=True)):
         if not all(_same_results(whole.results(number), run.results(0)) for run in runs):
             raise NotShardable(
@@ -157,6 +158,15 @@ def _compare(optimizer: Optimizer, layouts: Layouts, steps: int, max_alike: int)
                 "shapes, attributes, identity or order (use parameter groups for that), or by state outside "
                 "optimizer.state"
             )
+
+
+def _run_whole(
+    optimizer: Optimizer, groups: list[tuple[Options, list[Subject]]], steps: int, own_objects: bool
+) -> WatchedRun:
+    run = WatchedRun(optimizer, groups, own_objects)
+    for _ in range(steps):
+        run.step()
+    return run
 
 
 def _run_slice(optimizer: Optimizer, options: Options, subject: Subject, numel: int, steps: int) -> WatchedRun:

@@ -102,7 +102,8 @@ def _run_on_samples(func: Any, args: Any, kwargs: Any) -> Any:
         if name == "index":
             return Sampled(selected.shape, selected)
         return first if selected is first.sample else Sampled(first.shape, selected)
-    if not _is_element_wise(func):
+    is_bitsandbytes_32_bit = (func.namespace, name) == ("bitsandbytes", "optimizer_update_32bit")
+    if not (_is_element_wise(func) or (is_bitsandbytes_32_bit and args[5] is None)):  # The sixth is for a norm.
         raise _not_element_wise(func)
     result = func(*map(_sample_of, args), **{key: _sample_of(value) for key, value in kwargs.items()})
     if isinstance(first, list | tuple):  # One operator for each position in the lists.

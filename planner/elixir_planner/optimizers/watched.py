@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from .copies import Options, StateLayout, build, fingerprint, options_of, run_step
+from .copies import NO_STATE, Options, StateLayout, build, fingerprint, options_of, run_step
 from .sampled import SAMPLE_NUMEL, CallWatch, NotShardable, OperatorWatch, Sampled
 
 _OUTSIDE = "which is state outside optimizer.state"
@@ -151,13 +151,25 @@ class WatchedRun:
         return {name: fingerprint(value) for name, value in found.items() if not name.startswith(_TORCHS_OWN)}
 
     def refuse_outside_state(self) -> None:
-        """After the first step of a subject. A table of results may fill up, but a repeated step must leave it so."""
-        if self._changed and all(isinstance(value, tuple | frozenset) for value in self._changed.values()):
+        """After one step on a slice. Two kinds of change do no harm, if repeating the step changes nothing more.
+
+        Those are a table of results that fills up, and a flag that is set by the very first step too.
+        """
+        flags = {name: value for name, value in self._changed.items() if not isinstance(value, tuple | frozenset)}
+        if flags and self.subjects[0].layout:
+            first = WatchedRun(self._original, [(self._groups[0][0], [self.subjects[0]._replace(layout=NO_STATE)])])
+            first.step()
+            self._refuse_changes([name for name, value in flags.items() if first._changed.get(name) != value])
+        self._refuse_changes([name for name, value in flags.items() if value not in ("True", "False")])
+        if self._changed:
             self._copy.state.clear()
             self._reset_state()
             self.step()
-        if self._changed:
-            raise NotShardable(f"its step changes {min(self._changed)!r}, {_OUTSIDE}")
+            self._refuse_changes(list(self._changed))
+
+    def _refuse_changes(self, names: list[str]) -> None:
+        if names:
+            raise NotShardable(f"its step changes {min(names)!r}, {_OUTSIDE}")
 
     def state(self, number: int) -> dict[str, Any]:
         return dict(self._copy.state[self._shown[number]])

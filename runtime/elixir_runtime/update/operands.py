@@ -38,6 +38,8 @@ class Operands(NamedTuple):
         return Operands(change(self.weights), extra, change(self.grad), tuple(map(change, self.state)))
 
     def cut(self, start: int, stop: int) -> "Operands":
+        if start == 0 and stop >= self.weights.numel():
+            return self
         return self.map(lambda tensor: tensor[start:stop])
 
     def tiles(self, numel: int) -> list["Operands"]:

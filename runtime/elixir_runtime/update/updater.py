@@ -35,6 +35,7 @@ class Updater:
         if engine.device.type == "cpu":
             self._large_numel = min(self._large_numel, SCRATCH_TILE_NUMEL)
         self._factor: torch.Tensor | None = None
+        self._owned = [[s for s in store.slots if s.piece.stop > s.piece.start] for store in engine.stores]
 
     def fence(self) -> None:
         """Order the computation after every transfer, and after the last update."""
@@ -85,8 +86,7 @@ class Updater:
 
     def _runs(self, store: Store, rules: dict[Slot, Rule]) -> Iterator[tuple[Rule, Operands]]:
         """Neighbours with the same rule are updated as one, the padding between them included."""
-        owned = [slot for slot in store.slots if slot.piece.stop > slot.piece.start]
-        for rule, run in itertools.groupby(owned, rules.get):
+        for rule, run in itertools.groupby(self._owned[store.index], rules.get):
             if rule is not None:
                 slots = list(run)
                 operands = Operands(store.weights, store.extra, store.grad, tuple(store.state[: rule.state_count]))
