@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import queue
 import random
 from collections import UserDict, namedtuple
 from collections.abc import MutableMapping
@@ -117,9 +118,9 @@ def test_a_cache_outside_the_model_changes_no_trace_and_keeps_no_fake(size, limi
 
 
 def test_an_ordinary_step_is_traced_once():
-    calls = []
-    trace_of(models.llama(), models.tokens(), lambda model, inp: calls.append(1) or model(**inp))
-    assert calls == [1]
+    calls = queue.SimpleQueue()  # What the step appended to a list would be undone.
+    trace_of(models.llama(), models.tokens(), lambda model, inp: calls.put(1) or model(**inp))
+    assert calls.qsize() == 1
 
 
 @pytest.mark.parametrize("build, inp", [(Stateful, models.features()), (models.llama, models.tokens())])

@@ -41,8 +41,15 @@ class Job:
         self.precision, self.accumulation, self.modes = precision, accumulation, modes
         if not any(op.uses for op in trace.ops):
             raise ElixirError("the step used none of the model's weights. step_fn must call the model that it is given")
+        if trace.reset_weights and cluster.nproc > 1:
+            raise ElixirError(
+                f"the step calls set_() on the trainable {min(trace.reset_weights)}, as registering a parametrization "
+                "does. torch then drops the hooks that average its gradient, under DDP too. Register the "
+                "parametrization once, before search(), or use torch.func.functional_call, or freeze that weight"
+            )
         owners = find_blocks(trace)
         self.activations = model_activations(trace, owners, modes)
+        trace.notes += [note for note in self.activations.notes() if note not in trace.notes]
         self.segments = segments_of(trace, owners, self.activations, cluster.hardware)
         self.launch_seconds = sum(segment.launch_seconds for segment in self.segments)
         self.weight_bytes = sum(weight.size_bytes for weight in trace.weights)

@@ -1,9 +1,11 @@
 """Finds and replaces the tensors in batches, outputs and block arguments."""
 
+import contextlib
 import copy
 import dataclasses
 import enum
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -11,6 +13,10 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .state.record import Record, Survey
+from .state.replay import REPLAY_LIMITS, copied_tensors
+
+_ATOMS = {types.NoneType, bool, int, float, str}
 _OPAQUE = (nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
 
 
@@ -65,64 +71,73 @@ def _attributes(value: Any) -> dict[str, Any] | None:
     return getattr(value, "__dict__", None)
 
 
-def reachable_tensors(value: Any, seen: set[int] | None = None) -> Iterator[torch.Tensor]:
-    """Every tensor that a `snapshot` of `value` keeps alive, inside plain objects too."""
-    seen = set() if seen is None else seen
-    if id(value) in seen:
+def _leaves(value: Any, seen: set[int]) -> Iterator[Any]:
+    """What a `snapshot` of `value` shares with it."""
+    if type(value) in _ATOMS or id(value) in seen:
         return
     seen.add(id(value))
-    if isinstance(value, torch.Tensor):
+    attributes = _attributes(value)
+    if attributes is None and not isinstance(value, tuple | list | dict | set):
         yield value
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else ()
-    for item in (*inner, *(_attributes(value) or {}).values()):
-        yield from reachable_tensors(item, seen)
+    for item in (*inner, *(attributes or {}).values()):
+        yield from _leaves(item, seen)
+
+
+def reachable_tensors(value: Any) -> list[torch.Tensor]:
+    """Every tensor that a `snapshot` of `value` keeps alive, inside plain objects too."""
+    return [leaf for leaf in _leaves(value, set()) if isinstance(leaf, torch.Tensor)]
+
+
+def shared_parts(value: Any) -> list[Any]:
+    """The objects besides tensors that a `snapshot` of `value` does not copy, such as generators and functions."""
+    return [leaf for leaf in _leaves(value, set()) if not isinstance(leaf, torch.Tensor)]
 
 
 def snapshot(value: Any, memo: dict[int, Any] | None = None) -> Any:
-    """Copy containers and plain objects but share tensors, so that later appends and assignments do not show."""
+    """Copy containers and plain objects but share tensors, so that later appends and assignments do not show.
+
+    Afterwards `memo` maps the id of each object to its copy, or to itself if it is one of the `shared_parts`.
+    """
     memo = {} if memo is None else memo
+    if type(value) in _ATOMS or isinstance(value, torch.Tensor):
+        return value
     if id(value) in memo:
         return memo[id(value)]
     if isinstance(value, tuple):
         items = [snapshot(item, memo) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    attributes = _attributes(value)
-    if attributes is None and not isinstance(value, list | dict | set):
-        return value
-    try:
-        result = memo[id(value)] = copy.copy(value)
-    except (TypeError, copy.Error):  # A handle to something outside Python, such as a process group.
-        return value
+    attributes, result = _attributes(value), value
+    if attributes is not None or isinstance(value, list | dict | set):
+        with contextlib.suppress(Exception):  # A handle such as a process group, or a mapping that refuses writes.
+            result = copy.copy(value)
+    memo[id(value)] = result
     if result is value:
         return value
     if isinstance(value, list):
         result[:] = [snapshot(item, memo) for item in value]
     elif isinstance(value, dict):
         for key, item in value.items():
-            result[key] = snapshot(item, memo)
+            _dict_base(result).__setitem__(result, key, snapshot(item, memo))
     if attributes:
         vars(result).update({key: snapshot(item, memo) for key, item in attributes.items()})
     return result
 
 
+def _dict_base(mapping: dict[Any, Any]) -> Any:
+    return OrderedDict if isinstance(mapping, OrderedDict) else dict
+
+
 class ModuleState:
-    """The attributes of a module tree at one moment, to put back later. Tensors are shared, not copied."""
+    """The state of a module tree at one moment, to put back later. Only small tensors are copied."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._saved = [
-            (
-                module,
-                dict(vars(module)),
-                [(box, box.copy()) for box in vars(module).values() if isinstance(box, list | dict | set)],
-            )
-            for module in root.modules()
-        ]
+        self._record = Record(Survey(REPLAY_LIMITS), list(root.modules()))
+        tensors = (t for t in copied_tensors(self._record, []) if type(t) is torch.Tensor and not t.is_inference())
+        self._values = [(tensor, tensor._version, tensor.clone()) for tensor in tensors]
 
     def restore(self) -> None:
-        for module, attributes, boxes in self._saved:
-            vars(module).clear()
-            vars(module).update(attributes)
-            for box, content in boxes:
-                if box or content:
-                    box.clear()
-                    box.extend(content) if isinstance(box, list) else box.update(content)
+        self._record.restore()
+        for tensor, version, values in self._values:
+            if tensor._version != version and tensor.shape == values.shape:
+                tensor.data.copy_(values)

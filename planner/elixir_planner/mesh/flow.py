@@ -4,7 +4,6 @@ import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -13,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..structures import snapshot, tensors_in
 from ..tracing.fakes import tensors_of, written_by
+from ..tracing.patching import overridden
 from ..tracing.recorder import Recorder
 from ..tracing.trace import Op, Trace
 from .ghosts import Form, NotPlain, form_of, outline
@@ -177,7 +177,7 @@ def record_flow(step: Step) -> Flow:
             flow.note_assignment(module, key, value)
             assign(module, key, value)
 
-        with flow, mock.patch.object(nn.Module, "__setattr__", watch):
+        with flow, overridden(nn.Module, "__setattr__", watch):
             for loss in step.losses(inp):
                 loss.clone()  # The loss is read to the end, wherever it was made.
         flow.note_replaced(before, after := _kept_tensors(step.model))

@@ -59,6 +59,7 @@ class Step:
             found.append((recorder.trace, findings))
             return result
 
+        vars(step_fn)["__wrapped__"] = self.step_fn  # The tracer restores what this can reach.
         trace = trace_step(self.model, self.inp, step_fn, self.precision, self.gpu)
         return next(entry for entry in found if entry[0] is trace)
 

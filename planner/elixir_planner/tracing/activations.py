@@ -16,6 +16,7 @@ from ..plan import Mode
 from .trace import FOREVER, Save, Storage, Trace
 
 MIN_OFFLOAD_BYTES = 8 * ALIGN_BYTES
+_MAX_NOTES = 4
 Span = tuple[int, int, int]  # From tick, until tick, bytes.
 
 
@@ -50,6 +51,7 @@ class Activations:
     base: list[int]
     modes: dict[str, dict[Mode, ModeCost]]
     runs: list[Run]
+    obstacles: dict[str, str]  # Why a block is not offered recomputation.
 
     def curve(self, chosen: Mapping[str, Mode]) -> list[int]:
         steps = np.zeros(len(self.base), dtype=np.int64)
@@ -57,6 +59,16 @@ class Activations:
             for segment, change in costs[chosen[block]].steps.items():
                 steps[segment] += change
         return [int(value) for value in np.cumsum(steps) + self.base]
+
+    def notes(self) -> list[str]:
+        blocks: dict[str, list[str]] = defaultdict(list)
+        for block, obstacle in self.obstacles.items():
+            blocks[obstacle].append(block)
+        notes = []
+        for obstacle, (first, *others) in list(blocks.items())[:_MAX_NOTES]:
+            likewise = f" The same goes for {len(others)} more." if others else ""
+            notes.append(f"{first} is never recomputed: {obstacle}.{likewise}")
+        return notes
 
 
 def _curve(spans: list[Span], ticks: int) -> np.ndarray:
@@ -167,11 +179,14 @@ def model_activations(trace: Trace, owners: list[str | None], allowed: tuple[Mod
             following = runs[position + 1] if position + 1 < len(runs) else None
             terms[run.block].append(_Terms(trace, run, following, exclusive))
     modes: dict[str, dict[Mode, ModeCost]] = {}
+    obstacles: dict[str, str] = {}
     for block, parts in terms.items():
         modes[block], totals, own = {}, dict[Mode, np.ndarray](), segment_blocks == block
-        replayable = all(part.call.replayable for part in parts)
+        unrepeatable = [part.call for part in parts if part.call.replayable_until < part.run.released]
+        if unrepeatable and unrepeatable[0].obstacle and "recompute" in allowed:
+            obstacles[block] = unrepeatable[0].obstacle
         for mode in allowed if all(part.run.released < FOREVER for part in parts) else ("keep",):
-            if "recompute" in mode and not replayable:
+            if "recompute" in mode and unrepeatable:
                 continue
             results = [part.spans(mode) for part in parts]
             term = _curve([span for spans, _ in results for span in spans], ticks)
@@ -185,4 +200,4 @@ def model_activations(trace: Trace, owners: list[str | None], allowed: tuple[Mod
                 steps = {int(segment): int(changes[segment]) for segment in np.flatnonzero(changes)}
                 moved = {part.run.call: size for part, (_, size) in zip(parts, results, strict=True) if size}
                 modes[block][mode] = ModeCost(steps, moved)
-    return Activations([int(peak) for peak in base_peaks], modes, runs)
+    return Activations([int(peak) for peak in base_peaks], modes, runs, obstacles)

@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._subclasses import fake_tensor
@@ -21,6 +20,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .guesses import Guesses
+from .isolation import Edits
+from .patching import overridden
 
 MAX_REAL_NUMEL = 2**24
 _NEEDS_VALUES = (
@@ -58,6 +59,11 @@ def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list
     )
 
 
+def is_idle_set(func: Any, args: tuple[Any, ...]) -> bool:
+    """`tensor.set_(tensor)`, which registering a parametrization does to the weight."""
+    return func is torch.ops.aten.set_.source_Tensor and args[0] is args[1]
+
+
 def _run_wider(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], error: RuntimeError) -> Any:
     """The CPU lacks some 16-bit kernels that the plan's device may have."""
     halves = [t for t in tensors_of(*args, *kwargs.values()) if t.dtype in (torch.float16, torch.bfloat16)]
@@ -85,7 +91,7 @@ def quiet_fakes() -> Iterator[None]:
 
 class Fakes:
     def __init__(self, guesses: Guesses) -> None:
-        self.guesses = guesses
+        self.guesses, self.edits = guesses, Edits()
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._spoiled: Any = WeakIdKeyDictionary()  # Real storages into which fake values were written.
 
@@ -103,8 +109,8 @@ class Fakes:
                 return self.guesses.value_for(tensor, name)
 
         with (
-            mock.patch.object(FakeTensor, "numpy", lambda tensor, force=False: values(tensor, "numpy").numpy()),
-            mock.patch.object(FakeTensor, "tolist", lambda tensor: values(tensor, "tolist").tolist()),
+            overridden(FakeTensor, "numpy", lambda tensor, force=False: values(tensor, "numpy").numpy()),
+            overridden(FakeTensor, "tolist", lambda tensor: values(tensor, "tolist").tolist()),
         ):
             yield
 
@@ -133,7 +139,14 @@ class Fakes:
             kwargs = {**kwargs, "device": _CPU}
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
+        if torch.Tag.nondeterministic_seeded in func.tags:  # The user's generators stay put, and may be a GPU's.
+            args, kwargs = pytree.tree_map_only(torch.Generator, lambda _: None, (args, kwargs))
         inputs = tensors_of(*args, *kwargs.values())
+        for tensor in written_by(func, args, kwargs):
+            self.edits.before_write(tensor, self._is_real(tensor))
+        if "batch_norm" in func.__name__:  # Its schema hides that it updates the statistics.
+            for tensor in inputs[1:]:
+                self.edits.before_write(tensor, self._is_real(tensor))
         name = func.overloadpacket.__name__
         small = all(tensor.numel() <= MAX_REAL_NUMEL for tensor in inputs)
         if func.is_view and not isinstance(args[0], FakeTensor) and args[0].device == _CPU:
@@ -142,6 +155,11 @@ class Fakes:
             return self._run_real(func, args, kwargs, inputs)
         if name in _DECISIONS and small and not func._schema.is_mutable:
             return self._run_made_up(func, args, kwargs)
+        if name == "aminmax" and not func._schema.is_mutable:  # Quantisers check the order of the two.
+            bounds = zip(self._run_fake(func, args, kwargs), (0.01, 0.99), strict=True)
+            result = tuple(torch.full(like.shape, value, dtype=like.dtype, device=_CPU) for like, value in bounds)
+            self.guesses.mark(list(result), "weights")
+            return result
         try:
             result = self._run_fake(func, args, kwargs)
         except _NEEDS_VALUES:
@@ -160,6 +178,8 @@ class Fakes:
         except RuntimeError as error:
             result = _run_wider(func, args, kwargs, error)
         self.guesses.follow(func, inputs or tensors_of(*args), tensors_of(result), made_up=inputs is None)
+        if type(result) is bool and (inputs is None or self.guesses.origin_of(inputs) == "weights"):
+            return self.guesses.answers.truth(result)
         return result
 
     def _run_fake(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -184,6 +204,9 @@ class Fakes:
     def _meta(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func.overloadpacket.__name__ == "_grouped_mm":  # Its shape rule accepts bf16 only; its kernels, more.
             return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
+        if func.overloadpacket.__name__ == "_embedding_bag_backward" and not args[3].numel():
+            # The forward pass may leave out the bag of each index. The kernel makes up for that; its shape rule, not.
+            args = *args[:3], torch.empty_like(args[1]), *args[4:]
         result = func(*args, **kwargs)
         if func.overloadpacket.__name__ == "mkldnn_rnn_layer":  # Its shape rule leaves the saved gates and states out.
             width = max(args[0].shape[-1], result[0].shape[-1])

@@ -6,6 +6,8 @@ from typing import Any, Literal
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .answers import Answers
+
 # Where a real value came from, if another step could have another. A later one hides an earlier one.
 Origin = Literal["input", "chance", "weights"]
 _ORDER: tuple[Origin, ...] = ("input", "chance", "weights")
@@ -15,26 +17,26 @@ _THRESHOLDS = {"_local_scalar_dense", "max", "min", "gt", "ge", "lt", "le"}
 _LOOP_ROUNDS = 64
 
 
-def _strided(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def strided(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor for tensor in tensors if tensor.layout == torch.strided]
 
 
 class Guesses:
     """`draw` is the value of every lone uniform random number, which is how a model decides to skip a layer."""
 
-    def __init__(self, draw: float) -> None:
-        self.draw = draw
+    def __init__(self, draw: float, answers: Answers) -> None:
+        self.draw, self.answers = draw, answers
         self.reads: dict[Origin, set[str]] = {origin: set() for origin in _ORDER}
         self._origins: Any = WeakIdKeyDictionary()
         self._generator = torch.Generator().manual_seed(0)
         self._asked = Counter[Any]()
 
     def mark(self, tensors: list[torch.Tensor], origin: Origin) -> None:
-        for tensor in _strided(tensors):
+        for tensor in strided(tensors):
             self._origins[tensor.untyped_storage()] = origin
 
     def origin_of(self, tensors: list[torch.Tensor]) -> Origin | None:
-        found = {self._origins.get(tensor.untyped_storage()) for tensor in _strided(tensors)}
+        found = {self._origins.get(tensor.untyped_storage()) for tensor in strided(tensors)}
         return next((origin for origin in reversed(_ORDER) if origin in found), None)
 
     def note_read(self, name: str, origin: Origin | None) -> None:
@@ -63,7 +65,7 @@ class Guesses:
         """A real tensor for the operator `name` to read in place of a fake one."""
         if not (tensor.is_floating_point() or tensor.is_complex()):
             # A large mask selects everything, which is the worst case; a lone flag reports nothing unusual.
-            fill = tensor.dtype == torch.bool and tensor.numel() > 1
+            fill = tensor.numel() > 1 if tensor.dtype == torch.bool else self.answers.integer()
             return torch.full(tensor.shape, fill, dtype=tensor.dtype, device="cpu")
         # In (0, 1): valid as a score, a probability and a size.
         value = torch.rand(tensor.shape, generator=self._generator, device="cpu").clamp_(0.01, 0.99)

@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.library import _scoped_library
 
 from . import recurrent
+from .patching import overridden
 
 aten = torch.ops.aten
 
@@ -62,7 +62,7 @@ def gpu_kernels() -> Iterator[None]:
 
     with (
         _scoped_library("aten", "IMPL") as library,
-        mock.patch.object(torch.autocast, "__init__", on_the_cpu),
+        overridden(torch.autocast, "__init__", on_the_cpu),
     ):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

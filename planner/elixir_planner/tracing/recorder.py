@@ -1,7 +1,10 @@
 """Watches every operator, module call, storage and saved tensor of a step."""
 
 import bisect
+import functools
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,8 +16,10 @@ from ..placement import ALIGN_BYTES
 from ..plan import Phase
 from ..structures import reachable_tensors, tensors_in
 from ..units import round_up
-from .fakes import Fakes, tensors_of, written_by
+from .fakes import Fakes, is_idle_set, tensors_of, written_by
+from .guesses import strided
 from .mixing import Mixing
+from .repeating import Repeating
 from .trace import Call, Op, Save, Storage, Trace
 from .work import measure
 
@@ -37,7 +42,7 @@ class Recorder(TorchDispatchMode):
     def __init__(self, trace: Trace, fakes: Fakes) -> None:
         super().__init__()
         self.trace, self.fakes = trace, fakes
-        self.mixing = Mixing()
+        self.mixing, self._repeating = Mixing(), Repeating(trace)
         self._storages: Any = WeakIdKeyDictionary()
         self._weights: Any = WeakIdKeyDictionary()
         self._persistent: Any = WeakIdKeyDictionary()  # Weights, buffers and twins: not activations.
@@ -52,7 +57,7 @@ class Recorder(TorchDispatchMode):
         self._hooks: list[Any] = []
         # Autograd numbers its nodes as it makes them, so a node's number tells which call made it.
         self._node_numbers, self._node_calls = [0], [0]
-        trace.calls.append(Call("", 0, 0, False, (), (), 0))
+        trace.calls.append(Call("", 0, 0, False, (), ()))
 
     def add_weight(self, index: int, fake: torch.Tensor, original: torch.Tensor) -> None:
         """A step may still reach the original, through a closure or an optimizer. That counts as the same weight."""
@@ -118,33 +123,48 @@ class Recorder(TorchDispatchMode):
         for tensor in inputs:
             if type(tensor) is nn.Parameter:
                 self._on_outsider(tensor)
+        if func.overloadpacket is torch.ops.aten.set_ and args[0].requires_grad:
+            if (index := self._weights.get(args[0].untyped_storage())) is not None:
+                self.trace.reset_weights.add(self.trace.weights[index].name)
+        if is_idle_set(func, args):
+            return args[0]
         args = self.mixing.align(func, args, inputs)
         result = self.fakes.run(func, args, kwargs)
         outputs = tensors_of(result)
+        self._follow_state(func, args, kwargs, inputs, outputs)
         self.mixing.follow(inputs, outputs)
         op = Op(func.overloadpacket.__name__, self._current_call(), self._current_pass())
         measure(op, func, args, kwargs, result, inputs, outputs)
         if not func.is_view:
             found = (self._weights.get(t.untyped_storage()) for t in inputs if t.layout == torch.strided)
             op.uses = tuple(index for index in found if index is not None)
-        for tensor in written_by(func, args, kwargs):
-            self._on_write(tensor)
         self._tracked(outputs)
         self.trace.ops.append(op)
         return result
 
-    def _on_write(self, tensor: torch.Tensor) -> None:
-        """A call that changes a weight, or a tensor older than itself, cannot be run a second time."""
-        number = self.track(tensor)
-        is_weight = tensor.layout == torch.strided and tensor.untyped_storage() in self._weights
-        for call in (self.trace.calls[index] for index in self._stack):
-            if is_weight or (number is not None and self.trace.storages[number].born < call.start):
-                call.replayable = False
+    def _follow_state(
+        self, func: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+    ) -> None:
+        if func.is_view and func is not torch.ops.aten.lift_fresh.default:
+            return
+        given = [] if func.is_view else strided(inputs)
+        for tensor in strided(outputs):
+            if not any(tensor.untyped_storage() is other.untyped_storage() for other in given):
+                self._repeating.on_made(tensor)
+                self.fakes.edits.on_made(tensor)
+        for tensor in given:
+            self._repeating.on_read(tensor, self._stack)
+        for tensor in strided(written_by(func, args, kwargs)):
+            index = self._weights.get(tensor.untyped_storage())
+            self._repeating.on_write(tensor, None if index is None else self.trace.weights[index].name)
+        for value in (*args, *kwargs.values()):
+            if isinstance(value, torch.Generator):
+                self._repeating.on_draw(value, self._stack)
 
     def forbid_replay(self, innermost: bool = False) -> None:
         """The module calls that are under way, or only the last of them, must not be recomputed."""
         for index in self._stack[-1:] if innermost else self._stack:
-            self.trace.calls[index].replayable = False
+            self.trace.calls[index].forbid_replay()
 
     def _on_gradient(self, index: int, weight: torch.Tensor) -> None:
         size, self._depositing_task = weight.numel() * weight.element_size(), torch._C._current_graph_task_id()
@@ -177,11 +197,7 @@ class Recorder(TorchDispatchMode):
         model.register_forward_hook(lambda *_: self._on_model(-1), always_call=True)
         for name, module in model.named_modules():
             if name:
-                buffer_bytes = sum(round_up(b.numel() * b.element_size(), ALIGN_BYTES) for b in module.buffers())
-                module.register_forward_pre_hook(
-                    lambda _, args, kwargs, name=name, size=buffer_bytes: self._enter(name, size, (args, kwargs)),  # type: ignore[misc]
-                    with_kwargs=True,
-                )
+                module.register_forward_pre_hook(functools.partial(self._enter, name), with_kwargs=True)
                 module.register_forward_hook(lambda *_: self._leave(), prepend=True, always_call=True)
 
     def _on_model(self, change: int) -> None:
@@ -189,11 +205,18 @@ class Recorder(TorchDispatchMode):
             self._model_calls += self._model_depth == 0
             self._model_depth += change
 
-    def _enter(self, name: str, buffer_bytes: int, arguments: Any) -> None:
+    def _enter(self, name: str, module: nn.Module, *arguments: Any) -> None:
         inputs, reachable = self._tracked(tensors_in(arguments)), self._tracked(reachable_tensors(arguments))
-        call = Call(name, self._stack[-1], len(self.trace.ops), in_backward(), inputs, reachable, buffer_bytes)
+        call = Call(name, self._stack[-1], len(self.trace.ops), in_backward(), inputs, reachable)
         self._stack.append(len(self.trace.calls))
         self.trace.calls.append(call)
+        if not call.in_backward:
+            with self._pause():
+                held = [
+                    tensor.untyped_storage() for tensor in self._repeating.enter(self._stack[-1], module, arguments)
+                ]
+            numbers = (self._storages[storage] for storage in held if storage in self._storages)
+            call.reachable = tuple(dict.fromkeys((*reachable, *numbers)))
         self._mark_nodes()
 
     def _leave(self) -> None:
@@ -205,16 +228,21 @@ class Recorder(TorchDispatchMode):
         self._node_numbers.append(torch.autograd._get_sequence_nr())
         self._node_calls.append(self._stack[-1])
 
-    def pack(self, tensor: torch.Tensor) -> Any:
+    @contextmanager
+    def _pause(self) -> Iterator[None]:
         self._paused = True
         try:
+            yield
+        finally:
+            self._paused = False
+
+    def pack(self, tensor: torch.Tensor) -> Any:
+        with self._pause():
             number = self.track(tensor)
             if number is None:
                 return tensor.detach()
             twin = self.fakes.twin(tensor)
             self.add_buffer(twin)
-        finally:
-            self._paused = False
         save = Save(number, self._stack[-1], len(self.trace.ops))
         self.trace.saves.append(save)
         return _Saved(self.trace, save, twin)

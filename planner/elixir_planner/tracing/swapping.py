@@ -1,7 +1,7 @@
 """Puts stand-ins in the place of a model's tensors. The caller restores the modules' attributes afterwards."""
 
 from collections.abc import Callable
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -66,7 +66,7 @@ def swap_tensors(model: nn.Module, recorder: Recorder, precision: str | None) ->
         for name, value in vars(module).items():  # Weights and views of them that a layer holds by itself.
             if isinstance(value, torch.Tensor | list | tuple | dict) and name not in _REGISTRIES:
                 vars(module)[name] = map_tensors(value, swap)
-        vars(module)["_apply"] = partial(_convert, module, own)
+        vars(module)["_apply"] = MethodType(lambda self, *args, **kwargs: _convert(self, own, *args, **kwargs), module)
 
 
 def _convert(

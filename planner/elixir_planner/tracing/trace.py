@@ -63,7 +63,7 @@ class Storage:
 
 @dataclass(slots=True)
 class Call:
-    """One call of a submodule. `replayable` is false if running it again could not give the same result."""
+    """One call of a submodule. After the tick `replayable_until`, running it again could give another result."""
 
     name: str
     parent: int
@@ -71,9 +71,14 @@ class Call:
     in_backward: bool
     inputs: tuple[int, ...]  # Storages passed directly, which can be offloaded.
     reachable: tuple[int, ...]  # Those, and storages inside argument objects.
-    buffer_bytes: int
+    buffer_bytes: int = 0  # Of the tensors that recomputation copies.
     stop: int = FOREVER
-    replayable: bool = True
+    replayable_until: int = FOREVER
+    obstacle: str = ""  # Why, if the user should know.
+
+    def forbid_replay(self, obstacle: str = "", after: int = -1) -> None:
+        if after < self.replayable_until:
+            self.replayable_until, self.obstacle = after, obstacle
 
 
 @dataclass
@@ -89,5 +94,6 @@ class Trace:
     input_shapes: tuple[tuple[int, ...], ...] = ()
     buffer_bytes: int = 0
     cast_buffers: set[str] = field(default_factory=set)
+    reset_weights: set[str] = field(default_factory=set)  # Trainable ones on which the step calls `set_`.
     notes: list[str] = field(default_factory=list)
     libraries: tuple[Library, ...] = ()

@@ -1,22 +1,23 @@
 """Swaps fake weights into a model, runs one step under the recorder, and leaves everything as it was."""
 
+import contextvars
 import functools
 import gc
 import itertools
-import random
-from collections.abc import Container, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Container
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from ..errors import ElixirError
 from ..step import StepFn, call_model, cast_dtype, loss_of
 from ..structures import ModuleState, map_tensors, snapshot, tensors_in
+from .answers import Answers
 from .fakes import Fakes, holds_fakes, quiet_fakes
 from .guesses import Guesses
+from .isolation import left_as_found, repeatable
 from .kernels import gpu_kernels
 from .recorder import Recorder
 from .swapping import KeepsOwnDtype, stand_in, swap_tensors
@@ -66,7 +67,7 @@ def _refuse_overlaps(model: nn.Module) -> None:
 def untraced(model: nn.Module, precision: str | None) -> Trace:
     """Without a sample input, assume that weights are used in the order in which they were registered."""
     trace = Trace(weights_of(model, precision), passes=[("forward", False), ("backward", False)])
-    Recorder(trace, Fakes(Guesses(_HIGH_DRAW)))
+    Recorder(trace, Fakes(Guesses(_HIGH_DRAW, Answers())))
     trace.ops = [Op("use", 0, 0, uses=(index,)) for index in range(len(trace.weights))]
     for index, weight in reversed(list(enumerate(trace.weights))):
         trace.ops.append(Op("use", 0, 1, uses=(index,), grads=(index,) * weight.trainable))
@@ -121,16 +122,21 @@ def _trace_with(
     """At first `precision` casts every weight and no buffer. The step is traced again with each exception found."""
     cast_buffers, uncast, warm = set[str](), set[str](), False
     shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(inp))
+    answers = Answers()
     while True:
         trace = Trace(weights_of(model, precision, uncast), input_shapes=shapes, cast_buffers=cast_buffers)
-        recorder = Recorder(trace, Fakes(Guesses(draw)))
+        recorder = Recorder(trace, Fakes(Guesses(draw, answers)))
         try:
             _record(recorder, model, inp, step_fn, precision, gpu)
         except KeepsOwnDtype as kept:
             uncast |= kept.names
+            _settle_caches(recorder)
             continue
-        except ElixirError:
+        except ElixirError as error:
             if recorder.mixing.clashing <= cast_buffers:
+                _settle_caches(recorder)
+                if answers.revise(error.__cause__):
+                    continue
                 raise
         # A step that fills a cache outside the model is not like the later ones, nor like the next trace.
         filled = _settle_caches(recorder)
@@ -159,13 +165,13 @@ def _record(
 ) -> None:
     trace, fakes = recorder.trace, recorder.fakes
     with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(left_as_found(model, [step_fn, inp], fakes.edits))
         stack.callback(recorder.give_back)
-        stack.callback(ModuleState(model).restore)
-        stack.enter_context(_repeatable())
+        stack.enter_context(repeatable())
         stack.enter_context(quiet_fakes())
         stack.enter_context(fakes.exporting())
         stack.enter_context(torch.device("cpu") if torch.get_default_device().type != "cpu" else nullcontext())
-        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if gpu:
@@ -183,7 +189,7 @@ def _record(
             recorder.track(tensor)
         try:
             with recorder, torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
-                _run_step(model, inp, step_fn, trace)
+                contextvars.copy_context().run(_run_step, model, inp, step_fn, trace)
         except (ElixirError, KeepsOwnDtype):
             raise
         except Exception as error:
@@ -211,21 +217,3 @@ def _run_step(model: nn.Module, inp: Any, step_fn: StepFn | None, trace: Trace) 
         if result is None:
             raise ElixirError("step_fn gave no weight a gradient and returned nothing. Return the loss from it")
         loss_of(result).backward()
-
-
-@contextmanager
-def _repeatable() -> Iterator[None]:
-    """Seed every generator and put it back afterwards. The cycle collector would free tensors at odd times."""
-    python_state, numpy_state, collecting = random.getstate(), np.random.get_state(), gc.isenabled()
-    with torch.random.fork_rng(devices=[]):
-        random.seed(0)
-        np.random.seed(0)
-        torch.default_generator.manual_seed(0)
-        gc.disable()
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-            if collecting:
-                gc.enable()

@@ -12,15 +12,15 @@ from elixir_planner.tracing.recorder import in_backward
 
 from ..core.engine import Engine
 from .offload import Shelf, Visit
-from .recompute import run_recomputed
+from .recompute import Recomputed
 
 
 class _Forward:
     def __init__(self, blocks: "Blocks", module: nn.Module, block: Block, shelf: Shelf | None) -> None:
-        self._blocks, self.module, self._mode, self.shelf = blocks, module, block.mode, shelf
+        self._blocks, self.module, self.shelf = blocks, module, shelf
         self.own = vars(module).get("forward")
         self.__wrapped__ = module.forward  # For `inspect.signature`.
-        self._modules = list(module.modules())
+        self._run = Recomputed(block.name, module, module.forward) if "recompute" in block.mode else module.forward
 
     def __reduce__(self) -> Any:
         """A copy of the model gets the block's ordinary forward."""
@@ -34,10 +34,7 @@ class _Forward:
         previous = blocks.last_visit
         visit = Visit(self.shelf, previous) if self.shelf else None
         with torch.autograd.graph.saved_tensors_hooks(visit.pack, visit.unpack) if visit else contextlib.nullcontext():
-            if "recompute" in self._mode:
-                output = run_recomputed(self._modules, self.__wrapped__, args, kwargs)
-            else:
-                output = self.__wrapped__(*args, **kwargs)
+            output = self._run(*args, **kwargs)
         blocks.let_go()  # The previous block's downloads had this block's time to finish.
         blocks.last_visit = visit
         if previous and not visit:

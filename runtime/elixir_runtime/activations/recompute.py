@@ -1,85 +1,105 @@
 """Runs a block so that backward repeats its forward, seeing what it first saw and leaving no trace."""
 
+import contextvars
+import functools
 import random
-from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import _StopRecomputationError, checkpoint
 
+from elixir_planner.state.record import Record, Survey
+from elixir_planner.state.replay import REPLAY_LIMITS, copied_tensors
 from elixir_planner.structures import map_tensors, snapshot, tensors_in
 
+from .fingerprints import Check, Schedule
+
 _HOLE = torch.empty(0, device="meta")
-# A module has a dozen empty containers. Copies that lived until backward would soon set off a full garbage
-# collection, which stalls a process that has imported Transformers for half a second. So they share these.
-_EMPTY: dict[type, Any] = {kind: kind() for kind in (list, dict, set, OrderedDict)}
+
+
+class _Generators:
+    """The states of Python's and NumPy's default generators. Setting one costs more than comparing it."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+
+    def replace(self, present: "_Generators") -> None:
+        if self._python != present._python:
+            random.setstate(self._python)
+        ours: Any = self._numpy
+        theirs: Any = present._numpy
+        if type(ours) is not tuple or ours[2:] != theirs[2:] or ours[1].tobytes() != theirs[1].tobytes():
+            np.random.set_state(ours)
 
 
 class _Moment:
-    """What a block can read besides its arguments and weights: attributes, buffers and the generators of Python.
+    """What a block can read besides its arguments and weights.
 
-    torch's checkpoint takes care of torch's generators and of autocast.
+    torch's checkpoint takes care of torch's default generators and of autocast.
     """
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._modules = modules
-        self._attributes = [_copied(vars(module), _EMPTY) for module in modules]
-        self._generators = _get_generators()
+    def __init__(self, survey: Survey, modules: list[nn.Module], others: list[Any]) -> None:
+        self._record = Record(survey, modules, others)
+        self._tensors = [t for t in copied_tensors(self._record, modules) if type(t) is torch.Tensor]
+        self._values = [tensor.clone() for tensor in self._tensors]
+        self._generators = _Generators()
 
     @contextmanager
     def again(self) -> Iterator[None]:
-        """Updates to buffers, such as BatchNorm's statistics, go to copies and are dropped."""
-        attributes, generators = [vars(module).copy() for module in self._modules], _get_generators()
-        self._install([_copied(saved, {}) for saved in self._attributes], self._generators)
-        try:
-            yield
-        finally:
-            self._install(attributes, generators)
+        """Updates to tensors, such as BatchNorm's statistics, go to copies and are dropped."""
+        generators = _Generators()
+        tensors, present = self._tensors, [tensor.data for tensor in self._tensors]
+        versioned = tuple(tensor for tensor in tensors if not tensor.is_inference())
+        with self._record.revisited(), torch.autograd._unsafe_preserve_version_counter(versioned):
+            try:
+                self._point_at([values.clone() for values in self._values])
+                self._generators.replace(generators)
+                yield
+            finally:
+                self._point_at(present)
+                generators.replace(_Generators())
 
-    def _install(self, attributes: list[dict[str, Any]], generators: Any) -> None:
-        for module, wanted in zip(self._modules, attributes, strict=True):
-            current = vars(module)
-            current.update(wanted)
-            for name in current.keys() - wanted.keys() if len(current) > len(wanted) else ():
-                del current[name]
-        random.setstate(generators[0])
-        np.random.set_state(generators[1])
-
-
-def _get_generators() -> Any:
-    return random.getstate(), np.random.get_state()
+    def _point_at(self, values: list[torch.Tensor]) -> None:
+        for tensor, data in zip(self._tensors, values, strict=True):
+            tensor.data = data
 
 
-def _copied(attributes: dict[str, Any], empties: dict[type, Any]) -> dict[str, Any]:
-    """Containers are copied, so that hooks, swapped parameters and lists of side losses are as they were too."""
-    copied = attributes.copy()
-    for name, value in attributes.items():
-        if (kind := type(value)) in _EMPTY:
-            copied[name] = value.copy() if value else empties[kind] if empties else kind()
-    if copied["_buffers"]:
-        copied["_buffers"] = map_tensors(copied["_buffers"], torch.clone)
-    return copied
+class Recomputed:
+    """Calls a block's `forward` under a checkpoint."""
 
+    def __init__(self, name: str, module: nn.Module, forward: Callable[..., Any]) -> None:
+        self._name, self._modules, self._forward = name, list(module.modules()), forward
+        self._survey, self._schedule = Survey(REPLAY_LIMITS), Schedule()
 
-def run_recomputed(modules: list[nn.Module], forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`modules` are the block and all below it."""
-    inputs = tensors_in((args, kwargs))
-    # The block may change its arguments, as it does when it appends to a key-value cache.
-    template = snapshot(map_tensors((args, kwargs), lambda _: _HOLE))
-    moment = _Moment(modules)
-    first = [(args, kwargs)]
+    @torch.compiler.disable
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs, memo = tensors_in((args, kwargs)), dict[int, Any]()
+        # The block may change its arguments, as it does when it appends to a key-value cache.
+        template = snapshot(map_tensors((args, kwargs), lambda _: _HOLE), memo)
+        shared = [value for key, value in memo.items() if id(value) == key]
+        moment = _Moment(self._survey, self._modules, shared)
+        case = self._modules[0].training, tuple(None if tensor.is_nested else tensor.shape for tensor in inputs)
+        check = Check(self._name) if self._schedule.is_due(*case) else None
+        first = [functools.partial(self._forward, *args, **kwargs)]
 
-    def run(*tensors: torch.Tensor) -> Any:
-        if first:
-            given_args, given_kwargs = first.pop()
-            return forward(*given_args, **given_kwargs)
-        remaining = iter(tensors)
-        given_args, given_kwargs = map_tensors(snapshot(template), lambda _: next(remaining))
-        with moment.again():
-            return forward(*given_args, **given_kwargs)
+        def run_again(*tensors: torch.Tensor) -> None:
+            remaining = iter(tensors)
+            given_args, given_kwargs = map_tensors(snapshot(template), lambda _: next(remaining))
+            forward = functools.partial(self._forward, *given_args, **given_kwargs)
+            with moment.again(), suppress(_StopRecomputationError):
+                if check:
+                    check.second_run(forward)
+                else:
+                    forward()
+            self._schedule.count(*case, was_checked=check is not None)
 
-    return checkpoint(run, *inputs, use_reentrant=False)
+        def run(*tensors: torch.Tensor) -> Any:
+            if not first:
+                return contextvars.copy_context().run(run_again, *tensors)
+            return check.first_run(first.pop()) if check else first.pop()()
+
+        return checkpoint(run, *inputs, use_reentrant=False)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.tracing.fakes import tensors_of, written_by
+from elixir_planner.tracing.fakes import is_idle_set, tensors_of, written_by
 
 from .access import GRAD
 from .modes import never_compiled
@@ -72,6 +72,11 @@ class StandIn(torch.Tensor):
             return results[0] and [result[0] for result in results]
         elif not written and all(tensor.source.is_fetched for tensor in stand_ins):
             return _run_in_place(func, args, kwargs, stand_ins)
+        elif is_idle_set(func, args):
+            return args[0]
+        elif func is torch.ops.aten.set_.source_Tensor and written:  # As a parametrization's `right_inverse` does.
+            args[0].data = args[1]
+            return args[0]
         elif written and torch.Tag.inplace_view in func.tags:
             raise changed_in_kind(written[0].source.name)
         elif name in _SCALINGS and not kwargs and _scale_gradient(func, args, stand_ins):

@@ -1,0 +1,159 @@
+"""Undoes what a traced step does to the model, and to everything else that the step can reach."""
+
+import copy
+import gc
+import itertools
+import random
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..state.record import Limits, Record, Survey
+
+_LIMITS = Limits(objects=50_000, length=2**20, mapping_length=2**18, enters_other_modules=True)
+
+
+class _TensorState:
+    """All of a tensor but its values."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._data, self._version = tensor, tensor.data, tensor._version
+        self._is_leaf, self._requires_grad = tensor.is_leaf, tensor.requires_grad
+        self._grad = tensor.grad if tensor.is_leaf else None
+        self._attributes = dict(vars(tensor))
+
+    def restore(self) -> None:
+        tensor = self._tensor
+        if self._is_leaf and not tensor.is_leaf and tensor._base is None:  # `total += loss` gave it a history.
+            tensor.detach_()
+        if _geometry(tensor) != _geometry(self._data):
+            tensor.data = self._data
+        if self._is_leaf and tensor.is_leaf:
+            tensor.requires_grad_(self._requires_grad)
+            if tensor.grad is not self._grad:
+                tensor.grad = self._grad
+        if tensor._version != self._version:
+            torch._C._autograd._unsafe_set_version_counter((tensor,), (self._version,))
+        vars(tensor).clear()
+        vars(tensor).update(self._attributes)
+
+
+def _geometry(tensor: torch.Tensor) -> object:
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_nested or tensor.is_inference())
+
+
+class Edits:
+    """The values that real tensors had before the step wrote to them, wherever those tensors are held."""
+
+    def __init__(self) -> None:
+        self._states: dict[int, _TensorState] = {}
+        self._values: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._known: Any = WeakIdKeyDictionary()  # Storages that the step has made, or whose values are kept.
+
+    def watch(self, tensor: torch.Tensor) -> None:
+        if id(tensor) not in self._states and _is_ordinary(tensor):
+            self._states[id(tensor)] = _TensorState(tensor)
+
+    def on_made(self, tensor: torch.Tensor) -> None:
+        self._known[tensor.untyped_storage()] = True
+
+    def before_write(self, tensor: torch.Tensor, is_real: bool) -> None:
+        """An operator that is not run for real changes no values, but may still give the tensor a history."""
+        if not _is_ordinary(tensor) or (storage := tensor.untyped_storage()) in self._known:
+            return
+        self.watch(tensor if tensor._base is None else tensor._base)
+        if is_real:
+            self._known[storage] = True
+            raw = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            self._values.append((raw, raw.clone()))
+
+    def undo(self) -> None:
+        with _disable_current_modes():
+            for raw, values in self._values:
+                raw.copy_(values)
+            for state in self._states.values():
+                state.restore()
+        self._values, self._states = [], {}
+
+
+def _lend_copies_of_iterators(record: Record) -> None:
+    """An iterator cannot be rewound, so the step gets a copy of each that can be copied."""
+    copies: dict[int, Any] = {}
+    with warnings.catch_warnings(), suppress(TypeError):
+        warnings.simplefilter("ignore", DeprecationWarning)  # Copying those of `itertools` ends with Python 3.14.
+        for iterator in record.unrecorded:
+            if type(iterator) is itertools.cycle:
+                copies[id(iterator)] = _copy_of_cycle(iterator)
+            elif type(iterator) in (itertools.count, itertools.repeat) or type(iterator).__name__.endswith("_iterator"):
+                copies[id(iterator)] = copy.copy(iterator)
+    if copies:
+        record.substitute(copies)
+
+
+def _copy_of_cycle(cycle: Any) -> Any:
+    _, (source,), state = cycle.__reduce__()
+    if not hasattr(source, "__length_hint__"):
+        return cycle
+    twin: Any = itertools.cycle(copy.copy(source))
+    twin.__setstate__((list(state[0]), state[1]))
+    return twin
+
+
+def _registrations(record: Record, imported: set[str]) -> list[tuple[dict[Any, Any], Any, Any]]:
+    """The entries that newly imported modules have put into registries. No second import would put them back."""
+
+    def is_imported(value: Any) -> bool:
+        is_definition = issubclass(type(value), type | FunctionType)
+        return is_definition and value.__module__ in imported
+
+    registries = [each for each in record.containers() if type(each) is dict] if imported else []
+    return [(each, key, value) for each in registries for key, value in list(each.items()) if is_imported(value)]
+
+
+@contextmanager
+def left_as_found(model: nn.Module, others: list[Any], edits: Edits) -> Iterator[None]:
+    """`edits` must be told of the step's writes to tensors."""
+    record, modules = Record(Survey(_LIMITS), list(model.modules()), others), set(sys.modules)
+    for tensor in record.tensors:
+        edits.watch(tensor)
+    try:
+        _lend_copies_of_iterators(record)
+        yield
+    finally:
+        registrations = _registrations(record, sys.modules.keys() - modules)
+        record.restore()
+        for registry, key, value in registrations:
+            registry[key] = value
+        edits.undo()
+
+
+@contextmanager
+def repeatable() -> Iterator[None]:
+    """Seed every generator and put it back afterwards. The cycle collector would free tensors at odd times."""
+    python_state, numpy_state, collecting = random.getstate(), np.random.get_state(), gc.isenabled()
+    with torch.random.fork_rng(devices=[]):
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        gc.disable()
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            if collecting:
+                gc.enable()
