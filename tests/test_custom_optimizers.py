@@ -1,7 +1,9 @@
 """Optimizers that are not torch's own: each is run as torch would run it, or refused by name."""
 
 import copy
+import itertools
 import random
+import threading
 from functools import partial
 
 import pytest
@@ -240,6 +242,19 @@ def test_a_later_step_that_cannot_be_sharded_is_refused_and_changes_nothing(dire
 def test_checking_an_optimizer_allocates_nothing_the_size_of_a_weight():
     huge = [nn.Parameter(torch.empty(2**20, 2**20, device="meta", dtype=torch.bfloat16)) for _ in range(3)]
     assert describe(_WORKING["lion"](huge)).state_slots == 1
+
+
+def test_draws_of_another_thread_are_not_taken_for_the_optimizers():
+    counts = itertools.count(1)
+
+    def meanwhile(self, p, state, group):
+        loader = threading.Thread(target=lambda: [random.random() for _ in range(next(counts))])
+        loader.start()
+        loader.join()
+        return p.grad
+
+    assert describe(descent("Interrupted", meanwhile)).state_slots == 0
+    assert next(counts) > 1
 
 
 def test_the_trainers_8_bit_optimizer_is_refused(tmp_path):

@@ -47,17 +47,15 @@ def refusing(kind: type[Optimizer]) -> Iterator[None]:
 
 @contextmanager
 def _watching(optimizer: Optimizer) -> Iterator[None]:
-    with refusing(type(optimizer)), torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        with torch.device("cpu"):
-            yield
+    with refusing(type(optimizer)), torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+        yield
 
 
 def check_optimizer(optimizer: Optimizer) -> None:
     """Refuse an optimizer whose first steps do anything to its parameters that they would not do to slices."""
     if type(optimizer) not in ELEMENT_WISE:
         parameters = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
-        with _watching(optimizer):
+        with _watching(optimizer), warnings.catch_warnings(action="ignore"):
             _compare(optimizer, dict.fromkeys(parameters, NO_STATE), _FIRST_STEPS, _MAX_ALIKE)
 
 

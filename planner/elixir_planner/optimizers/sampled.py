@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 SAMPLE_NUMEL = 16
+DRAWS = "it draws random numbers, which would differ with the way that a weight is sliced"
 _MAX_REAL_NUMEL = 1024
 
 _FILLED_LIKE = {"zeros_like", "ones_like", "full_like", "empty_like"}
@@ -139,7 +140,7 @@ class OperatorWatch(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _name_of(func)
         if torch.Tag.nondeterministic_seeded in func.tags:
-            raise NotShardable("it draws random numbers, which would differ with the way that a weight is sliced")
+            raise NotShardable(DRAWS)
         if name in _FACTORIES:
             args, at = _sample_of(args), 1 if name.startswith("new_") else 0
             shape, numel = args[at], math.prod(args[at])

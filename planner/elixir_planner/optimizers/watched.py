@@ -3,8 +3,7 @@
 import copy
 import functools
 import random
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +12,9 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from .copies import NO_STATE, Options, StateLayout, build, fingerprint, options_of, run_step
-from .sampled import SAMPLE_NUMEL, CallWatch, NotShardable, OperatorWatch, Sampled
+from .sampled import DRAWS, SAMPLE_NUMEL, CallWatch, NotShardable, OperatorWatch, Sampled
 
+_REPEATS = 3
 _OUTSIDE = "which is state outside optimizer.state"
 _NOT_SETTINGS = ("state", "param_groups", "defaults", "step")
 _TORCHS_OWN = ("__", "_optimizer_", "_warned")
@@ -59,18 +59,15 @@ def _noting_reads(kind: type[Optimizer]) -> type[Optimizer]:
     return type(kind.__name__, (kind,), {"__getattribute__": __getattribute__})
 
 
-@contextmanager
-def _refusing_draws() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        numpy_now: Any = np.random.get_state()
-        same_numpy = all(np.array_equal(now, then) for now, then in zip(numpy_now, numpy_state, strict=True))
-        if random.getstate() != python_state or not same_numpy:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-            raise NotShardable("it draws random numbers, which would differ with the way that a weight is sliced")
+def _generators() -> tuple[Any, Any]:
+    """The states of Python's and NumPy's, in a form that can be compared."""
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:])
+
+
+def _set_generators(states: tuple[Any, Any]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
 
 
 class WatchedRun:
@@ -80,6 +77,7 @@ class WatchedRun:
         self, optimizer: Optimizer, groups: Sequence[tuple[Options, Sequence[Subject]]], own_objects: bool = False
     ) -> None:
         self._original, self._steps = optimizer, 0
+        self._start_again = functools.partial(WatchedRun, optimizer, groups, own_objects)
         self._changed: dict[str, Hashable] = {}  # The attributes and options that the last step changed.
         self.subjects = [subject for _, subjects in groups for subject in subjects]
         self.twins = [_tensor_for(subject, 0).requires_grad_() for subject in self.subjects]
@@ -125,13 +123,31 @@ class WatchedRun:
         asked = any(getattr(twin, "was_asked_for_attribute", False) for twin in self.twins)
         return asked or self._calls.saw_geometry_read
 
-    def step(self) -> None:
+    def _take_step(self) -> None:
         self._steps += 1
         for subject, twin in zip(self.subjects, self.twins, strict=True):
             twin.grad = _tensor_for(subject, self._steps)
-        before = self._outside_state()
-        with _refusing_draws(), self._calls, self._operators:
+        with self._calls, self._operators:
             run_step(self._copy)
+
+    def _refuse_draws(self, before: tuple[Any, Any], after: tuple[Any, Any]) -> None:
+        """A thread that loads data may have drawn meanwhile. Only the step's own draws repeat exactly."""
+        for _ in range(_REPEATS):
+            again = self._start_again()
+            for _ in range(self._steps):
+                _set_generators(before)
+                again._take_step()
+            if _generators() != after:
+                _set_generators(after)
+                return
+        _set_generators(before)
+        raise NotShardable(DRAWS)
+
+    def step(self) -> None:
+        before, generators = self._outside_state(), _generators()
+        self._take_step()
+        if (advanced := _generators()) != generators:
+            self._refuse_draws(generators, advanced)
         for name, value in self._reads.items():
             if fingerprint(vars(self._original).get(name)) != value:
                 raise _attribute_refusal(name)

@@ -8,7 +8,7 @@ import copy
 import warnings
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from ..core.sources import Source
 from ..core.store import Slot
 from ..core.tensors import StandIn
 from ..mesh.shares import Shares
+from .forwarded_state import ForwardedState
 from .state import ShardedState
 
 
@@ -245,53 +246,3 @@ class StateView:
         """Before all of the state is replaced: dicts and tensors that were handed out keep the old one."""
         self._all, self._entries = None, {}
         self._retire(list(self._sources))
-
-
-class ForwardedState(MutableMapping[torch.Tensor, Any]):
-    """The `state` of the wrapped optimizer, which has no property to make the dicts on demand."""
-
-    def __init__(self, view: StateView) -> None:
-        self.view = view
-        self._target: Callable[[], MutableMapping[torch.Tensor, Any]] = view.get
-
-    def pin(self) -> None:
-        """Once other state has been assigned in its place, this goes on showing the old."""
-        entries = self._target()
-        self._target = lambda: entries
-
-    def __getitem__(self, parameter: torch.Tensor) -> Any:
-        return self._target()[parameter]
-
-    def __setitem__(self, parameter: torch.Tensor, entry: Any) -> None:
-        self._target()[parameter] = entry
-
-    def __delitem__(self, parameter: torch.Tensor) -> None:
-        del self._target()[parameter]
-
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        return iter(self._target())
-
-    def __len__(self) -> int:
-        return len(self._target())
-
-    def __contains__(self, parameter: object) -> bool:
-        return parameter in self._target()
-
-    def get(self, parameter: torch.Tensor, default: Any = None) -> Any:  # type: ignore[override]
-        """The inherited one, like `pop` and `setdefault`, would have the defaultdict add an entry."""
-        return self._target().get(parameter, default)
-
-    def pop(self, parameter: torch.Tensor, *default: Any) -> Any:  # type: ignore[override]
-        return self._target().pop(parameter, *default)
-
-    def setdefault(self, parameter: torch.Tensor, default: Any = None) -> Any:  # type: ignore[override]
-        return self._target().setdefault(parameter, default)
-
-    def clear(self) -> None:
-        self._target().clear()
-
-    def __repr__(self) -> str:
-        return repr(self._target())
-
-    def __reduce__(self) -> Any:
-        return defaultdict, (dict, dict(self._target()))
