@@ -85,7 +85,9 @@ SCRIPTS = {
     "best checkpoint": best_checkpoint,
     "swa": fit_with(lambda: callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=2), max_epochs=3),
     "ema": fit_with(lambda: callbacks.EMAWeightAveraging(decay=0.5)),
-    "pruning": fit_with(lambda: callbacks.ModelPruning("l1_unstructured", amount=0.2)),
+    "pruning": fit_with(lambda: callbacks.ModelPruning("l1_unstructured", use_lottery_ticket_hypothesis=False)),
+    # On a CPU, Lightning's first reset makes DDP train the saved originals themselves, so a second does nothing.
+    "lottery ticket": fit_with(lambda: callbacks.ModelPruning("l1_unstructured"), max_epochs=1),
 }
 
 

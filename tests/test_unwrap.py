@@ -19,6 +19,7 @@ import resumable
 from elixir_planner import ElixirError, machine
 from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, seed_all, unwrapping
 from elixir_runtime.checking import find_plan
+from elixir_runtime.core.store import Store
 from parity import adamw, mixed, placed, roomiest, thorough, wrap
 from ranks import on_ranks
 from resumable import assert_same
@@ -175,7 +176,11 @@ def test_refusals_and_interruptions_lose_no_weight():
     assert_same({name: p.detach().to("cpu", copy=True) for name, p in model.named_parameters()}, trained)
     assert_same(dict(model.unwrap().state_dict()), trained)
 
-    inner = model.module
+    inner, allocate = model.module, Store.allocate_gradient
+    no_room = mock.Mock(side_effect=torch.OutOfMemoryError("no room"))
+    with mock.patch.object(Store, "allocate_gradient", no_room if models.rank() else allocate):
+        with pytest.raises(torch.OutOfMemoryError if models.rank() else ElixirError, match="no room"):
+            ElixirModule(inner, model.plan)
     inner.extra = nn.Parameter(torch.empty(3, device="meta"))
     with pytest.raises(ElixirError, match="no reset_parameters"):
         ElixirModule(inner, placed()(inner, models.features()))

@@ -22,7 +22,6 @@ from elixir_planner.structures import map_tensors
 from . import own_saving, state_dicts
 from .activations.blocks import Blocks
 from .diagnosis import Diagnosis
-from .initialise import initialise
 from .mesh.running import Runner
 from .overrides import Hook, override_all
 from .startup import start
@@ -57,12 +56,10 @@ class ElixirModule(nn.Module):
     ) -> None:
         super().__init__()
         with torch.inference_mode(False):
-            pretrained = Pretrained(model, weights)
-            self._shares = shares = start(model, plan, group, prefetch, timeout, pretrained.check)
+            self._shares = shares = start(model, plan, group, prefetch, timeout, Pretrained(model, weights))
             self._engine = engine = shares.engine
             self.module, self.plan, self.training = model, shares.plan, model.training
             self._unwrapper, self._last_stats = Unwrapper(shares), dict[str, int]()
-            self._fill(pretrained)
             engine.executor.counts.clear()  # Initialisation is outside the schedule, and says nothing about it.
             self._blocks = Blocks(engine)
             self._runner = Runner(shares)
@@ -84,24 +81,6 @@ class ElixirModule(nn.Module):
                 model.register_forward_hook(Hook(whole_outputs), prepend=True),
             ]
         engine.lanes.synchronize()
-
-    def _fill(self, pretrained: Pretrained) -> None:
-        """Give values to what has none. A refusal, which all ranks raise together, hands the model back."""
-        shares, engine = self._shares, self._engine
-        buffers = [(owner, dict(owner._buffers)) for owner in self.module.modules()]
-        try:
-            with engine.agreement.lock:
-                initialise(shares, pretrained.fill(shares))
-                engine.buffers.sync()
-        except ElixirError:
-            if not shares.ranks.everyone.are_lost:
-                for owner, before in buffers:
-                    owner._buffers.update({name: b for name, b in before.items() if b is not None and b.is_meta})
-                with engine.agreement.lock, torch.no_grad():
-                    self._unwrapper.return_weights(is_joint=True, without=shares.unfilled())
-                engine.close()
-                shares.ranks.close()
-            raise
 
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._edits.check_now_and_then()

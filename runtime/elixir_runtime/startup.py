@@ -1,4 +1,4 @@
-"""Checks a model, a plan and the ranks against each other, before anything is allocated."""
+"""Takes a model over: checks it against the plan and the ranks first, and hands it back after a later failure."""
 
 import os
 import warnings
@@ -16,9 +16,12 @@ from elixir_planner.tracing.versions import other_releases
 from .core.engine import Engine
 from .core.peers import Peers
 from .helpers import gpu_device, init_distributed
+from .initialise import initialise
 from .mesh import localising
 from .mesh.ranks import Ranks
 from .mesh.shares import Shares
+from .storage.pretrained import Pretrained
+from .unwrapping import Unwrapper
 
 
 def start(
@@ -27,9 +30,8 @@ def start(
     group: dist.ProcessGroup | None,
     overlap: bool,
     timeout: float,
-    check: Callable[[], None],
+    pretrained: Pretrained,
 ) -> Shares:
-    """`check` is one more reason to refuse, on every rank, while the model is still untouched."""
     if not isinstance(plan, Plan):
         raise ElixirError(f"the plan must come from search() or Plan.load(path), and is a {type(plan).__name__}")
     if not timeout > 0:
@@ -51,7 +53,7 @@ def start(
     if size > 1:  # Ranks that searched with different amounts of free memory have different plans.
         text = peers.share_text("" if peers.rank else plan.to_json(), 0, "wrapping the model")
         plan = records.from_json(Plan, text, FORMAT_VERSION)
-    _check_everywhere(model, plan, peers, check)
+    _check_everywhere(model, plan, peers, pretrained.check)
     if releases := other_releases(model, plan):
         warnings.warn(
             f"{releases}. The result is right, but memory may run out: search with the same releases", stacklevel=3
@@ -64,7 +66,40 @@ def start(
         ranks.share_random_state("wrapping the model")
     for share in shares.by_name.values():
         share.note_marks()
+    buffers = [(owner, dict(owner._buffers)) for owner in model.modules()]
+    _allocate_everywhere(shares)
+    try:
+        with shares.engine.agreement.lock:
+            initialise(shares, pretrained.fill(shares))
+            shares.engine.buffers.sync()
+    except ElixirError:
+        if not peers.are_lost:
+            for owner, before in buffers:
+                owner._buffers.update({name: b for name, b in before.items() if b is not None and b.is_meta})
+            _hand_back(shares)
+        raise
     return shares
+
+
+def _allocate_everywhere(shares: Shares) -> None:
+    failure = None
+    try:
+        shares.engine.allocate()
+    except (torch.OutOfMemoryError, MemoryError, OSError) as error:  # Mapping host memory fails with the last.
+        failure = error
+    mine = torch.tensor([failure is not None], dtype=torch.uint8, device="cpu")
+    failed = shares.ranks.everyone.exchange(mine, "wrapping the model")
+    if failed.any():
+        _hand_back(shares)
+        raise failure or ElixirError(f"rank {int(failed.argmax())} has no room for the plan. Search with less memory")
+
+
+def _hand_back(shares: Shares) -> None:
+    """All ranks have failed together. What came without values goes back to the meta device."""
+    with shares.engine.agreement.lock, torch.no_grad():
+        Unwrapper(shares).return_weights(is_joint=True, without=shares.unfilled())
+    shares.engine.close()
+    shares.ranks.close()
 
 
 def _check_everywhere(model: nn.Module, plan: Plan, peers: Peers, check: Callable[[], None]) -> None:

@@ -42,25 +42,30 @@ class Engine:
         self.stores: list[Store] = []
         self.unfilled: list[Slot] = []  # Parameters that came from the meta device.
         self.slots = binding.make_slots(self)
-        weight_cache, grad_cache = Cache(lanes.compute), Cache(lanes.compute)
+        weight_cache, self._grad_cache = Cache(lanes.compute), Cache(lanes.compute)
         self.weights = Weights(self.stores, weight_cache, lanes, peers)
-        self.gradients = Gradients(self.stores, grad_cache, lanes, peers)
+        self.gradients = Gradients(self.stores, self._grad_cache, lanes, peers)
         self.executor = Executor(plan, self.stores, self.weights, self.gradients, lanes, agreement)
         self.access = Access(self.slots, self.weights, self.gradients, self.executor, lanes, agreement)
         self.buffers = Buffers(module, lanes, agreement)
         binding.bind(self)
-        trim_heap()  # The rest is allocated only now that the model's own copy of the weights is gone.
-        weight_cache.allocate(self.memory, plan.weight_cache_bytes)
-        grad_cache.allocate(self.memory, plan.grad_cache_bytes)
-        self.staging = self.memory.zeros("device", plan.staging_bytes, torch.uint8)
-        for store in self.stores:
-            store.allocate_gradient(plan.nproc)
+        self.staging = self.memory.zeros("device", 0, torch.uint8)
         stand_ins = {s: StandIn(Source(self, s, GRAD), s.meta) for s in self.slots if s.store.chunk.trainable}
         self.backward = Backward(stand_ins, self.executor, self.gradients, lanes, agreement)
         agreement.describe = self._describe
         agreement.serving = self._serving
-        lanes.synchronize()  # The lanes do not wait for the zeroing and copying above.
-        agreement.start_watcher()
+
+    def allocate(self) -> None:
+        """All but the weights, now that the model's own copy of those is gone."""
+        plan = self.plan
+        trim_heap()
+        self.weights.cache.allocate(self.memory, plan.weight_cache_bytes)
+        self._grad_cache.allocate(self.memory, plan.grad_cache_bytes)
+        self.staging = self.memory.zeros("device", plan.staging_bytes, torch.uint8)
+        for store in self.stores:
+            store.allocate_gradient(plan.nproc)
+        self.lanes.synchronize()  # The lanes do not wait for the zeroing and copying above.
+        self.agreement.start_watcher()
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[bool]:
@@ -181,7 +186,7 @@ class Engine:
             self.peers.close()
             for store in self.stores:
                 vars(store).clear()
-            for part in (self.weights, self.gradients, self.executor, self.access):
+            for part in (self.weights, self.gradients, self.executor, self.access, self._grad_cache):
                 vars(part).clear()
             self.buffers.forget()
             self.staging.untyped_storage().resize_(0)  # Optimizers hold views of it.

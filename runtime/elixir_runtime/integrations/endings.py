@@ -25,6 +25,14 @@ _TAKEOVERS = {"_move_model_to_device", "prepare_model", "model_to_device"}
 _LIVE: "weakref.WeakKeyDictionary[ElixirModule, None]" = weakref.WeakKeyDictionary()  # In one order on every rank.
 
 
+def is_current(elixir: ElixirModule, model: nn.Module) -> bool:
+    """Whether the plan still is for the model, which a merge, a new adapter or unfreezing changes."""
+    shares, parameters = elixir._shares.by_id, list(model.parameters())
+    if elixir._engine.is_unwrapped or elixir.module is not model or shares.keys() != set(map(id, parameters)):
+        return False
+    return all(shares[id(parameter)].chunk.trainable for parameter in parameters if parameter.requires_grad)
+
+
 def take_back(model: nn.Module) -> None:
     """Unwrap and close whatever earlier trainer holds any of the model's parameters. Every rank calls this."""
     parameters = set(map(id, model.parameters()))

@@ -28,7 +28,7 @@ from elixir_planner.step import PRECISIONS
 from ..helpers import generators_kept, gpu_device
 from ..module import ElixirModule
 from ..optimizer import ElixirOptimizer
-from .endings import release, take_back
+from .endings import is_current, release, take_back
 from .planning import PlanLike, Planning, Weights
 from .samples import longest_batch
 
@@ -122,15 +122,16 @@ class ElixirStrategy(DDPStrategy):
         model, fitting = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
         self._check(model, fitting)
         self.accelerator.setup(trainer)
-        if not self._holds(model):
-            if self.elixir is not None:
-                release(self.elixir)
+        if self.elixir is not None and not is_current(self.elixir, model):
+            release(self.elixir)
+            self.elixir = None
+        if self.elixir is None:
             take_back(model)
         if fitting:
             self.setup_optimizers(trainer)
             if isinstance(self.optimizers[0], _MockOptimizer):
                 raise ElixirError("ElixirStrategy needs an optimizer, but configure_optimizers returned None")
-        if self.elixir is None or not self._holds(model):
+        if self.elixir is None:
             restored = self._restored_weights(model)
             self.elixir = self._wrap(trainer, model, fitting)
             if restored:

@@ -17,7 +17,7 @@ from ..helpers import generators_kept
 from ..module import ElixirModule
 from ..optimizer import ElixirOptimizer
 from ..overrides import Hook
-from .endings import release, take_back
+from .endings import is_current, release, take_back
 from .planning import PlanLike, Planning, Weights
 from .samples import longest_batch
 from .trainer_mesh import MeshTrainer
@@ -81,15 +81,7 @@ class ElixirTrainer(MeshTrainer):
         return not any(parameter.is_meta for parameter in self.model.parameters())
 
     def _is_current(self, elixir: ElixirModule) -> bool:
-        """Whether the plan still is for `model`, which `model_init`, a merge or a new adapter changes."""
-        if elixir._engine.is_unwrapped or elixir.module is not self.model:
-            return False
-        if self._is_looping:
-            return True
-        shares, parameters = elixir._shares.by_id, list(self.model.parameters())
-        if shares.keys() != set(map(id, parameters)):
-            return False
-        return all(shares[id(parameter)].chunk.trainable for parameter in parameters if parameter.requires_grad)
+        return self._is_looping or is_current(elixir, self.model)
 
     def _wrapped(self, loader: Any = None) -> ElixirModule:
         """`loader` is what to plan from if there is no training data."""
