@@ -10,11 +10,12 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import Trainer, TrainerCallback
 
+import mesh_models
 import models
 from elixir_runtime import ElixirTrainer, gpu_device, seed_all
-from parity import thorough
+from parity import adamw, thorough
 from ranks import on_ranks
-from test_trainer import assert_same, curve, llama, make, trained, weights
+from test_trainer import arguments, assert_same, curve, llama, make, pad, rows, trained, weights
 
 SHARDED = {"zero": 3, "solver": "greedy"}
 
@@ -45,7 +46,7 @@ def test_an_adapter_is_saved_merged_and_saved_again(tmp_path):
         assert_same(ours.evaluate()["eval_loss"], stock.evaluate()["eval_loss"])
 
 
-@pytest.mark.parametrize("how", ["on one rank", "in the shards"])
+@pytest.mark.parametrize("how", ["on one rank", thorough("in the shards")])
 @on_ranks(2)
 def test_other_merges(tmp_path, how):
     stock, ours = both(tmp_path, lora=True)
@@ -113,6 +114,78 @@ def test_a_callback_sees_clipped_gradients_before_the_step(tmp_path):
         trainer.train()
         results.append((seen, curve(trainer), weights(trainer)))
     assert_same(*results)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("mesh", [{"tensor": 2}, {"pipeline": 2, "microbatches": 2}])
+@on_ranks(2)
+def test_an_adapter_is_saved_and_merged_on_a_mesh(tmp_path, mesh):
+    seen = []
+    for kind, keywords in [(Trainer, None), (ElixirTrainer, {**mesh, "solver": "greedy"})]:
+        seed_all(0)
+        trainer = trained(kind, tmp_path, mesh_models.lora(), keywords, max_steps=2)
+        trainer.model.save_pretrained(tmp_path / kind.__name__, is_main_process=models.rank() == 0)
+        adapter = saved(tmp_path / kind.__name__)
+        trainer.model = trainer.model.merge_and_unload()
+        trainer.save_model(tmp_path / f"merged-{kind.__name__}")
+        seen.append((adapter, saved(tmp_path / f"merged-{kind.__name__}")))
+    assert all(seen[0])
+    assert_same(*seen)
+
+
+@pytest.mark.thorough
+@on_ranks(2)
+def test_a_trained_model_gets_an_adapter_and_a_callback_ends_the_script(tmp_path):
+    class Merge(TrainerCallback):
+        def on_train_end(self, args, *_, model, **kwargs):
+            model.merge_and_unload().save_pretrained(args.output_dir)
+
+    seen = []
+    for kind, first in zip((Trainer, ElixirTrainer), both(tmp_path), strict=True):
+        seed_all(0)
+        model = peft.get_peft_model(first.model, peft.LoraConfig(task_type="CAUSAL_LM"))
+        second = make(kind, tmp_path / kind.__name__, model, SHARDED if kind is ElixirTrainer else None, max_steps=2)
+        second.add_callback(Merge())
+        second.train()
+        seen.append((curve(second), saved(tmp_path / kind.__name__)))
+    assert_same(*seen)
+
+
+@pytest.mark.thorough
+@on_ranks(1)
+def test_the_weights_outlive_an_interruption_and_model_init(tmp_path):
+    class Interrupt(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            raise KeyboardInterrupt
+
+    trainer = ElixirTrainer(None, arguments(tmp_path), pad, rows(), model_init=lambda: llama(), solver="greedy")
+    trainer.add_callback(Interrupt())
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    first, expected = trainer.model, weights(trainer)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    assert trainer.model is not first
+    assert_same(dict(first.state_dict()), expected)
+    assert_same(dict(trainer.model.double().float().state_dict()), expected)
+
+
+@pytest.mark.thorough
+@on_ranks(1)
+def test_the_users_optimizer_starts_afresh_after_unwrapping(tmp_path):
+    seen = []
+    for kind, keywords in [(Trainer, {}), (ElixirTrainer, SHARDED)]:
+        model = llama()
+        optimizer = adamw(model.parameters())
+        trainer = kind(model, arguments(tmp_path, max_steps=2), pad, rows(), optimizers=(optimizer, None), **keywords)
+        trainer.train()
+        if kind is Trainer:
+            optimizer.state.clear()
+        else:
+            trainer.elixir.unwrap()
+        trainer.train()
+        seen.append((curve(trainer), weights(trainer)))
+    assert_same(*seen)
 
 
 PROMPT = {"num_virtual_tokens": 3}

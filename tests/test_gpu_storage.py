@@ -12,7 +12,7 @@ import resumable
 import test_lightning
 from elixir_runtime import ElixirTrainer
 from parity import mixed, placed, wrap
-from ranks import on_ranks
+from ranks import on_ranks, run_ranks
 from test_trainer import assert_same, curve, llama, trained, weights
 
 pytestmark = pytest.mark.gpu
@@ -80,8 +80,7 @@ def test_the_trainer_resumes_and_hands_its_model_on(tmp_path, lora):
         assert_same(*(weights(trained(Trainer, tmp_path, each.model, max_steps=1)) for each in (ours, stock)))
 
 
-@on_ranks(2)
-def test_lightning_follows_ddp_and_resumes(tmp_path):
+def lightning_follows_ddp_and_resumes(tmp_path):
     expected = test_lightning.fit(DDPStrategy(), tmp_path / "ddp")
     test_lightning.assert_same(test_lightning.fit(test_lightning.offloaded(), tmp_path / "ours"), expected)
     strategy = test_lightning.offloaded()
@@ -91,3 +90,7 @@ def test_lightning_follows_ddp_and_resumes(tmp_path):
     plain = strategy.elixir.unwrap()
     assert plain.device.type == "cpu"
     test_lightning.assert_same(dict(plain.state_dict()), expected["weights"])
+
+
+def test_lightning_follows_ddp_and_resumes(tmp_path):
+    run_ranks(2, lightning_follows_ddp_and_resumes, tmp_path)  # Lightning changes its ranks' environment.

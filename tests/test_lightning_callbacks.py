@@ -9,7 +9,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from elixir_runtime import seed_all
 from parity import thorough
-from ranks import on_ranks
+from ranks import run_ranks
 from test_lightning import Model, assert_same, loader, make, offloaded
 
 
@@ -91,17 +91,23 @@ SCRIPTS = {
 }
 
 
-@pytest.mark.parametrize("script", [*list(SCRIPTS)[:2], *map(thorough, list(SCRIPTS)[2:])])
-@on_ranks(2, timeout=90)
+def follows_ddp(folder, script):
+    expected = SCRIPTS[script](DDPStrategy, folder / "ddp")
+    assert_same(SCRIPTS[script](offloaded, folder / "elixir"), expected)
+
+
+@pytest.mark.parametrize("script", [name if name == "rate finder" else thorough(name) for name in SCRIPTS])
 def test_a_script_ends_as_under_ddp(tmp_path, script):
-    expected = SCRIPTS[script](DDPStrategy, tmp_path / "ddp")
-    assert_same(SCRIPTS[script](offloaded, tmp_path / "elixir"), expected)
+    run_ranks(2, follows_ddp, tmp_path, script)
+
+
+def refuses_the_batch_size_finder(folder):
+    for strategy in (DDPStrategy(), offloaded()):
+        trainer, model = start(strategy, folder, callbacks.BatchSizeFinder())
+        with pytest.raises(MisconfigurationException, match="Batch size finder is not supported"):
+            trainer.fit(model, loader())
 
 
 @pytest.mark.thorough
-@on_ranks(1)
 def test_the_batch_size_finder_is_refused_as_under_ddp(tmp_path):
-    for strategy in (DDPStrategy(), offloaded()):
-        trainer, model = start(strategy, tmp_path, callbacks.BatchSizeFinder())
-        with pytest.raises(MisconfigurationException, match="Batch size finder is not supported"):
-            trainer.fit(model, loader())
+    run_ranks(1, refuses_the_batch_size_finder, tmp_path)

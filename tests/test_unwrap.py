@@ -163,6 +163,10 @@ def test_refusals_and_interruptions_lose_no_weight():
         model(models.features())
     hook.remove()
     train(model, optimizer, models.features())
+    hook = model.head.register_forward_hook(mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        model(models.features())
+    hook.remove()
     trained, read, calls = dict(model.state_dict()), unwrapping.read_weights, []
 
     def interrupted(*args):

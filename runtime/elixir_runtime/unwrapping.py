@@ -7,6 +7,7 @@ takes its copy and keeps its shards, since the others may still read them.
 
 import contextlib
 import time
+import traceback
 from collections.abc import Collection
 from typing import Any
 
@@ -17,6 +18,7 @@ from elixir_planner import machine
 from elixir_planner.errors import ElixirError
 from elixir_planner.mesh.ghosts import Ghost
 from elixir_planner.mesh.split import Split
+from elixir_planner.tracing.recorder import in_backward
 from elixir_planner.units import format_bytes
 
 from .core import binding
@@ -52,6 +54,13 @@ def _has_changed_in_kind(slot: Slot) -> bool:
     except ElixirError:
         return True
     return False
+
+
+def _is_being_called(model: nn.Module) -> bool:
+    """The engine's own count of calls stays up after a KeyboardInterrupt, when the weights are wanted most."""
+    parts = set(map(id, model.modules()))
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is nn.Module._call_impl.__code__)
+    return any(id(frame.f_locals["self"]) in parts for frame in frames)
 
 
 class Unwrapper:
@@ -97,7 +106,7 @@ class Unwrapper:
     def check(self, is_joint: bool) -> None:
         """Everything that can be refused. Nothing has changed afterwards."""
         engine = self._engine
-        if engine.is_in_pass:
+        if in_backward() or _is_being_called(self._shares.model):
             raise ElixirError("a model cannot be unwrapped inside its forward or backward pass. Do it between steps")
         engine.backward.recover()
         engine.executor.finish_pass()

@@ -86,7 +86,7 @@ class ElixirTrainer(MeshTrainer):
     def _wrapped(self, loader: Any = None) -> ElixirModule:
         """`loader` is what to plan from if there is no training data."""
         if self._elixir is not None and not self._is_current(self._elixir):
-            release(self._elixir)
+            self._release(self._elixir)
             self._renew_optimizer()
             self._elixir = None
         if self._elixir is None:
@@ -94,6 +94,16 @@ class ElixirTrainer(MeshTrainer):
             self._elixir = self.accelerator.elixir = self._wrap(loader)
         self.model_wrapped = self._elixir
         return self._elixir
+
+    def _release(self, elixir: ElixirModule) -> None:
+        try:
+            release(elixir)
+        except ElixirError:
+            if self.model_init is None or not elixir._shares.by_id.keys().isdisjoint(map(id, self.model.parameters())):
+                raise
+            # Each trial of a search must be able to start, however large the model that the last one leaves.
+            warnings.warn("the model that model_init has replaced is dropped, as it cannot be unwrapped", stacklevel=2)
+            elixir.close()
 
     def _renew_optimizer(self) -> None:
         """Its state went with the old wrapper, and the parameters may be others."""
