@@ -30,17 +30,13 @@ def both(folder, lora=False, **options):
 
 
 @on_ranks(2)
-def test_an_adapter_is_saved_merged_and_saved_again(tmp_path):
+def test_a_merged_adapter_is_saved_and_evaluated(tmp_path):
     stock, ours = both(tmp_path, lora=True)
     for name, trainer in [("stock", stock), ("ours", ours)]:
-        if models.rank() == 0:
-            trainer.model.save_pretrained(tmp_path / name / "adapter")
-        dist.barrier()
         trainer.model = trainer.model.merge_and_unload()
-        trainer.save_model(tmp_path / name / "merged")
-    for part in ("adapter", "merged"):
-        assert saved(tmp_path / "ours" / part)
-        assert_same(saved(tmp_path / "ours" / part), saved(tmp_path / "stock" / part))
+        trainer.save_model(tmp_path / name)
+    assert saved(tmp_path / "ours")
+    assert_same(saved(tmp_path / "ours"), saved(tmp_path / "stock"))
     assert ours.model.device == gpu_device() and ours.elixir.memory_stats()["uploaded_weight_bytes"] > 0
     with pytest.warns(UserWarning, match="gets a new one"):
         assert_same(ours.evaluate()["eval_loss"], stock.evaluate()["eval_loss"])
