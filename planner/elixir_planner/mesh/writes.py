@@ -19,12 +19,13 @@ def shares_memory(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
 
 
-def _targets(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    """The schemas of collectives and of batch normalisation do not declare what they write."""
+def write_targets(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """`written_by`, with what the schemas of collectives and of batch normalisation do not declare."""
+    name = func.overloadpacket.__name__
     if func.namespace == "c10d":
-        return [leaf for leaf in pytree.tree_leaves(args[0]) if isinstance(leaf, torch.Tensor)]
+        return [leaf for leaf in pytree.tree_leaves(args[0]) if isinstance(leaf, torch.Tensor) and name.endswith("_")]
     targets = written_by(func, args, kwargs)
-    if "batch_norm" in func.__name__ and "backward" not in func.__name__:
+    if "batch_norm" in name and not any(word in name for word in ("backward", "no_training", "no_update")):
         given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
         if given.get("training", True):
             targets += tensors_of(*map(given.get, _STATISTICS))
@@ -41,7 +42,7 @@ class WriteLog(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        targets = _targets(func, args, kwargs)
+        targets = write_targets(func, args, kwargs)
         hit = {key for key, tensor in self._watched.items() if any(shares_memory(tensor, t) for t in targets)}
         self.written |= hit
         result = func(*args, **kwargs)

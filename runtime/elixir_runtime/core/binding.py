@@ -1,5 +1,6 @@
 """Moves a model's parameters into chunks. Each stays the same Python object, so optimizers and ties hold."""
 
+import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -66,8 +67,12 @@ def make_slots(engine: "Engine") -> list[Slot]:
     return slots
 
 
-class _Planned:
+class Planned:
     """Marks a parameter as taken over. A pickled copy of the parameter is an ordinary one."""
+
+    def __init__(self, parameter: torch.Tensor) -> None:
+        # `torch.utils.swap_tensors` would take the parameter away from its shard. It refuses one with a weak reference.
+        self._guard = weakref.ref(parameter)
 
     def __reduce__(self) -> Any:
         return bool, ()
@@ -85,7 +90,7 @@ def exchange(parameter: torch.Tensor, other: torch.Tensor, keeps_hooks: bool = T
 
 def replace_data(parameter: torch.Tensor, other: torch.Tensor) -> None:
     other.requires_grad_(parameter.requires_grad)
-    other.__dict__ = {**vars(parameter), **vars(other), "_is_param": True, "_is_planned": _Planned()}
+    other.__dict__ = {**vars(parameter), **vars(other), "_is_param": True, "_is_planned": Planned(parameter)}
     exchange(parameter, other)
 
 

@@ -12,7 +12,8 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.tracing.fakes import is_idle_set, tensors_of, written_by
+from elixir_planner.mesh.writes import write_targets
+from elixir_planner.tracing.fakes import is_idle_set, tensors_of
 
 from .access import GRAD
 from .modes import never_compiled
@@ -64,10 +65,10 @@ class StandIn(torch.Tensor):
         if name in _SHAPE_ONLY:
             return func(args[0].geometry, *args[1:], **{**kwargs, "device": kwargs.get("device") or args[0].device})
         stand_ins = [tensor for tensor in tensors_of(*args, *kwargs.values()) if isinstance(tensor, StandIn)]
-        written = [tensor for tensor in written_by(func, args, kwargs) if isinstance(tensor, StandIn)]
-        if func.namespace == "c10d":  # Its schemas do not say that the first argument is written.
-            written = [tensor for tensor in tensors_of(args[0]) if isinstance(tensor, StandIn) and name.endswith("_")]
-        elif len(stand_ins) > 1 and name.startswith("_foreach_") and (parts := _one_by_one(args)):
+        written = [tensor for tensor in write_targets(func, args, kwargs) if isinstance(tensor, StandIn)]
+        if func.namespace == "c10d":
+            return run_on_copies(func, args, kwargs, stand_ins, written)
+        if len(stand_ins) > 1 and name.startswith("_foreach_") and (parts := _one_by_one(args)):
             results = [func(*part, **kwargs) for part in parts]  # Together they may be the whole model.
             return results[0] and [result[0] for result in results]
         elif not written and all(tensor.source.is_fetched for tensor in stand_ins):

@@ -106,5 +106,5 @@ def show_whole(shares: Shares) -> None:
             shown.requires_grad_(parameter.requires_grad)
         else:
             shown = split_weight(share.name, share.slot.parameter, share.cuts, links, gathers[share.name])  # type: ignore[assignment]
-        shown.__dict__ = {**vars(parameter), **vars(shown), "_is_planned": True}
+        shown.__dict__ = {**vars(parameter), **vars(shown), "_is_planned": binding.Planned(parameter)}
         become(parameter, shown)
