@@ -7,6 +7,7 @@ from typing import Literal
 
 from . import records
 from .hardware import Hardware
+from .input_casts import InputCasts
 from .mesh.description import Candidate, Grid, Mesh
 from .optimizers import OptimizerSpec
 from .placement import Footprint, Placement, dtype_named, footprint
@@ -153,6 +154,12 @@ class Plan:
     baselines: tuple[Baseline, ...] = field(default=(), compare=False)
     candidates: tuple[Candidate, ...] = field(default=(), compare=False)
     traced_with: tuple[Library, ...] = field(default=(), compare=False)
+    uncast_inputs: tuple[str, ...] = ()  # Float inputs that `precision` leaves alone, such as targets.
+    widens_losses: bool = False  # Whether a loss function meets one of those and a 16-bit prediction.
+
+    @property
+    def input_casts(self) -> InputCasts:
+        return InputCasts(self.precision, frozenset(self.uncast_inputs), self.widens_losses)
 
     @property
     def grid(self) -> Grid:

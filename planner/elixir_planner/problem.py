@@ -173,4 +173,6 @@ class Problem:
             device_budget_bytes=budget.device_bytes,
             host_budget_bytes=budget.host_bytes,
             traced_with=job.trace.libraries,
+            uncast_inputs=tuple(sorted(job.trace.input_casts.uncast)),
+            widens_losses=job.trace.input_casts.widens_losses,
         )

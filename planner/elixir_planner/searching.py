@@ -49,7 +49,7 @@ def search(
         inp: One data rank's largest batch: a tensor, a tuple or a mapping.
         step_fn: `step_fn(model, inp)` runs forward and backward, or returns the loss.
         optimizer: A name, class or instance. It sizes the state.
-        precision: "bf16" or "fp16" cast weights and float inputs. 16-bit weights get fp32 masters.
+        precision: "bf16" or "fp16" cast weights, and the float inputs that meet them. 16-bit weights get fp32 masters.
         device_memory: Per device, in bytes or as "24GiB" or "80%". Default: what is free.
         host_memory: Likewise, per host.
         hardware: A bundled profile's name, a path or a `Hardware`. Default: this machine.

@@ -20,6 +20,7 @@ from .core.engine import Engine
 
 _LIVE: "weakref.WeakSet[Diagnosis]" = weakref.WeakSet()
 _NOTE = "The plan predicted"
+_LONG_ACCUMULATION = 64  # From here on, a sum in bf16 is off by about a percent.
 
 
 @functools.cache
@@ -40,7 +41,9 @@ class Diagnosis:
         self._engine = engine
         self._planned_numel = sum(map(math.prod, engine.plan.input_shapes))
         self._larger: list[tuple[int, ...]] | None = None
-        self.forwards_in_flight = 0
+        self._forwards_in_flight = 0
+        self._updated_at = engine.executor.backward_passes  # The count at the last update.
+        self._sums_in_16_bits = any(store.chunk.trainable and store.dtype.itemsize == 2 for store in engine.stores)
         self._backward_passes = engine.executor.backward_passes  # As of the last forward pass.
         self.baseline_bytes = 0  # What the process held on the device apart from the engine, when it was made.
         if engine.device.type == "cuda":
@@ -53,8 +56,8 @@ class Diagnosis:
         if not torch.is_grad_enabled() or in_backward():
             return
         if self._backward_passes != (count := self._engine.executor.backward_passes):
-            self.forwards_in_flight, self._backward_passes = 0, count
-        self.forwards_in_flight += 1
+            self._forwards_in_flight, self._backward_passes = 0, count
+        self._forwards_in_flight += 1
         tensors = tensors_in(inp)
         # Another number of tensors means that a step_fn made the model's arguments from the sample.
         comparable = len(tensors) <= len(self._engine.plan.input_shapes) and self._larger is None
@@ -63,6 +66,17 @@ class Diagnosis:
             warnings.warn(
                 f"{self._describe_input()}. The result is right, but memory may run out: search with the largest batch",
                 stacklevel=2,
+            )
+
+    def see_update(self) -> None:
+        count = self._engine.executor.backward_passes
+        passes, self._updated_at, self._forwards_in_flight = count - self._updated_at, count, 0
+        if self._sums_in_16_bits and passes >= _LONG_ACCUMULATION:
+            self._sums_in_16_bits = False  # One warning will do.
+            warnings.warn(
+                f"the gradients of {passes} backward passes were summed in 16 bits, so the later ones were rounded "
+                'away in part. Use fewer and larger micro-batches, or search with precision="fp32"',
+                stacklevel=4,
             )
 
     def _describe_input(self) -> str:
@@ -74,7 +88,7 @@ class Diagnosis:
             found.append(f"{self._describe_input()}: search with the largest batch")
         if releases := other_releases(engine.module, plan):
             found.append(f"{releases}: search with the same releases")
-        if self.forwards_in_flight > sum(each.phase == "forward" for each in plan.passes):
+        if self._forwards_in_flight > sum(each.phase == "forward" for each in plan.passes):
             found.append("several forward passes ran without a backward: use no_grad(), or describe them in step_fn")
         if self.baseline_bytes > plan.predicted.reserve_bytes // 4:
             found.append(

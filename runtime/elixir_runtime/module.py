@@ -14,9 +14,10 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from elixir_planner.errors import ElixirError
+from elixir_planner.input_casts import InputCaster
 from elixir_planner.mesh.local import whole_outputs
 from elixir_planner.plan import Plan
-from elixir_planner.step import call_model, cast_dtype, loss_of
+from elixir_planner.step import call_model, loss_of
 from elixir_planner.structures import map_tensors
 
 from . import own_saving, state_dicts
@@ -67,6 +68,7 @@ class ElixirModule(nn.Module):
         self._loss_scale = LossScale(any(chunk.trainable and chunk.dtype == "float16" for chunk in chunks))
         self._parameter_ids = {id(slot.parameter) for slot in engine.slots}
         self._diagnosis = Diagnosis(engine)
+        self._caster = InputCaster(model, self.plan.input_casts)
         self._edits = state_dicts.EditWatch()
         self._on_moved: Callable[[], None] = lambda: None  # For a trainer that keeps track of the weights' device.
         self._hooks: list[Any] = [
@@ -86,20 +88,21 @@ class ElixirModule(nn.Module):
         self._edits.check_now_and_then()
         self._engine.enter_forward()
         self._diagnosis.see_input((args, kwargs))
-        return self._to_device((args, kwargs), self.plan.precision)
+        return self._caster.enter(self._to_device((args, kwargs)))
 
     def _after_forward(self, *_: Any) -> None:
+        self._caster.leave()
         self._blocks.let_go()
         self._engine.leave_forward()
 
-    def _to_device(self, value: Any, precision: str | None) -> Any:
+    def _to_device(self, value: Any) -> Any:
         device = self._engine.device
 
         def move(tensor: torch.Tensor) -> torch.Tensor:
             # CUDA has read pageable memory by the time the call returns. Pinned memory it may read later, after the
             # caller has reused it, so that copy blocks.
             safe = device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned()
-            return tensor.to(device, non_blocking=safe).to(cast_dtype(tensor, precision))
+            return tensor.to(device, non_blocking=safe)
 
         return map_tensors(value, move)
 
@@ -131,7 +134,7 @@ class ElixirModule(nn.Module):
             raise ElixirError("forward_backward got a target but no loss_fn. Pass both, or put the labels in inp")
 
         def run_forward(batch: tuple[Any, Any]) -> torch.Tensor:
-            output, arguments = call_model(self, batch[0]), [] if target is None else [self._to_device(batch[1], None)]
+            output, arguments = call_model(self, batch[0]), [] if target is None else [self._to_device(batch[1])]
             return loss_of(output) if loss_fn is None else loss_fn(output, *arguments)
 
         return self._runner.run(self, (inp, target), run_forward)

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from elixir_planner.errors import ElixirError
+from elixir_planner.input_casts import InputCaster
 from elixir_planner.mesh.batches import microbatches_of
 from elixir_planner.placement import dtype_named
 from elixir_planner.plan import Plan
@@ -111,11 +112,13 @@ class Reference:
         for name, buffer in self.module.named_buffers():
             if any(name in local.cast_buffers for local in plan.rank_plans):
                 buffer.data = buffer.data.to(cast_dtype(buffer, plan.precision))
+        caster = InputCaster(self.module, plan.input_casts)
         self.module.register_forward_pre_hook(
-            lambda _, *call: map_tensors(call, lambda t: t.to(device, cast_dtype(t, plan.precision))),
+            lambda _, *call: caster.enter(map_tensors(call, lambda tensor: tensor.to(device))),
             prepend=True,
             with_kwargs=True,
         )
+        self.module.register_forward_hook(lambda *_: caster.leave(), always_call=True)
         self.optimizer = optimizer_like(optimizer, {id(p): self.masters[n] for n, p in model.named_parameters()})
         self._ddp = None
         if plan.nproc > 1:

@@ -6,10 +6,13 @@ from dataclasses import replace
 
 from ..budgets import ranks_per_host
 from ..errors import ElixirError, InfeasibleError
+from ..input_casts import InputCasts
 from ..job import Budget
 from ..plan import Plan
 from ..request import Request
 from ..solve import best_plan
+from ..step import cast_dtype
+from ..structures import tensors_in
 from ..tracing.tracer import weights_of
 from ..tracing.work import seconds_of
 from .batches import microbatches_of
@@ -45,7 +48,10 @@ class MeshSearch:
         request = self.request
         weights_of(request.model, None)
         inp = microbatches_of(request.inp, request.mesh.microbatches)[0]
-        return Step(request.model, inp, request.step_fn, request.precision, request.hardware.kind == "cuda")
+        casts = InputCasts(request.precision)
+        if any(cast_dtype(tensor, request.precision).itemsize < tensor.element_size() for tensor in tensors_in(inp)):
+            casts = request.trace.input_casts
+        return Step(request.model, inp, request.step_fn, request.precision, request.hardware.kind == "cuda", casts)
 
     @functools.cached_property
     def _cutter(self) -> Cutter:

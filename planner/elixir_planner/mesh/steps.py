@@ -9,6 +9,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from ..input_casts import InputCasts
 from ..step import StepFn, call_model, loss_of
 from ..structures import tensors_in
 from ..tracing.recorder import Recorder
@@ -36,6 +37,7 @@ class Step:
     step_fn: StepFn | None
     precision: str | None
     gpu: bool
+    input_casts: InputCasts
 
     def call(self, inp: Any) -> Any:
         return (self.step_fn or call_model)(self.model, inp)
@@ -60,7 +62,7 @@ class Step:
             return result
 
         vars(step_fn)["__wrapped__"] = self.step_fn  # The tracer restores what this can reach.
-        trace = trace_step(self.model, self.inp, step_fn, self.precision, self.gpu)
+        trace = trace_step(self.model, self.inp, step_fn, self.precision, self.gpu, self.input_casts)
         return next(entry for entry in found if entry[0] is trace)
 
     def observe(self, run: Callable[[Recorder, Any], Found]) -> tuple[Trace, Found]:

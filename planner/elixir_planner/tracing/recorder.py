@@ -12,12 +12,14 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..mesh.writes import write_targets
 from ..placement import ALIGN_BYTES
 from ..plan import Phase
 from ..structures import reachable_tensors, tensors_in
 from ..units import round_up
-from .fakes import Fakes, is_idle_set, tensors_of, written_by
+from .fakes import Fakes, is_idle_set, tensors_of
 from .guesses import strided
+from .input_dtypes import InputDtypes
 from .mixing import Mixing
 from .repeating import Repeating
 from .trace import Call, Op, Save, Storage, Trace
@@ -39,9 +41,9 @@ class _Saved:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, trace: Trace, fakes: Fakes) -> None:
+    def __init__(self, trace: Trace, fakes: Fakes, inputs: InputDtypes) -> None:
         super().__init__()
-        self.trace, self.fakes = trace, fakes
+        self.trace, self.fakes, self.inputs = trace, fakes, inputs
         self.mixing, self._repeating = Mixing(), Repeating(trace)
         self._storages: Any = WeakIdKeyDictionary()
         self._weights: Any = WeakIdKeyDictionary()
@@ -128,11 +130,13 @@ class Recorder(TorchDispatchMode):
                 self.trace.reset_weights.add(self.trace.weights[index].name)
         if is_idle_set(func, args):
             return args[0]
+        uncast_inputs = frozenset[str]() if in_backward() else self.inputs.check(func, inputs)
         args = self.mixing.align(func, args, inputs)
         result = self.fakes.run(func, args, kwargs)
         outputs = tensors_of(result)
         self._follow_state(func, args, kwargs, inputs, outputs)
         self.mixing.follow(inputs, outputs)
+        self.inputs.follow(uncast_inputs, outputs)
         op = Op(func.overloadpacket.__name__, self._current_call(), self._current_pass())
         measure(op, func, args, kwargs, result, inputs, outputs)
         if not func.is_view:
@@ -154,7 +158,7 @@ class Recorder(TorchDispatchMode):
                 self.fakes.edits.on_made(tensor)
         for tensor in given:
             self._repeating.on_read(tensor, self._stack)
-        for tensor in strided(written_by(func, args, kwargs)):
+        for tensor in strided(write_targets(func, args, kwargs)):
             index = self._weights.get(tensor.untyped_storage())
             self._repeating.on_write(tensor, None if index is None else self.trace.weights[index].name)
         for value in (*args, *kwargs.values()):
@@ -195,6 +199,7 @@ class Recorder(TorchDispatchMode):
         """Hook every module. The caller restores the modules' attributes, which removes the hooks."""
         model.register_forward_pre_hook(lambda *_: self._on_model(1), prepend=True)
         model.register_forward_hook(lambda *_: self._on_model(-1), always_call=True)
+        self.inputs.watch(model, self.forbid_replay)
         for name, module in model.named_modules():
             if name:
                 module.register_forward_pre_hook(functools.partial(self._enter, name), with_kwargs=True)

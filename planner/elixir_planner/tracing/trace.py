@@ -6,6 +6,7 @@ from typing import Literal
 
 import torch
 
+from ..input_casts import InputCasts
 from ..plan import Library, Phase
 
 FOREVER = 2**62
@@ -95,5 +96,6 @@ class Trace:
     buffer_bytes: int = 0
     cast_buffers: set[str] = field(default_factory=set)
     reset_weights: set[str] = field(default_factory=set)  # Trainable ones on which the step calls `set_`.
+    input_casts: InputCasts = InputCasts(None)
     notes: list[str] = field(default_factory=list)
     libraries: tuple[Library, ...] = ()

@@ -6,17 +6,19 @@ import gc
 import itertools
 from collections.abc import Container
 from contextlib import ExitStack, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from ..errors import ElixirError
+from ..input_casts import InputCasts
 from ..step import StepFn, call_model, cast_dtype, loss_of
 from ..structures import ModuleState, map_tensors, snapshot, tensors_in
 from .answers import Answers
 from .fakes import Fakes, holds_fakes, quiet_fakes
 from .guesses import Guesses
+from .input_dtypes import InputDtypes, MustBeCast
 from .isolation import left_as_found, repeatable
 from .kernels import gpu_kernels
 from .recorder import Recorder
@@ -67,7 +69,7 @@ def _refuse_overlaps(model: nn.Module) -> None:
 def untraced(model: nn.Module, precision: str | None) -> Trace:
     """Without a sample input, assume that weights are used in the order in which they were registered."""
     trace = Trace(weights_of(model, precision), passes=[("forward", False), ("backward", False)])
-    Recorder(trace, Fakes(Guesses(_HIGH_DRAW, Answers())))
+    Recorder(trace, Fakes(Guesses(_HIGH_DRAW, Answers())), InputDtypes(precision))
     trace.ops = [Op("use", 0, 0, uses=(index,)) for index in range(len(trace.weights))]
     for index, weight in reversed(list(enumerate(trace.weights))):
         trace.ops.append(Op("use", 0, 1, uses=(index,), grads=(index,) * weight.trainable))
@@ -80,28 +82,45 @@ def untraced(model: nn.Module, precision: str | None) -> Trace:
     return trace
 
 
-def trace_step(model: nn.Module, inp: Any, step_fn: StepFn | None, precision: str | None, gpu: bool) -> Trace:
+class _Setup(NamedTuple):
+    model: nn.Module
+    inp: Any
+    step_fn: StepFn | None
+    precision: str | None
+    gpu: bool
+    input_casts: InputCasts | None  # None: the trace decides.
+
+
+def trace_step(
+    model: nn.Module,
+    inp: Any,
+    step_fn: StepFn | None,
+    precision: str | None,
+    gpu: bool,
+    input_casts: InputCasts | None = None,
+) -> Trace:
     """Pretrained models come in evaluation mode, where dropout saves nothing. So training mode is tried first."""
+    setup = _Setup(model, inp, step_fn, precision, gpu, input_casts)
     if isinstance(model, nn.Module) and not model.training and any(p.requires_grad for p in model.parameters()):
         state = ModuleState(model)
         try:
             model.train()
-            return _trace_most_layers(model, inp, step_fn, precision, gpu)
+            return _trace_most_layers(setup)
         except ElixirError:
             pass  # The sample may suit evaluation mode only. If it suits neither, the next trace says why.
         finally:
             state.restore()
-        trace = _trace_most_layers(model, inp, step_fn, precision, gpu)
+        trace = _trace_most_layers(setup)
         trace.notes.append("The step runs in evaluation mode only. Training mode may need more memory.")
         return trace
-    return _trace_most_layers(model, inp, step_fn, precision, gpu)
+    return _trace_most_layers(setup)
 
 
-def _trace_most_layers(model: nn.Module, inp: Any, step_fn: StepFn | None, precision: str | None, gpu: bool) -> Trace:
+def _trace_most_layers(setup: _Setup) -> Trace:
     """A model that skips layers at random is traced with the draws under which it skips fewer."""
-    trace, guesses = _trace_with(_HIGH_DRAW, model, inp, step_fn, precision, gpu)
+    trace, guesses = _trace_with(_HIGH_DRAW, setup)
     if guesses.reads["chance"] and _unused(trace):
-        other, _ = _trace_with(_LOW_DRAW, model, inp, step_fn, precision, gpu)
+        other, _ = _trace_with(_LOW_DRAW, setup)
         trace = other if len(_unused(other)) < len(_unused(trace)) else trace
     if unused := _unused(trace):
         trace.notes.append(
@@ -116,35 +135,44 @@ def _unused(trace: Trace) -> list[str]:
     return [weight.name for index, weight in enumerate(trace.weights) if index not in used]
 
 
-def _trace_with(
-    draw: float, model: nn.Module, inp: Any, step_fn: StepFn | None, precision: str | None, gpu: bool
-) -> tuple[Trace, Guesses]:
-    """At first `precision` casts every weight and no buffer. The step is traced again with each exception found."""
-    cast_buffers, uncast, warm = set[str](), set[str](), False
-    shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(inp))
+def _trace_with(draw: float, setup: _Setup) -> tuple[Trace, Guesses]:
+    """At first `precision` casts every weight, and no buffer or input. Each exception found means another trace."""
+    model, precision = setup.model, setup.precision
+    cast_buffers, cast_inputs, uncast, warm = set[str](), set[str](), set[str](), False
+    shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(setup.inp))
     answers = Answers()
     while True:
         trace = Trace(weights_of(model, precision, uncast), input_shapes=shapes, cast_buffers=cast_buffers)
-        recorder = Recorder(trace, Fakes(Guesses(draw, answers)))
+        inputs = InputDtypes(precision, cast_inputs, setup.input_casts)
+        recorder = Recorder(trace, Fakes(Guesses(draw, answers)), inputs)
         try:
-            _record(recorder, model, inp, step_fn, precision, gpu)
+            _record(recorder, setup)
         except KeepsOwnDtype as kept:
             uncast |= kept.names
+            _settle_caches(recorder)
+            continue
+        except MustBeCast as needed:
+            cast_inputs |= needed.names
             _settle_caches(recorder)
             continue
         except ElixirError as error:
             if recorder.mixing.clashing <= cast_buffers:
                 _settle_caches(recorder)
+                if inputs.offered:  # The model may check an input's dtype itself. Suspect first those not yet read.
+                    cast_inputs |= inputs.offered - inputs.used or inputs.offered
+                    continue
                 if answers.revise(error.__cause__):
                     continue
                 raise
         # A step that fills a cache outside the model is not like the later ones, nor like the next trace.
         filled = _settle_caches(recorder)
-        if recorder.mixing.clashing <= cast_buffers and (warm or not filled):
+        unused = inputs.offered - inputs.used  # They are cast, since nothing is known of the branch that uses them.
+        if recorder.mixing.clashing <= cast_buffers and not unused and (warm or not filled):
+            trace.input_casts = inputs.casts
             trace.notes += recorder.fakes.guesses.notes()
             trace.libraries = libraries_of(model)
             return trace, recorder.fakes.guesses
-        cast_buffers, warm = cast_buffers | recorder.mixing.clashing, True
+        cast_buffers, cast_inputs, warm = cast_buffers | recorder.mixing.clashing, cast_inputs | unused, True
 
 
 def _settle_caches(recorder: Recorder) -> bool:
@@ -160,9 +188,8 @@ def _settle_caches(recorder: Recorder) -> bool:
     return "cpu" in devices
 
 
-def _record(
-    recorder: Recorder, model: nn.Module, inp: Any, step_fn: StepFn | None, precision: str | None, gpu: bool
-) -> None:
+def _record(recorder: Recorder, setup: _Setup) -> None:
+    model, inp, step_fn, precision, gpu, _ = setup
     trace, fakes = recorder.trace, recorder.fakes
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -180,17 +207,12 @@ def _record(
         recorder.watch(model)
         inp = map_tensors(snapshot(inp), lambda tensor: stand_in(tensor, tensor.dtype, fakes))
         fakes.guesses.mark(tensors_in(inp), "input")
-        model.register_forward_pre_hook(
-            lambda _, args, kwargs: map_tensors((args, kwargs), lambda t: t.to(cast_dtype(t, precision))),
-            prepend=True,
-            with_kwargs=True,
-        )
         for tensor in tensors_in(inp):
             recorder.track(tensor)
         try:
             with recorder, torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
                 contextvars.copy_context().run(_run_step, model, inp, step_fn, trace)
-        except (ElixirError, KeepsOwnDtype):
+        except (ElixirError, KeepsOwnDtype, MustBeCast):
             raise
         except Exception as error:
             raise ElixirError(
