@@ -62,14 +62,14 @@ def _asserts(h):
 
 
 def _policy(h):
-    policy = distributions.Categorical(logits=h)
+    policy = distributions.Categorical(logits=h, validate_args=True)
     return policy.log_prob(policy.sample())
 
 
 _CHECKS = {
     "per channel": quantization.default_per_channel_weight_fake_quant(),
     "histogram": quantization.default_histogram_fake_quant(),
-    "normal": lambda h: distributions.Normal(h, h.exp()).rsample(),
+    "normal": lambda h: distributions.Normal(h, h.exp(), validate_args=True).rsample(),
     "categorical": _policy,
     "asserts": _asserts,
     "durations": lambda h: h.repeat_interleave(h[:, 0].abs().long() + 1, 0).max(),

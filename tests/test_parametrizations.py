@@ -87,7 +87,8 @@ def _stack(call, trainable=True):
 
 
 @pytest.mark.parametrize(
-    "call, trainable", [(_parametrized, False), (_rewritten, False), (_swapped, True), thorough(_pruned_for_good, True)]
+    "call, trainable",
+    [(_parametrized, False), thorough(_rewritten, False), (_swapped, True), thorough(_pruned_for_good, True)],
 )
 @on_ranks(2)
 def test_a_block_that_wraps_its_weight_in_forward(call, trainable):
@@ -116,7 +117,7 @@ def _pruned():
     return model
 
 
-@pytest.mark.parametrize("build", [_SwappingBlocks, _pruned])
+@pytest.mark.parametrize("build", [_SwappingBlocks, thorough(_pruned)])
 @on_ranks(2)
 def test_recomputing_a_block_whose_weights_are_swapped_or_pruned(build):
     (model,) = compare(build, plain_loop(_batch), _batch(), [placed(mode="recompute")])

@@ -17,7 +17,6 @@ import models
 import stateful_blocks
 from elixir_planner import ElixirError
 from elixir_runtime import gpu_device
-from elixir_runtime.activations import fingerprints
 from parity import ROUTES, Averaged, compare, placed, plain_loop, thorough, tightest, wrap
 from ranks import on_ranks
 from stateful_blocks import wave
@@ -240,6 +239,8 @@ def test_hidden_state_is_caught_at_growing_intervals_and_in_a_new_shape_or_mode(
 
 @on_ranks(1)
 def test_most_steps_are_not_checked():
+    from elixir_runtime.activations import fingerprints
+
     model, _ = wrap(partial(_Model, nn.Identity), _RECOMPUTING, _batch(rows=64))
     checked = []
     for step in range(1, 18):
