@@ -92,6 +92,17 @@ def test_state_is_replayed_on_a_mesh(mesh):
     assert any(map(_recomputed, model.plan.local_plans))
 
 
+@on_ranks(2)
+def test_a_pipeline_still_finds_a_result_that_a_hook_keeps_in_the_models_own_object():
+    task = mesh_parity.Task(partial(_Model, nn.Identity), lambda seed: torch.ones(8, 16))
+    model, _ = mesh_parity.wrap(task, task.plan(pipeline=2, microbatches=2))
+    inner = model.module
+    inner.tracker = SimpleNamespace(losses=[])
+    inner.blocks[0].up.register_forward_hook(lambda *call: inner.tracker.losses.append(call[2].mean()))
+    with pytest.raises(ElixirError, match="hook on blocks.0.up keeps a result"):
+        model.forward_backward(task.draw(0))
+
+
 _FACTOR = 1.0
 _VARIABLE = contextvars.ContextVar("factor", default=1.0)
 

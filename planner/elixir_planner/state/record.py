@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import is_
@@ -89,7 +89,9 @@ class Record:
     Tensors are listed, and their values are left to the caller. Nothing is written to an object that is as it was.
     """
 
-    def __init__(self, survey: Survey, modules: Sequence[nn.Module], others: Iterable[Any] = ()) -> None:
+    def __init__(
+        self, survey: Survey, modules: Sequence[nn.Module], others: Iterable[Any] = (), skipped: Iterable[Any] = ()
+    ) -> None:
         self.tensors: list[torch.Tensor] = []
         self.unrecorded: list[Any] = []  # Iterators and the like, whose state cannot be read.
         self.is_complete = True
@@ -99,12 +101,14 @@ class Record:
         self.objects: list[Any] = []
         self._holders: list[Holder] = []
         self._contents: list[Sequence[Any]] = []
-        self._walk(survey, modules, others)
+        self._walk(survey, modules, others, skipped)
 
-    def _walk(self, survey: Survey, modules: Sequence[nn.Module], others: Iterable[Any]) -> None:
+    def _walk(
+        self, survey: Survey, modules: Sequence[nn.Module], others: Iterable[Any], skipped: Iterable[Any]
+    ) -> None:
         """Breadth first, so that the limit cuts off what is furthest away."""
         limits, held, pending, data = survey.limits, deque[Any](), deque(others), deque[Any]()
-        seen = _served_by_threads() | set(map(id, modules))
+        seen = _served_by_threads() | set(map(id, (*modules, *skipped)))
         for module in modules:
             self._add(survey, module, held, data)
         for value in held:
@@ -165,10 +169,14 @@ class Record:
         ]
         _write(self._holders, self.objects, contents, self._contents)
 
-    def restore(self) -> None:
+    def restore(self, is_spared: Callable[[Any], bool] = lambda _: False) -> None:
+        """`is_spared` is asked of each object that has changed."""
         for container in filter(None, self._empty):
-            container.clear()
-        _write(self._holders, self.objects, self._contents)
+            if not is_spared(container):
+                container.clear()
+        for holder, value, contents in zip(self._holders, self.objects, self._contents, strict=True):
+            if _differ(holder.read(value), contents) and not is_spared(value):
+                holder.write(value, contents)  # type: ignore[misc]
 
     @contextmanager
     def revisited(self) -> Iterator[None]:
@@ -187,10 +195,14 @@ class Record:
             _write(holders, objects, present)
 
 
+def _differ(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    return len(first) != len(second) or not all(map(is_, first, second))
+
+
 def _write(
     holders: list[Holder], objects: list[Any], wanted: list[Sequence[Any]], present: list[Sequence[Any]] | None = None
 ) -> None:
     for index, (holder, value, contents) in enumerate(zip(holders, objects, wanted, strict=True)):
         current = present[index] if present else holder.read(value)
-        if len(current) != len(contents) or not all(map(is_, current, contents)):
+        if _differ(current, contents):
             holder.write(value, contents)  # type: ignore[misc]
