@@ -200,3 +200,25 @@ def test_what_the_plan_refuses_works_after_unwrapping():
     with pytest.raises(ElixirError, match="fixed by the plan"):
         optimizer.step()
     assert_same(dict(model.unwrap().state_dict()), trained)
+
+
+class _Tally(torch.nn.Module):
+    """Like a metric of torchmetrics, it moves a tensor that is neither a parameter nor a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.total, self.moves = torch.zeros(()), 0
+
+    def _apply(self, fn):
+        self.total, self.moves = fn(self.total), self.moves + 1
+        return self
+
+
+@on_ranks(1)
+def test_a_module_that_moves_its_own_tensors_goes_to_the_device_and_back():
+    inner = models.Stack(1)
+    inner.tally = _Tally()
+    model = ElixirModule(inner, placed()(inner, models.features()))
+    assert (inner.tally.moves, inner.tally.total.device) == (1, gpu_device())
+    model.unwrap()
+    assert inner.tally.moves == 2 and inner.tally.total.is_cpu

@@ -180,6 +180,7 @@ class Unwrapper:
         shares, model = self._shares, self._shares.model
         buffers = read_buffers(shares, _DOING)
         binding.replace_buffers(model, buffers)
+        binding.move_unregistered_tensors(model, torch.device("cpu"))
         for parameter in model.parameters():
             if id(parameter) not in shares.by_id and not parameter.is_meta:
                 parameter.data, parameter.grad = parameter.data.cpu(), None

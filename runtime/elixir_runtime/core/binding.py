@@ -1,5 +1,6 @@
 """Moves a model's parameters into chunks. Each stays the same Python object, so optimizers and ties hold."""
 
+import contextlib
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -163,6 +164,15 @@ def _move_buffers(engine: "Engine") -> None:
         dtype = cast_dtype(buffer, engine.plan.precision) if name in cast else buffer.dtype
         moved[id(buffer)] = buffer.to(dtype=dtype) if buffer.is_meta else buffer.to(device, dtype)
     replace_buffers(module, moved)
+    move_unregistered_tensors(module, device)
+
+
+def move_unregistered_tensors(module: nn.Module, device: torch.device) -> None:
+    """Some modules, such as the metrics of torchmetrics, hold tensors that only their own `to` knows of."""
+    for owner in module.modules():
+        if type(owner)._apply is not nn.Module._apply and next(owner.parameters(), None) is None:
+            with contextlib.suppress(NotImplementedError):  # They are on the meta device.
+                owner.to(device)
 
 
 def replace_buffers(module: nn.Module, moved: dict[int, torch.Tensor]) -> None:
