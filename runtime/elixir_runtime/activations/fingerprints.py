@@ -7,6 +7,7 @@ and fails only if its output differs too.
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -30,6 +31,11 @@ class _Fingerprint(NamedTuple):
     samples: torch.Tensor | None
 
 
+@functools.lru_cache(maxsize=64)
+def _places(count: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(_SAMPLES, device=device) * _STRIDE % count
+
+
 def _fingerprint(tensor: torch.Tensor) -> _Fingerprint:
     """Weights are not sampled, nor bytes and lone integers, which is how kernels save workspaces and seeds."""
     if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
@@ -38,9 +44,8 @@ def _fingerprint(tensor: torch.Tensor) -> _Fingerprint:
     is_sampled = tensor.element_size() > 1 if is_float else tensor.dtype in (torch.bool, torch.int32, torch.int64)
     if not is_sampled or tensor.is_meta or count < (1 if is_float else 3):
         return _Fingerprint(tensor.shape, tensor.dtype, None)
-    places = torch.arange(min(count, _SAMPLES), device=tensor.device) * _STRIDE % count
-    samples = tensor.detach().take(places)
-    return _Fingerprint(tensor.shape, tensor.dtype, (samples.real if samples.is_complex() else samples).float())
+    samples = tensor.detach().take(_places(count, tensor.device))
+    return _Fingerprint(tensor.shape, tensor.dtype, samples.real if samples.is_complex() else samples)
 
 
 def _tolerance(prints: list[_Fingerprint]) -> float:
@@ -54,13 +59,21 @@ def _differ(first: list[_Fingerprint], second: list[_Fingerprint], tolerance: fl
     """It waits for the device once."""
     if [each[:2] for each in first] != [each[:2] for each in second]:
         return True
-    verdicts: dict[torch.device, list[torch.Tensor]] = {}
-    for before, after in zip(first, second, strict=True):
-        if before.samples is not None and after.samples is not None:
-            old, new = before.samples.nan_to_num(0, 0, 0), after.samples.nan_to_num(0, 0, 0)
-            outliers = (new - old).abs() > tolerance * (old.abs() + old.abs().mean())
-            verdicts.setdefault(old.device, []).append(outliers.sum() > _OUTLIER_SHARE * len(old))
-    return any(bool(torch.stack(each).any()) for each in verdicts.values())
+    for device in {each.samples.device for each in first if each.samples is not None}:
+        old, new = _table(first, device), _table(second, device)
+        outliers = (new - old).abs() > tolerance * (old.abs() + old.abs().mean(dim=1, keepdim=True))
+        if outliers.sum(dim=1).max() > _OUTLIER_SHARE * _SAMPLES:
+            return True
+    return False
+
+
+def _table(prints: list[_Fingerprint], device: torch.device) -> torch.Tensor:
+    """The samples in fp32, a row for each tensor. All rows are compared at once, since launches are what costs."""
+    by_dtype = defaultdict(list)
+    for each in prints:
+        if each.samples is not None and each.samples.device == device:
+            by_dtype[each.dtype].append(each.samples)
+    return torch.cat([torch.stack(rows).float() for rows in by_dtype.values()]).nan_to_num(0, 0, 0)
 
 
 @contextlib.contextmanager
