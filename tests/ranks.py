@@ -11,6 +11,7 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -40,6 +41,8 @@ def _main(rank, size, folder, pipe):
             if not dist.is_initialized():
                 dist.init_process_group(backend, init_method=f"file://{folder}/store", rank=rank, world_size=size)
             pipe.send((True, function(*args)))
+        except pytest.skip.Exception as skipped:
+            pipe.send((None, skipped.msg))
         except BaseException:
             pipe.send((False, traceback.format_exc()))
 
@@ -66,6 +69,8 @@ class _Ranks:
                     passed, value = pipe.recv()
                 except (EOFError, ConnectionError):
                     passed, value = pipes[pipe] in may_die, "it died"
+                if passed is None:
+                    pytest.skip(value)
                 assert passed, f"rank {pipes[pipe]} failed: {value}"
                 results[pipes[pipe]] = value
         return [results[rank] for rank in range(len(pipes))]

@@ -1,5 +1,7 @@
 """Plans for a GPU count what cuDNN's recurrent kernels allocate."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from elixir_planner import search
 from elixir_planner.tracing.tracer import trace_step
 from elixir_planner.units import MIB
-from elixir_runtime import ElixirModule
+from elixir_runtime import ElixirModule, ElixirOptimizer
 
 _SHAPES = [((32, 256, 512), 1024, 2, False), ((16, 1024, 256), 512, 3, True)]
 _CUBLAS_MIB = 66
@@ -41,10 +43,13 @@ def test_the_peaks_that_the_constants_were_fitted_to_are_still_predicted(kind, p
 @pytest.mark.parametrize("case", [((96, 128, 384), 768, 1, True), ((200, 48, 640), 1280, 4, False)])
 def test_the_predicted_peak_covers_the_measured_one_for_shapes_that_were_not_fitted(kind, case):
     shape, hidden, layers, bidirectional = case
+    gc.collect()  # What earlier tests left would be taken off the peak.
     plain, x = kind(shape[-1], hidden, layers, bidirectional=bidirectional), torch.zeros(shape)
     model = ElixirModule(plain, plan := search(plain, x, step_fn=mean_output))
+    optimizer = ElixirOptimizer(model, torch.optim.AdamW(model.parameters()))
     torch.cuda.reset_peak_memory_stats()
     mean_output(model, x).backward()
+    optimizer.step()
     measured = model.memory_stats()["device_bytes"]
     model.close()
     assert 0.8 * plan.predicted.device_bytes <= measured <= plan.predicted.device_bytes + plan.predicted.reserve_bytes

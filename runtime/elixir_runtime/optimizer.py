@@ -157,11 +157,11 @@ class ElixirOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler on it would warn otherwise.
-        self._model._diagnosis.see_update()
         with self._engine.agreement.lock, torch.no_grad(), self._model._diagnosis.explaining():
             self._shares.ranks.meet("in optimizer.step()")
             members = self._apply_edits()
             self._engine.prepare_update()
+            self._model._diagnosis.see_update()
             self._update(self._rules(members))
             self._view.refresh()
         hooks.after_step(self.optimizer, closure)

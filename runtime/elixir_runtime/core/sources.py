@@ -34,7 +34,7 @@ class Source:
     def engine(self) -> "Engine":
         engine = self._engine()
         if engine is None or engine.closed:
-            raise ElixirError(f"{self.name} has no data: its ElixirModule is closed. Take state_dict() before close()")
+            raise ElixirError(f"{self.name} has no data: its ElixirModule is closed. Call unwrap() in place of close()")
         return engine
 
     @property

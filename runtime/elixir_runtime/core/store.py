@@ -16,7 +16,8 @@ from .memory import Memory
 
 def changed_in_kind(name: str) -> ElixirError:
     return ElixirError(
-        f"the shape, dtype and device of {name} are fixed by the plan. Change the model before search() and wrapping"
+        f"the shape, dtype and device of {name} are fixed by the plan. "
+        "Call unwrap() first, or change the model before search()"
     )
 
 

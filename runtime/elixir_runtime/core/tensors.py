@@ -131,7 +131,10 @@ class StandIn(torch.Tensor):
             return self.over(lease.tensor[slot.span]).data_ptr()
 
     def untyped_storage(self) -> Any:
-        raise ElixirError(f"{self.source.name} has no storage of its own. Use a .clone() of it, or model.state_dict()")
+        raise ElixirError(
+            f"{self.source.name} is placed by a plan and has no storage of its own. To save it, use the ElixirModule's "
+            "state_dict() or save_pretrained(). For a plain model, call unwrap(). For one tensor, use .clone()"
+        )
 
     @property
     def data(self) -> torch.Tensor:
