@@ -12,8 +12,8 @@ from dataclasses import replace
 import torch
 
 from elixir_planner import Hardware, Plan
-from elixir_planner.mesh.comparing import MeshSearch
-from elixir_planner.searching import read_request
+from elixir_planner.api import read_request
+from elixir_planner.autoparallel.driver import MeshSearch
 from workloads import Llama
 
 SEQUENCE, BATCH = 4096, 16

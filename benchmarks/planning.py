@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 import torch
 
 from elixir_planner import search
-from elixir_planner.job import Budget, Job
-from elixir_planner.placement import Placement
-from elixir_planner.problem import Choice, Problem
-from elixir_planner.searching import prepare
-from elixir_planner.solve import best_plan, layouts
+from elixir_planner.api import prepare
+from elixir_planner.plan.placement import Placement
+from elixir_planner.solver.budget import Budget
+from elixir_planner.solver.driver import best_plan, layouts
+from elixir_planner.solver.space import Choice, Problem
+from elixir_planner.solver.workload import Job
 from workloads import GIB, WORKLOADS, Llama
 
 

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from elixir_planner import InfeasibleError, Plan, search
-from elixir_planner.step import loss_of
+from elixir_planner.modeling.step import loss_of
 from elixir_runtime import ElixirModule, ElixirOptimizer
 from jobs import JOBS, Built, Job
 from workloads import GIB, LEARNING_RATE, MAX_NORM

@@ -25,7 +25,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from elixir_planner import Plan, search, simple_search
 from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, init_distributed, load_checkpoint, save_checkpoint
-from elixir_runtime.core.memory import trim_heap
+from elixir_runtime.memory.allocator import trim_heap
 
 LIMIT_COPIES = 0.3
 IDS = torch.arange(4).view(1, 4)

@@ -11,11 +11,11 @@ import traceback
 import torch.distributed as dist
 
 from elixir_planner import ElixirError, search
-from elixir_planner.model_spec import weights_on_meta
-from elixir_planner.units import format_bytes
+from elixir_planner.cli.model_loader import weights_on_meta
+from elixir_planner.utils.units import format_bytes
 from elixir_runtime import check, init_distributed, seed_all
-from elixir_runtime.checking import CheckReport
-from elixir_runtime.launching import is_rank, launch
+from elixir_runtime.cli.launch import is_rank, launch
+from elixir_runtime.verify.check import CheckReport
 from zoo_models import ZOO
 
 STEPS = 3

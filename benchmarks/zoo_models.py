@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from elixir_planner.libraries import detection_target, from_config
+from elixir_planner.cli.model_zoo import detection_target, from_config
 
 Built = tuple[nn.Module, Any]
 BATCH, SEQ = 2, 16

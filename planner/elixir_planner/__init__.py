@@ -1,8 +1,9 @@
 """Finds where every tensor of a training job should live, without allocating any of them."""
 
+from elixir_planner.plan.hardware import Hardware
+from elixir_planner.plan.schema import Plan
+
+from .api import search, simple_search
 from .errors import ElixirError, InfeasibleError
-from .hardware import Hardware
-from .plan import Plan
-from .searching import search, simple_search
 
 __all__ = ["ElixirError", "Hardware", "InfeasibleError", "Plan", "search", "simple_search"]

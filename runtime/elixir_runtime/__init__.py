@@ -2,12 +2,14 @@
 
 from typing import Any
 
+from elixir_runtime.api.checkpoint import load_checkpoint, save_checkpoint
+from elixir_runtime.api.module import ElixirModule
+from elixir_runtime.api.optimizer import ElixirOptimizer
+from elixir_runtime.utils.env import gpu_device, init_distributed
+from elixir_runtime.utils.rng import seed_all
+from elixir_runtime.verify.check import MismatchError, check
+
 from . import integrations
-from .checking import MismatchError, check
-from .helpers import gpu_device, init_distributed, seed_all
-from .module import ElixirModule
-from .optimizer import ElixirOptimizer
-from .storage.checkpoints import load_checkpoint, save_checkpoint
 
 __all__ = [
     "ElixirModule",

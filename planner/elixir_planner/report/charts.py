@@ -4,12 +4,13 @@ import itertools
 
 from markupsafe import Markup
 
-from ..placement import Tier
-from ..plan import Chunk, Plan
-from ..simulate import Span
-from ..units import GIB, KIB, MIB, format_bytes, format_seconds
+from elixir_planner.cost.simulator import Span
+from elixir_planner.plan.placement import Tier
+from elixir_planner.plan.schema import Chunk, Plan
+from elixir_planner.plan.summary import describe_placement
+from elixir_planner.utils.units import GIB, KIB, MIB, format_bytes, format_seconds
+
 from .memory import memory_rows
-from .summary import describe_placement
 from .svg import LEFT, RIGHT, bar, figure, label, tag, ticks, track
 from .timing import LANES, Timing
 

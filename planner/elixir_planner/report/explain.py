@@ -4,13 +4,14 @@ import dataclasses
 import math
 import textwrap
 
-from ..hardware import Hardware
-from ..plan import Baseline, Plan
-from ..simulate import Stopwatch, step_seconds, workload_of
-from ..units import format_bytes, format_seconds
+from elixir_planner.cost.simulator import Stopwatch, step_seconds, workload_of
+from elixir_planner.plan.hardware import Hardware
+from elixir_planner.plan.schema import Baseline, Plan
+from elixir_planner.plan.summary import NEGLIGIBLE_SECONDS, Section, printable, share, summarize, table
+from elixir_planner.utils.units import format_bytes, format_seconds
+
 from .memory import memory_rows
 from .mesh import mesh_sections, slowest_stage
-from .summary import NEGLIGIBLE_SECONDS, Section, printable, share, summarize, table
 from .timing import LANES, Timing, timing_of
 
 _REMEDIES = {

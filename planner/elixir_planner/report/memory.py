@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from ..plan import Plan
+from elixir_planner.plan.schema import Plan
 
 
 class Row(NamedTuple):

@@ -3,10 +3,10 @@
 import re
 from collections import Counter
 
-from ..mesh.description import Mesh
-from ..plan import Plan
-from ..units import format_bytes, format_seconds
-from .summary import Section, describe_blocks, describe_mesh, format_count, share
+from elixir_planner.plan.mesh import Mesh
+from elixir_planner.plan.schema import Plan
+from elixir_planner.plan.summary import Section, describe_blocks, describe_mesh, format_count, share
+from elixir_planner.utils.units import format_bytes, format_seconds
 
 
 def slowest_stage(plan: Plan) -> tuple[Plan, str]:

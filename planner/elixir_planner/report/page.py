@@ -4,12 +4,13 @@ from importlib import resources
 
 import jinja2
 
-from ..plan import Plan
-from ..units import format_bytes, format_seconds
+from elixir_planner.plan.schema import Plan
+from elixir_planner.plan.summary import Section, describe_blocks, headline, placement_rows, share
+from elixir_planner.utils.units import format_bytes, format_seconds
+
 from .charts import chunk_map, memory_curve, timeline
 from .explain import baseline_section, memory_section, time_section
 from .mesh import mesh_sections, slowest_stage
-from .summary import Section, describe_blocks, headline, placement_rows, share
 from .svg import as_markup
 from .timing import LANES, Timing, timing_of
 

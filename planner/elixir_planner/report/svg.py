@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from markupsafe import Markup, escape
 
-from .summary import printable
+from elixir_planner.plan.summary import printable
 
 WIDTH, LEFT, RIGHT = 1000, 142, 990
 

@@ -4,8 +4,8 @@ import bisect
 import itertools
 from dataclasses import dataclass
 
-from ..plan import Plan
-from ..simulate import Span, Stopwatch, simulate, step_seconds, workload_of
+from elixir_planner.cost.simulator import Span, Stopwatch, simulate, step_seconds, workload_of
+from elixir_planner.plan.schema import Plan
 
 LANES = {
     "compute": "device compute",

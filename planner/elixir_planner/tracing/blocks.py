@@ -4,7 +4,7 @@ from collections import Counter
 
 import networkx as nx
 
-from .trace import Trace
+from .ir import Trace
 
 _MIN_REPEATED_OPS = 8  # Fewer make a single layer, and two alike layers are not yet a stack.
 _TWIN_STACK_SHARE = 0.9  # A repeated unit stays whole unless it is only a stack: a decoder's two attentions are not.

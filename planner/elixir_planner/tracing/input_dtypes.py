@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..input_casts import Arguments, InputCasts, WideLosses, map_inputs, positional_names
-from ..step import cast_dtype
+from elixir_planner.modeling.input_casts import Arguments, InputCasts, WideLosses, map_inputs, positional_names
+from elixir_planner.modeling.step import cast_dtype
 
 _HALVES = (torch.float16, torch.bfloat16)
 _PROMOTING = {"cat", "stack", "copy_"}  # Beside the element-wise operators.

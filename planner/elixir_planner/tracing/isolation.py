@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..state.record import Limits, Record, Survey
+from elixir_planner.utils.state.record import Limits, Record, Survey
 
 _LIMITS = Limits(objects=50_000, length=2**20, mapping_length=2**18, enters_other_modules=True)
 

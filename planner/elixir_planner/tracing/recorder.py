@@ -12,22 +12,19 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..mesh.writes import write_targets
-from ..placement import ALIGN_BYTES
-from ..plan import Phase
-from ..structures import reachable_tensors, tensors_in
-from ..units import round_up
-from .fakes import Fakes, is_idle_set, tensors_of
-from .guesses import strided
+from elixir_planner.plan.placement import ALIGN_BYTES
+from elixir_planner.plan.schema import Phase
+from elixir_planner.utils.pytree import reachable_tensors, tensors_in
+from elixir_planner.utils.torch_compat import in_backward, is_idle_set, tensors_of, write_targets
+from elixir_planner.utils.units import round_up
+
+from .buffer_dtypes import Mixing
+from .data_dependent import strided
+from .fake_mode import Fakes
 from .input_dtypes import InputDtypes
-from .mixing import Mixing
-from .repeating import Repeating
-from .trace import Call, Op, Save, Storage, Trace
-from .work import measure
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+from .ir import Call, Op, Save, Storage, Trace
+from .op_cost import measure
+from .recomputability import Repeating
 
 
 class _Saved:

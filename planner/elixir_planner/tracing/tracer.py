@@ -3,67 +3,31 @@
 import contextvars
 import functools
 import gc
-import itertools
-from collections.abc import Container
 from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ..errors import ElixirError
-from ..input_casts import InputCasts
-from ..step import StepFn, call_model, cast_dtype, loss_of
-from ..structures import ModuleState, map_tensors, snapshot, tensors_in
-from .answers import Answers
-from .fakes import Fakes, holds_fakes, quiet_fakes
-from .guesses import Guesses
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.input_casts import InputCasts
+from elixir_planner.modeling.step import StepFn, call_model, loss_of
+from elixir_planner.modeling.versions import libraries_of
+from elixir_planner.modeling.weights import weights_of
+from elixir_planner.utils.module_state import ModuleState
+from elixir_planner.utils.pytree import map_tensors, snapshot, tensors_in
+
+from .cuda_ops import gpu_kernels
+from .data_dependent import Guesses
+from .fake_mode import Fakes, holds_fakes, quiet_fakes
+from .fake_params import KeepsOwnDtype, stand_in, swap_tensors
 from .input_dtypes import InputDtypes, MustBeCast
+from .ir import Op, Trace
 from .isolation import left_as_found, repeatable
-from .kernels import gpu_kernels
 from .recorder import Recorder
-from .swapping import KeepsOwnDtype, stand_in, swap_tensors
-from .trace import Op, Trace, Weight
-from .versions import libraries_of
+from .value_checks import Answers
 
 _HIGH_DRAW, _LOW_DRAW = 1 - 2**-8, 2**-24
-
-
-def weights_of(model: nn.Module, precision: str | None, uncast: Container[str] = ()) -> list[Weight]:
-    """Each parameter once, under its first name. Those in `uncast` keep their dtype whatever `precision` is."""
-    if not isinstance(model, nn.Module):
-        raise ElixirError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-    weights = []
-    for name, parameter in model.named_parameters():
-        if isinstance(parameter, nn.parameter.UninitializedParameter):
-            raise ElixirError(f"{name} is lazy and has no shape yet. Run one forward pass first")
-        if type(parameter) is not nn.Parameter or parameter.layout != torch.strided:
-            raise ElixirError(
-                f"{name} is a {type(parameter).__name__} ({parameter.layout}), which cannot be cut into flat shards. "
-                "Use a model with ordinary dense parameters: not quantised, and not wrapped already"
-            )
-        dtype = cast_dtype(parameter, None if name in uncast else precision)
-        weights.append(Weight(name, tuple(parameter.shape), dtype, parameter.requires_grad))
-    if not weights:
-        raise ElixirError("the model has no parameters, so there is nothing to place")
-    _refuse_overlaps(model)
-    return weights
-
-
-def _refuse_overlaps(model: nn.Module) -> None:
-    """Two parameters over the same memory are tied without autograd knowing, and chunks would pull them apart."""
-    spans = sorted(
-        (str(p.device), p.data_ptr(), p.data_ptr() + p.nbytes, name, p.requires_grad)
-        for name, p in model.named_parameters()
-        if not p.is_meta
-        and p.numel() == 1 + sum((size - 1) * step for size, step in zip(p.shape, p.stride(), strict=True))
-    )
-    for (device, _, stop, first, trains), (other, start, end, second, also) in itertools.pairwise(spans):
-        if device == other and start < min(stop, end) and (trains or also):
-            raise ElixirError(
-                f"{first} and {second} are different parameters that share memory. Make them one parameter and "
-                "transpose or slice it in forward, or give one of them a .clone()"
-            )
 
 
 def untraced(model: nn.Module, precision: str | None) -> Trace:

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from elixir_planner.plan import Block
-from elixir_planner.structures import tensors_in
-from elixir_planner.tracing.recorder import in_backward
+from elixir_planner.plan.schema import Block
+from elixir_planner.utils.pytree import tensors_in
+from elixir_planner.utils.torch_compat import in_backward
+from elixir_runtime.engine.engine import Engine
 
-from ..core.engine import Engine
 from .offload import Shelf, Visit
 from .recompute import Recomputed
 

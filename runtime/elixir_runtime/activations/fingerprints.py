@@ -15,7 +15,7 @@ import torch
 from torch.utils.checkpoint import _StopRecomputationError
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.structures import tensors_in
+from elixir_planner.utils.pytree import tensors_in
 
 _SAMPLES = 128
 _STRIDE = 2_654_435_761  # A prime, so the samples fall on all rows and columns.

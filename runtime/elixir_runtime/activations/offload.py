@@ -10,12 +10,10 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from elixir_planner.placement import ALIGN_BYTES
-from elixir_planner.tracing.activations import MIN_OFFLOAD_BYTES
-from elixir_planner.units import round_up
-
-from ..core.engine import Engine
-from ..core.lanes import Done, Lanes
+from elixir_planner.plan.placement import ALIGN_BYTES, MIN_OFFLOAD_BYTES
+from elixir_planner.utils.units import round_up
+from elixir_runtime.engine.engine import Engine
+from elixir_runtime.memory.streams import Done, Lanes
 
 
 class _Parcel:

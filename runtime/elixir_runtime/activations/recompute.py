@@ -12,9 +12,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import _StopRecomputationError, checkpoint
 
-from elixir_planner.state.record import Record, Survey
-from elixir_planner.state.replay import REPLAY_LIMITS, copied_tensors
-from elixir_planner.structures import map_tensors, snapshot, tensors_in
+from elixir_planner.utils.pytree import map_tensors, snapshot, tensors_in
+from elixir_planner.utils.state.record import Record, Survey
+from elixir_planner.utils.state.replay import REPLAY_LIMITS, copied_tensors
 
 from .fingerprints import Check, Schedule
 

@@ -6,8 +6,8 @@ from typing import Any
 
 # Name: its module, its extra, and the packages that the extra brings.
 LAZY = {
-    "ElixirTrainer": ("trainer", "transformers", ("transformers", "accelerate")),
-    "ElixirStrategy": ("strategy", "lightning", ("lightning",)),
+    "ElixirTrainer": ("hf.trainer", "transformers", ("transformers", "accelerate")),
+    "ElixirStrategy": ("lightning", "lightning", ("lightning",)),
 }
 
 

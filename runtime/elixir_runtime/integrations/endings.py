@@ -14,10 +14,9 @@ import torch
 from torch import nn
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.units import format_bytes
-
-from ..module import ElixirModule
-from ..overrides import Override, override_all
+from elixir_planner.utils.units import format_bytes
+from elixir_runtime.api.module import ElixirModule
+from elixir_runtime.utils.overrides import Override, override_all
 
 _MERGES = ("merge_and_unload", "unload")
 # Where the stock Trainer, Accelerate and Lightning's strategies move a model that they are about to run.

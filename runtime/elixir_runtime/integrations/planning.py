@@ -12,11 +12,11 @@ from torch import nn
 
 from elixir_planner import Plan, search
 from elixir_planner.errors import ElixirError, InfeasibleError
-from elixir_planner.step import StepFn
+from elixir_planner.modeling.step import StepFn
+from elixir_runtime.api.module import ElixirModule
+from elixir_runtime.parallel.apply import check_match
+from elixir_runtime.utils.rng import generators_kept
 
-from ..helpers import generators_kept
-from ..mesh.localising import check_match
-from ..module import ElixirModule
 from .endings import Endings
 
 _SET_BY_THE_LOOP = {"model", "inp", "nproc", "optimizer", "accumulation"}

@@ -13,8 +13,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from elixir_planner.errors import ElixirError
-
-from ..helpers import generators_kept
+from elixir_runtime.utils.rng import generators_kept
 
 _STREAM_ROWS = 1000
 _SCAN_SECONDS = 60.0

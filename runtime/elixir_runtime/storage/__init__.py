@@ -1,1 +1,1 @@
-"""Moves weights between the shards and files: pretrained folders, checkpoints and exports."""
+"""A released import path. The code is in `elixir_runtime.checkpoint`."""

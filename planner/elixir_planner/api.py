@@ -1,0 +1,121 @@
+"""The entry points: they read the options, trace the model and hand over to the solvers."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from elixir_planner.autoparallel.driver import MeshSearch
+from elixir_planner.modeling.step import StepFn
+from elixir_planner.plan.placement import Placement
+from elixir_planner.plan.schema import Plan
+from elixir_planner.solver.budget import Budget, HardwareLike, Size
+from elixir_planner.solver.config import OptimizerLike, Request
+from elixir_planner.solver.driver import fit, layouts, pinned
+from elixir_planner.solver.space import Problem
+from elixir_planner.solver.workload import Job
+from elixir_planner.utils.units import parse_choice
+
+from .errors import ElixirError
+
+
+def search(
+    model: nn.Module,
+    inp: Any,
+    nproc: int = 1,
+    *,
+    step_fn: StepFn | None = None,
+    optimizer: OptimizerLike = "adamw",
+    precision: str | torch.dtype | None = None,
+    device_memory: Size = None,
+    host_memory: Size = None,
+    hardware: HardwareLike = None,
+    accumulation: int = 1,
+    solver: str = "ilp",
+    time_limit: float = 30.0,
+    zero: int | None = None,
+    recompute: bool | None = None,
+    tensor: int | Sequence[int] | str = 1,
+    pipeline: int | str = 1,
+    microbatches: int = 1,
+    schedule: str | None = None,
+    splits: Mapping[str, str] | Sequence[str] | None = None,
+) -> Plan:
+    """Find the fastest plan that trains `model` on `nproc` devices within the memory budgets.
+
+    Args:
+        model: Real or on the meta device. It, its buffers and the random generators are left as found.
+        inp: One data rank's largest batch: a tensor, a tuple or a mapping.
+        step_fn: `step_fn(model, inp)` runs forward and backward, or returns the loss.
+        optimizer: A name, class or instance. It sizes the state.
+        precision: "bf16" or "fp16" cast weights, and the float inputs that meet them. 16-bit weights get fp32 masters.
+        device_memory: Per device, in bytes or as "24GiB" or "80%". Default: what is free.
+        host_memory: Likewise, per host.
+        hardware: A bundled profile's name, a path or a `Hardware`. Default: this machine.
+        accumulation: Backward passes per update to tune for. Any number trains correctly.
+        solver: "ilp" or "greedy". The first is never worse.
+        time_limit: Seconds after which the ILP keeps the best that it has.
+        zero: Pins a ZeRO level. Default: chosen chunk by chunk.
+        recompute: False forbids added recomputation.
+        tensor: Ranks that share each layer: a count, a pair to split weights along both dimensions, or "auto".
+        pipeline: Stages to cut the model into, or "auto". `forward_backward` runs them.
+        microbatches: Parts into which `forward_backward` cuts a batch.
+        schedule: "gpipe" or "1f1b". Default: the second, given a micro-batch for each stage.
+        splits: Maps patterns of parameter names to "column", "row" or "replicate". Default: from the trace.
+
+    Raises:
+        InfeasibleError: No plan fits. It tells the least budget that would.
+    """
+    request = Request(locals())
+    if inp is None and step_fn is None:
+        raise ElixirError("search needs a sample batch as inp, to know the size of the activations")
+    return MeshSearch(request).best_plan(request.nproc, request.budget, request.use_ilp)
+
+
+def read_request(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> Request:
+    """What `search` would read from these arguments."""
+    arguments = inspect.signature(search).bind(model, inp, nproc, **options)
+    arguments.apply_defaults()
+    return Request(arguments.arguments)
+
+
+def prepare(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> tuple[Job, Budget]:
+    """The data-parallel job for the arguments of `search`, to be solved in other ways."""
+    request = read_request(model, inp, nproc, **options)
+    return request.job(request.nproc), request.budget
+
+
+def simple_search(
+    model: nn.Module,
+    nproc: int = 1,
+    *,
+    shard_device: torch.device | str | None = None,
+    prefetch: bool = False,
+    verbose: bool = False,
+    inp: Any = None,
+    step_fn: StepFn | None = None,
+    optimizer: OptimizerLike = "adamw",
+    precision: str | torch.dtype | None = None,
+    hardware: HardwareLike = None,
+) -> Plan:
+    """The hand-placed baseline: ZeRO level 3 in even chunks, with every shard on `shard_device`.
+
+    Shards go to the host if `shard_device` is "host", or is the CPU while the plan is for a GPU. Without `inp`,
+    weights are taken to be used in the order of their registration.
+    """
+    where = "device" if shard_device is None else str(shard_device).partition(":")[0]
+    where = parse_choice(where, "shard_device", {name: name for name in ("device", "cuda", "host", "cpu")})
+    request = read_request(
+        model, inp, nproc, step_fn=step_fn, optimizer=optimizer, precision=precision, hardware=hardware
+    )
+    request.modes = ("keep",)
+    job, budget = request.job(request.nproc), request.budget
+    on_host = where == "host" or (where == "cpu" and job.cluster.hardware.kind == "cuda")
+    placement = Placement(3, "host", "host", "host", "host") if on_host else Placement(3)
+    _, problem, choice = fit([Problem(job, next(layouts(job)), int(prefetch), pinned(placement))], budget, 3)
+    plan = problem.plan(choice, budget)
+    if verbose:
+        print(plan)
+    return plan

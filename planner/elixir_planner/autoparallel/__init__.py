@@ -1,0 +1,1 @@
+"""Chooses the tensor splits and the pipeline stages."""

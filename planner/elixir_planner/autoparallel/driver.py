@@ -1,0 +1,182 @@
+"""Plans each mesh that the options allow, and keeps the one that trains the most samples in a second."""
+
+import functools
+import math
+from dataclasses import replace
+
+from elixir_planner.errors import ElixirError, InfeasibleError
+from elixir_planner.modeling.input_casts import InputCasts
+from elixir_planner.modeling.microbatch import microbatches_of
+from elixir_planner.modeling.step import cast_dtype
+from elixir_planner.modeling.weights import weights_of
+from elixir_planner.plan.mesh import Candidate, Grid, Mesh, Replica, WeightSplit
+from elixir_planner.plan.schema import Plan
+from elixir_planner.solver.budget import Budget, ranks_per_host
+from elixir_planner.solver.config import Request
+from elixir_planner.solver.driver import best_plan
+from elixir_planner.tracing.op_cost import seconds_of
+from elixir_planner.utils.pytree import tensors_in
+
+from .cost import Pricing
+from .dataflow import record_flow
+from .local_trace import LocalTrace, trace_local
+from .observe import Step
+from .pp_partition import Cutter, Cutting
+from .tp_plan import choose_splits, match_pins
+
+_Layout = tuple[tuple[WeightSplit, ...], tuple[Replica, ...]]
+
+
+class _Slower(Exception):
+    """A mesh cannot beat the best so far. Its step takes at least `seconds`."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+
+
+class MeshSearch:
+    """It keeps its traces, which serve for any number of ranks and any budget."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self._pins = request.mesh.pins
+        self._layouts: dict[tuple[int, int], _Layout] = {(1, 1): ((), ())}
+        self._traces: dict[object, LocalTrace] = {}
+
+    @functools.cached_property
+    def _step(self) -> Step:
+        request = self.request
+        weights_of(request.model, None)
+        inp = microbatches_of(request.inp, request.mesh.microbatches)[0]
+        casts = InputCasts(request.precision)
+        if any(cast_dtype(tensor, request.precision).itemsize < tensor.element_size() for tensor in tensors_in(inp)):
+            casts = request.trace.input_casts
+        return Step(request.model, inp, request.step_fn, request.precision, request.hardware.kind == "cuda", casts)
+
+    @functools.cached_property
+    def _cutter(self) -> Cutter:
+        return Cutter(self.request.model, record_flow(self._step), self.request.hardware)
+
+    def best_plan(self, nproc: int, budget: Budget, use_ilp: bool) -> Plan:
+        request = self.request
+        grids = request.mesh.grids(nproc, ranks_per_host(request.hardware, nproc))
+        if self._pins or not request.mesh.is_plain:
+            match_pins(self._step.model, self._pins)
+        if len(grids) == 1:
+            return self._plan(grids[0], budget, use_ilp)
+        plan, grid, candidates = self._compare(grids, budget)
+        if use_ilp:
+            plan = min(self._plan(grid, budget, True), plan, key=lambda each: each.predicted.step_seconds)
+        chosen = Candidate(grid, "simulated", plan.predicted.step_seconds)
+        return replace(plan, candidates=tuple(chosen if each.grid == grid else each for each in candidates))
+
+    def _compare(self, grids: list[Grid], budget: Budget) -> tuple[Plan, Grid, list[Candidate]]:
+        """Each data rank has a batch of its own, so meshes are compared by their time for each one.
+
+        The mesh with the lowest bound goes next. A bound gets its tensor collectives when it comes up the first time.
+        """
+        bounds = {grid: self._bound(grid, budget, (1, 1)) for grid in grids}
+        rough = {grid for grid in grids if grid.tensor != (1, 1)}
+        best, least = None, math.inf
+        found: dict[Grid, Candidate] = {}
+        refusals: list[ElixirError] = []
+        while bounds:
+            grid = min(bounds, key=lambda grid: (float(f"{bounds[grid] / grid.data:.6g}"), -grid.data))
+            bound = bounds.pop(grid)
+            try:
+                if bound >= least * grid.data:
+                    raise _Slower(bound)
+                if grid in rough:
+                    rough.remove(grid)
+                    bounds[grid] = self._bound(grid, budget, grid.tensor)
+                    continue
+                plan = self._plan(grid, budget, False, least * grid.data)
+            except _Slower as slower:
+                found[grid] = Candidate(grid, "bounded", slower.seconds)
+            except ElixirError as error:
+                found[grid] = Candidate(
+                    grid, "does not fit" if isinstance(error, InfeasibleError) else "cannot be made"
+                )
+                refusals.append(error.with_traceback(None))
+            else:
+                found[grid] = Candidate(grid, "simulated", plan.predicted.step_seconds)
+                if plan.predicted.step_seconds < least * grid.data:
+                    best, least = (plan, grid), plan.predicted.step_seconds / grid.data
+        if best is None:
+            raise min(refusals, key=lambda error: getattr(error, "min_device_bytes", math.inf))
+        return *best, [found[grid] for grid in grids]
+
+    def _bound(self, grid: Grid, budget: Budget, tensor: tuple[int, int]) -> float:
+        """A step of even stages, from the uncut trace for `tensor`. One micro-batch hides the data ranks' traffic."""
+        request, count = self.request, self.request.mesh.microbatches
+        mesh, local = self._trace(Grid(1, grid.nproc // math.prod(tensor), *tensor), None, 0)
+        Pricing(request, mesh, budget).add_waits(local)
+        parts = grid.stages * math.prod(grid.tensor) / math.prod(tensor)
+        compute = sum(seconds_of(op, request.hardware) for op in local.trace.ops) / parts
+        trained_bytes = int(sum(weight.size_bytes for weight in local.trace.weights if weight.trainable) / parts)
+        network = 2 * Pricing(request, Mesh(grid), budget).cluster("data").collective_seconds(trained_bytes)
+        return request.accumulation * (count + grid.stages - 1) * compute + max(network - compute, 0.0)
+
+    def _trace(self, grid: Grid, cutting: Cutting | None, stage: int) -> tuple[Mesh, LocalTrace]:
+        mesh, key = self._mesh(grid, cutting), (grid.tensor, cutting, stage)
+        if key not in self._traces:
+            self._traces[key] = trace_local(self._step, mesh, cutting, stage)
+        return mesh, self._traces[key]
+
+    def _mesh(self, grid: Grid, cutting: Cutting | None) -> Mesh:
+        options = self.request.mesh
+        if grid.tensor not in self._layouts:
+            self._layouts[grid.tensor] = choose_splits(self._step, grid.tensor, self._pins)
+        cuts = (cutting.units, cutting.boundaries) if cutting else ((), ())
+        return Mesh(grid, options.microbatches, options.schedule_for(grid.stages), *self._layouts[grid.tensor], *cuts)
+
+    def _plan(self, grid: Grid, budget: Budget, use_ilp: bool, limit_seconds: float = math.inf) -> Plan:
+        """A second way to cut the model is tried only if the first is short of memory."""
+        request = self.request
+        if grid.data == grid.nproc and request.mesh.microbatches == 1:
+            return best_plan(request.job(grid.nproc), budget, request.zero, use_ilp, request.time_limit)
+        cuttings: list[Cutting | None] = [None]
+        if grid.stages > 1:
+            uncut = Mesh(grid, request.mesh.microbatches, request.mesh.schedule_for(grid.stages))
+            in_flight = [uncut.in_flight(stage) for stage in range(grid.stages)]
+            cuttings = [*self._cutter.cuttings(in_flight, 1 / math.prod(grid.tensor))]
+        plans, refusals = list[Plan](), list[Exception]()
+        for cutting in cuttings:
+            try:
+                plans.append(self._plan_stages(grid, cutting, budget, use_ilp, limit_seconds))
+            except (InfeasibleError, _Slower) as refusal:
+                refusals.append(refusal)
+                continue
+            if not any(map(_is_short_of_memory, plans[-1].local_plans)):
+                break
+        if not plans:
+            raise min(refusals, key=lambda refusal: getattr(refusal, "min_device_bytes", 0))
+        return min(plans, key=lambda plan: plan.predicted.step_seconds)
+
+    def _plan_stages(self, grid: Grid, cutting: Cutting | None, budget: Budget, use_ilp: bool, limit: float) -> Plan:
+        """The two ends go first: with the most activations and with the loss, they soonest show that a mesh loses."""
+        request, plans, refusals = self.request, dict[int, Plan](), dict[int, InfeasibleError]()
+        for stage in dict.fromkeys((0, *reversed(range(grid.stages)))):
+            mesh, local = self._trace(grid, cutting, stage)
+            pricing = Pricing(request, mesh, budget)
+            job, time_limit = pricing.job(local, stage), request.time_limit / grid.stages
+            try:
+                plans[stage] = best_plan(job, pricing.local_budget, request.zero, use_ilp and not refusals, time_limit)
+            except InfeasibleError as refusal:
+                refusals[stage] = refusal
+                if limit < math.inf:  # Another mesh fits, so nobody will ask how much this one needs.
+                    break
+                continue
+            if limit < math.inf and (seconds := pricing.pipeline_seconds([*plans.values()])) >= limit:
+                raise _Slower(seconds)
+        if refusals:
+            stage = max(refusals, key=lambda stage: refusals[stage].min_device_bytes)
+            where = f"on a mesh of {grid}" + f", for stage {stage}" * (grid.stages > 1)
+            hint = "\n- more microbatches, a larger mesh, or schedule='1f1b'"
+            text = f"{where}, with host memory counted per rank, {refusals[stage]}{hint}"
+            raise InfeasibleError(text, refusals[stage].min_device_bytes)
+        return pricing.plan([plans[stage] for stage in range(grid.stages)])
+
+
+def _is_short_of_memory(plan: Plan) -> bool:
+    return any(block.mode != "keep" for block in plan.blocks) or any(chunk.placement.offloads for chunk in plan.chunks)

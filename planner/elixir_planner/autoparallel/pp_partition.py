@@ -1,0 +1,246 @@
+"""Finds where a forward pass can be cut into pipeline stages, and the cuts that balance them."""
+
+import bisect
+import itertools
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import nn
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.parallel.pp.p2p_buffer import Message
+from elixir_planner.parallel.pp.stage import Outlines, call_key
+from elixir_planner.plan.hardware import Hardware
+from elixir_planner.plan.mesh import Boundary, Crossing, Unit
+from elixir_planner.tracing.blocks import find_blocks
+from elixir_planner.tracing.op_cost import seconds_of
+
+from .dataflow import Flow, Node, Visit
+
+_UNITS_PER_STAGE = 4  # A mere container of submodules is opened if it is more than such a part of a stage.
+_STATE_BYTES = 16  # For each trained element: its weight, its gradient and Adam's moments.
+_NORM = 8  # Minimising the sum of this power minimises the largest stage, and evens out the others.
+
+
+@dataclass(frozen=True)
+class Cutting:
+    units: tuple[Unit, ...]
+    boundaries: tuple[Boundary, ...]
+    weights: tuple[frozenset[str], ...]  # Those of each stage.
+    messages: tuple[Message, ...] = field(compare=False)  # What each stage receives.
+    outlines: Outlines = field(compare=False)
+
+
+class _Units:
+    """The outermost calls that a stage runs or skips as a whole, and the boundaries that can lie before them."""
+
+    def __init__(self, flow: Flow, opened: set[str]) -> None:
+        self.flow, self.opened = flow, opened
+        derived = self._derived({})
+        busy = [0, *itertools.accumulate(self._is_derived(event, derived) for event in range(len(flow.events)))]
+        names = {visit.name for visit in flow.visits if busy[visit.stop] > busy[visit.start]} - opened
+        inside: set[Visit | None] = set()
+        self.calls: list[tuple[Visit, int]] = []
+        counts = Counter[str]()
+        for visit in flow.visits:
+            if visit.parent not in inside and visit.name in names:
+                self.calls.append((visit, counts[visit.name]))
+                counts[visit.name] += 1
+            if visit.parent in inside or visit.name in names:
+                inside.add(visit)
+        self.obstacle, self.messages = "", dict[int, Message]()
+        self.boundaries = self._boundaries()
+
+    def _is_derived(self, time: int, since: dict[int, int]) -> bool:
+        event = self.flow.events[time]
+        return bool(event.weights) or any(since.get(node.storage, time) < time for node in event.reads)
+
+    def _derived(self, given: dict[int, list[int]]) -> dict[int, int]:
+        """For each storage that a later stage cannot compute for itself, the time from which that is so."""
+        since: dict[int, int] = {}
+        for time, event in enumerate(self.flow.events):
+            storages = given.get(time, [])
+            if event.is_random or self._is_derived(time, since):
+                storages = storages + [node.storage for node in event.made] + event.written
+            for storage in storages:
+                since.setdefault(storage, time)
+        return since
+
+    def _state_spans(self, edits: dict[int, list[int]], since: dict[int, int]) -> list[tuple[int, float]]:
+        """The stretches that one stage must run whole, for each edited tensor that outlives the micro-batch."""
+        lasting, uses = {node.storage for node in self.flow.nodes if node.born < 0}, defaultdict(list)
+        for time, event in enumerate(self.flow.events):
+            for storage in lasting.intersection([*(node.storage for node in event.reads), *event.written]):
+                uses[storage].append(time)
+        spans: list[tuple[int, float]] = []
+        in_units = {time for visit, _ in self.calls for time in range(visit.start, visit.stop)}
+        for storage in (storage for storage in uses if edits.get(storage)):
+            if storage not in since:
+                last = edits[storage][-1]
+            elif in_units.issuperset(edits[storage]):
+                last = uses[storage][-1]
+            else:  # Later stages repeat an edit between units, and cannot compute this one for themselves.
+                last = len(self.flow.events)
+            spans.append((uses[storage][0], last))
+        for weight in self.flow.edited_weights:
+            times = [time for time, event in enumerate(self.flow.events) if weight in event.weights]
+            spans += [(times[0], times[-1])] if times else []
+        return spans + self.flow.assignments
+
+    def _boundaries(self) -> dict[int, Boundary]:
+        """By the time at which they lie. Each crossing tensor goes by its first name after its last edit."""
+        skipped: dict[int, list[int]] = defaultdict(list)
+        names, edits = defaultdict(list), defaultdict(list)
+        for visit, call in self.calls:
+            for time in range(visit.start, visit.stop):
+                skipped[time] += self.flow.events[time].written
+            skipped[visit.stop - 1] += [n.storage for n in visit.outputs if n and n not in visit.inputs]
+            # A checkpoint has saved its inputs by the time that a stage could replace them.
+            for position, node in enumerate(() if visit.checkpoint or visit.is_reentrant else visit.inputs):
+                names[node].append((visit.start, Crossing(visit.name, call, "input", position)))
+            for position, node in enumerate(() if visit.is_reentrant else visit.outputs):
+                names[node].append((visit.stop, Crossing(visit.name, call, "output", position)))
+        for time, event in enumerate(self.flow.events):
+            for storage in event.written:
+                edits[storage].append(time)
+        since, starts = self._derived(skipped), [visit.start for visit, _ in self.calls]
+        live: dict[int, list[Node]] = defaultdict(list)
+        for node in (node for node in self.flow.nodes if node.storage in since):
+            first = bisect.bisect_right(starts, max(node.born, since[node.storage]))
+            for number in range(first, bisect.bisect_right(starts, node.last_read)):
+                live[number].append(node)
+        found, spans = {}, self._state_spans(edits, since)
+        for number, ((before, _), (visit, call)) in enumerate(itertools.pairwise(self.calls), 1):
+            crossings = []
+            for node in live[number]:
+                edited = max((time for time in edits[node.storage] if time < visit.start), default=-1)
+                crossings += [name for time, name in names[node] if edited < time <= visit.start][:1]
+            shared = Counter(node.storage for node in live[number])
+            if visit.is_reentrant:
+                self.obstacle = f"{visit.name} runs in a reentrant checkpoint, where use_reentrant=False is needed"
+            elif visit.checkpoint and visit.checkpoint is before.checkpoint:
+                self.obstacle = f"one checkpoint holds both {before.name} and {visit.name}"
+            elif any(first < visit.start <= last for first, last in spans):
+                self.obstacle = (
+                    f"a buffer, attribute, weight or input that forward edits is needed on both sides of {visit.name}"
+                )
+            elif len(crossings) < len(live[number]) or any(n > 1 and edits[s] for s, n in shared.items()):
+                self.obstacle = (
+                    f"a tensor that is made before {visit.name} and used after is no submodule's argument or result"
+                )
+            elif visit.stop > visit.start:
+                size_bytes = sum(node.size_bytes for node in live[number])
+                found[visit.start] = Boundary(visit.name, call, tuple(crossings), size_bytes)
+                self.messages[visit.start] = [node.entry for node in live[number]]
+        return found
+
+
+class Cutter:
+    def __init__(self, model: nn.Module, flow: Flow, hardware: Hardware) -> None:
+        if flow.model_calls != 1:
+            raise ElixirError(
+                f"a pipeline runs one call of the model for each micro-batch, and this step makes {flow.model_calls}. "
+                "Wrap them in one module whose forward makes them all, or search without pipeline="
+            )
+        self._model, self._flow, self._hardware = model, flow, hardware
+        events, weights = flow.events, flow.trace.weights
+        state = [w.size_bytes // w.dtype.itemsize * _STATE_BYTES if w.trainable else w.size_bytes for w in weights]
+        self._seconds = np.cumsum([0, *(sum(seconds_of(op, hardware) for op in event.ops) for event in events)])
+        self._state_bytes = np.cumsum([0, *(sum(state[i] for op in e.ops for i in op.uses) for e in events)])
+        # Element-wise results are freed at once about as often as they are saved.
+        made = (sum(node.size_bytes for node in e.made) * (e.ops[0].kind != "view") / 2 for e in events)
+        self._activation_bytes = np.cumsum([0, *made])
+
+    def _units(self, stages: int) -> _Units:
+        """The blocks, or what is inside them if they leave too few boundaries."""
+        flow, inner = self._flow, dict[Visit | None, float]()
+        for visit in flow.visits:
+            inner[visit.parent] = inner.get(visit.parent, 0.0) + self._spent(visit)
+        opened = {call.name for call, block in zip(flow.trace.calls, find_blocks(flow.trace), strict=True) if not block}
+        large = self._seconds[-1] / (_UNITS_PER_STAGE * stages)
+        for visit in flow.visits:
+            is_container = visit in inner and math.isclose(inner[visit], self._spent(visit))
+            if not visit.is_plain or (is_container and self._spent(visit) > large):
+                opened.add(visit.name)
+        while True:
+            units = _Units(flow, opened)
+            closed = {visit.name for visit, _ in units.calls if visit in inner}
+            if self._most_stages(units) >= stages:
+                return units
+            if not closed:
+                most = self._most_stages(units)
+                cause = units.obstacle or "each stage needs a submodule with weights"
+                raise ElixirError(
+                    f"the model cannot be cut into {stages} pipeline stages, only into {most}: {cause}. "
+                    + f"Give pipeline={most}, or use" * (most > 1)
+                    + "Use" * (most == 1)
+                    + " tensor= or ZeRO instead"
+                )
+            opened = opened | closed
+
+    def _spent(self, visit: Visit) -> float:
+        return float(self._seconds[visit.stop] - self._seconds[visit.start])
+
+    def _most_stages(self, units: _Units) -> int:
+        return max(len(set(self._state_bytes[[0, *units.boundaries, -1]])) - 1, 1)
+
+    def cuttings(self, in_flight: list[int], weight_share: float) -> list[Cutting]:
+        """The one that evens out time, then the one that weighs memory as much, if it is another.
+
+        `in_flight` has each stage's micro-batches, and a rank holds `weight_share` of its stage's state.
+        """
+        units = self._units(len(in_flight))
+        times = np.array([0, *sorted(units.boundaries), len(self._flow.events)])
+
+        def between(totals: np.ndarray) -> np.ndarray:
+            return totals[times][None, :] - totals[times][:, None]  # type: ignore[no-any-return]
+
+        sent = np.array([0, *(units.boundaries[time].size_bytes for time in times[1:-1]), 0])
+        # Backward takes about twice as long as forward, and sends as much.
+        seconds = 3 * between(self._seconds) + (sent[None, :] + sent[:, None]) / self._hardware.link_bandwidth
+        state, activations = between(self._state_bytes), between(self._activation_bytes)
+        whole_bytes = weight_share * state[0, -1] + np.mean(in_flight) * activations[0, -1]
+        found = []
+        for memory_weight in (0.0, 1.0):
+            costs = []
+            for count in in_flight:
+                memory = (weight_share * state + count * activations) / whole_bytes
+                cost = (seconds / max(seconds[0, -1], 1e-30) + memory_weight * memory) ** _NORM
+                costs.append(np.where(state > 0, cost, np.inf))
+            found.append(self._cutting(units, [int(times[index]) for index in _cheapest_path(costs)]))
+        return list(dict.fromkeys(found))
+
+    def _cutting(self, units: _Units, starts: list[int]) -> Cutting:
+        flow, first_names = self._flow, {id(p): name for name, p in self._model.named_parameters()}
+        held: list[set[str]] = [set() for _ in range(len(starts) + 1)]
+        for time, event in enumerate(flow.events):
+            held[bisect.bisect_right(starts, time)].update(flow.trace.weights[index].name for index in event.weights)
+        stages = {}
+        for visit, _ in units.calls:
+            stages[visit.name] = stage = bisect.bisect_right(starts, visit.start)
+            held[stage].update(first_names[id(p)] for p in self._model.get_submodule(visit.name).parameters())
+        neighbour = held[0]
+        for name in first_names.values():  # A weight that the step never met goes with the one before it.
+            (neighbour := next((names for names in reversed(held) if name in names), neighbour)).add(name)
+        return Cutting(
+            tuple(itertools.starmap(Unit, stages.items())),
+            tuple(units.boundaries[start] for start in starts),
+            tuple(map(frozenset, held)),
+            ([], *(units.messages[start] for start in starts)),
+            {call_key(visit.name, call): visit.outline for visit, call in units.calls},
+        )
+
+
+def _cheapest_path(costs: list[np.ndarray]) -> list[int]:
+    """The inner points of the best way from the first point to the last, where step `s` costs `costs[s][from, to]`."""
+    best, choices = costs[0][0], []
+    for cost in costs[1:]:
+        totals = best[:, None] + cost
+        choices.append(totals.argmin(axis=0))
+        best = totals.min(axis=0)
+    path = [len(best) - 1]
+    for choice in reversed(choices):
+        path.append(int(choice[path[-1]]))
+    return path[:0:-1]

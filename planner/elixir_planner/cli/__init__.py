@@ -1,0 +1,5 @@
+"""The `elixir-plan` command."""
+
+from .commands import main
+
+__all__ = ["main"]

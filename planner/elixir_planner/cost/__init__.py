@@ -1,0 +1,1 @@
+"""Predicts the memory and the time of a placement."""

@@ -1,0 +1,202 @@
+"""The activation memory curve of a step, as a sum of a base and one term per block and mode.
+
+The step is cut into segments wherever it passes from one block to another. A storage that only one block keeps for
+backward belongs to that block's term. Any other is counted in the base for as long as some mode might keep it.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from elixir_planner.plan.placement import MIN_OFFLOAD_BYTES
+from elixir_planner.plan.schema import Mode
+from elixir_planner.tracing.ir import FOREVER, Save, Storage, Trace
+
+_MAX_NOTES = 4
+Span = tuple[int, int, int]  # From tick, until tick, bytes.
+
+
+@dataclass
+class Run:
+    """One forward call of a block, with what it saved."""
+
+    block: str
+    call: int
+    saves: list[Save] = field(default_factory=list)
+
+    @property
+    def needed(self) -> int:
+        """The tick at which backward first asks for something that was saved."""
+        return min(min(save.unpacked, save.released) for save in self.saves)
+
+    @property
+    def released(self) -> int:
+        return max(save.released for save in self.saves)
+
+
+@dataclass
+class ModeCost:
+    """`steps` maps a segment to the change in this term's bytes from the segment before."""
+
+    steps: dict[int, int]
+    moved_bytes: dict[int, int]  # Per call: what goes to the host and comes back.
+
+
+@dataclass
+class Activations:
+    base: list[int]
+    modes: dict[str, dict[Mode, ModeCost]]
+    runs: list[Run]
+    obstacles: dict[str, str]  # Why a block is not offered recomputation.
+
+    def curve(self, chosen: Mapping[str, Mode]) -> list[int]:
+        steps = np.zeros(len(self.base), dtype=np.int64)
+        for block, costs in self.modes.items():
+            for segment, change in costs[chosen[block]].steps.items():
+                steps[segment] += change
+        return [int(value) for value in np.cumsum(steps) + self.base]
+
+    def notes(self) -> list[str]:
+        blocks: dict[str, list[str]] = defaultdict(list)
+        for block, obstacle in self.obstacles.items():
+            blocks[obstacle].append(block)
+        notes = []
+        for obstacle, (first, *others) in list(blocks.items())[:_MAX_NOTES]:
+            likewise = f" The same goes for {len(others)} more." if others else ""
+            notes.append(f"{first} is never recomputed: {obstacle}.{likewise}")
+        return notes
+
+
+def _curve(spans: list[Span], ticks: int) -> np.ndarray:
+    steps = np.zeros(ticks + 1, dtype=np.int64)
+    for start, stop, size in spans:
+        if start < stop:
+            steps[min(start, ticks)] += size
+            steps[min(stop, ticks)] -= size
+    return np.cumsum(steps[:ticks])
+
+
+def _runs(trace: Trace, owners: list[str | None]) -> tuple[list[Run], list[Save]]:
+    """The block calls in order, and the saves made outside them or by the model's own recomputation."""
+    runs: list[Run] = []
+    run_of: dict[int, Run] = {}
+    for index, call in enumerate(trace.calls):
+        if (block := owners[index]) is not None and not call.in_backward:
+            if call.parent not in run_of:
+                runs.append(Run(block, index))
+            run_of[index] = run_of.get(call.parent, runs[-1])
+    others: list[Save] = []
+    for save in trace.saves:
+        (run_of[save.call].saves if save.call in run_of else others).append(save)
+    return runs, others
+
+
+class _Terms:
+    """Lists the spans of one block call under each mode."""
+
+    def __init__(self, trace: Trace, run: Run, following: Run | None, exclusive: set[int]) -> None:
+        self.storages, self.run, self.call, self.exclusive = (
+            trace.storages,
+            run,
+            trace.calls[run.call],
+            exclusive,
+        )
+        self.held: dict[int, int] = {}
+        for save in run.saves:
+            self.held[save.storage] = max(self.held.get(save.storage, 0), save.released)
+        # An offloaded tensor leaves while the next block runs, and returns during that block's backward.
+        self.left = trace.calls[following.call].stop if following else run.needed
+        self.returned = min(following.needed, run.needed) if following and following.saves else run.needed
+        self.made = self._born_between(self.call.start, max(save.packed for save in run.saves))
+
+    def _born_between(self, start: int, stop: int) -> list[tuple[int, Storage]]:
+        first = bisect.bisect_left(self.storages, start, key=lambda storage: storage.born)
+        last = bisect.bisect_right(self.storages, stop, key=lambda storage: storage.born)
+        return [(number, self.storages[number]) for number in range(first, last)]
+
+    def _hold(self, until: Mapping[int, int]) -> list[Span]:
+        mine = ((self.storages[number], tick) for number, tick in until.items() if number in self.exclusive)
+        return [(storage.died, tick, storage.size_bytes) for storage, tick in mine]
+
+    def _move(self, until: Mapping[int, int]) -> tuple[list[Span], int]:
+        sizes = {n: self.storages[n].size_bytes for n in until if self.storages[n].size_bytes >= MIN_OFFLOAD_BYTES}
+        spans = self._hold({n: min(self.left, tick) if n in sizes else tick for n, tick in until.items()})
+        spans += [(self.returned, until[number], size) for number, size in sizes.items()]
+        return spans, sum(sizes.values())
+
+    def _replay(self) -> list[Span]:
+        """The second forward: its peak at the moment that it runs, then what it saved."""
+        start, needed = self.call.start, self.run.needed
+        lives = [(s.born - start, max(s.died, self.held.get(n, 0)) - start, s.size_bytes) for n, s in self.made]
+        peak = int(_curve(lives, self.call.stop - start + 1).max(initial=0))
+        kept = [(needed, self.held[n], storage.size_bytes) for n, storage in self.made if n in self.held]
+        transient = (needed, needed + 1, max(peak - sum(span[2] for span in kept), 0))
+        return [*kept, transient, (start, self.run.released, 2 * self.call.buffer_bytes)]
+
+    def spans(self, mode: Mode) -> tuple[list[Span], int]:
+        if mode == "keep":
+            return self._hold(self.held), 0
+        if mode == "offload":
+            return self._move(self.held)
+        inputs = dict.fromkeys(self.call.inputs, self.run.released)
+        spans, moved = self._move(inputs) if mode == "recompute+offload" else (self._hold(inputs), 0)
+        others = {number: self.run.released for number in self.call.reachable if number not in inputs}
+        return spans + self._hold(others) + self._replay(), moved
+
+
+def model_activations(trace: Trace, owners: list[str | None], allowed: tuple[Mode, ...]) -> Activations:
+    ticks = max(len(trace.ops), 1)
+    runs, others = _runs(trace, owners)
+    keepers: dict[int, set[str | None]] = defaultdict(set)
+    until: dict[int, int] = defaultdict(int)
+    claims: list[tuple[str | None, int, int]] = [(None, save.storage, save.released) for save in others]
+    for run in filter(lambda run: run.saves, runs):
+        claims += [(run.block, save.storage, save.released) for save in run.saves]
+        claims += [(run.block, n, run.released) for n in trace.calls[run.call].reachable if len(allowed) > 1]
+    for keeper, number, tick in claims:
+        keepers[number].add(keeper)
+        until[number] = max(until[number], tick)
+    exclusive = {n for n, blocks in keepers.items() if len(blocks) == 1 and None not in blocks}
+
+    spans = [
+        (s.born, s.died if n in exclusive else max(s.died, until[n]), s.size_bytes)
+        for n, s in enumerate(trace.storages)
+    ]
+    spans += [(tick, tick + 1, op.workspace_bytes) for tick, op in enumerate(trace.ops) if op.workspace_bytes]
+    base = _curve(spans, ticks)
+    keys = [(owners[op.call], op.pass_index) for op in trace.ops] or [(None, 0)]
+    starts = [tick for tick, key in enumerate(keys) if tick == 0 or key != keys[tick - 1]]
+    base_peaks = np.maximum.reduceat(base, starts)
+    segment_blocks = np.array([keys[tick][0] for tick in starts], dtype=object)
+
+    terms: dict[str, list[_Terms]] = defaultdict(list)
+    for position, run in enumerate(runs):
+        if run.saves:
+            following = runs[position + 1] if position + 1 < len(runs) else None
+            terms[run.block].append(_Terms(trace, run, following, exclusive))
+    modes: dict[str, dict[Mode, ModeCost]] = {}
+    obstacles: dict[str, str] = {}
+    for block, parts in terms.items():
+        modes[block], totals, own = {}, dict[Mode, np.ndarray](), segment_blocks == block
+        unrepeatable = [part.call for part in parts if part.call.replayable_until < part.run.released]
+        if unrepeatable and unrepeatable[0].obstacle and "recompute" in allowed:
+            obstacles[block] = unrepeatable[0].obstacle
+        for mode in allowed if all(part.run.released < FOREVER for part in parts) else ("keep",):
+            if "recompute" in mode and unrepeatable:
+                continue
+            results = [part.spans(mode) for part in parts]
+            term = _curve([span for spans, _ in results for span in spans], ticks)
+            peaks = np.where(
+                own, np.maximum.reduceat(term + base, starts) - base_peaks, np.maximum.reduceat(term, starts)
+            )
+            # Offer a mode only if it holds less, somewhere, than each simpler one.
+            if all((peaks < other).any() for name, other in totals.items() if name in ("keep", *mode.split("+"))):
+                totals[mode] = peaks
+                changes = np.diff(peaks, prepend=0)
+                steps = {int(segment): int(changes[segment]) for segment in np.flatnonzero(changes)}
+                moved = {part.run.call: size for part, (_, size) in zip(parts, results, strict=True) if size}
+                modes[block][mode] = ModeCost(steps, moved)
+    return Activations([int(peak) for peak in base_peaks], modes, runs, obstacles)

@@ -1,0 +1,119 @@
+"""What each action costs on each lane, given a chunk's placement."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from elixir_planner.plan.hardware import Hardware
+from elixir_planner.plan.schema import Chunk
+from elixir_planner.utils.dtypes import dtype_named, state_element_bytes
+
+# AdamW on a bf16 weight reads and writes its master and two moments, and reads its gradient.
+# A profile's update rates are for that; other dtypes and optimizers scale by their bytes.
+UPDATE_BYTES = 26
+# The runtime's own work on the host, in operator launches.
+_WATCH_LAUNCHES = 8.0  # Intercepting one weight's uses in a pass.
+_DEPOSIT_LAUNCHES = 2.5  # Taking one weight's gradient from autograd.
+_STEP_LAUNCHES = 0.5  # One weight's bookkeeping in `step()` and `zero_grad()`.
+_TRANSFER_LAUNCHES = 10.0  # Queueing one chunk's fetch, or its reduction.
+_UPDATE_LAUNCHES = 12.0  # One chunk's norm and update.
+_TILE_LAUNCHES = 20.0  # Streaming one tile of a chunk's state through the device.
+
+
+class Costs(NamedTuple):
+    """Seconds. `shared` is the path to the host, which uploads, downloads and the CPU's update all compete for."""
+
+    update_compute: float = 0.0
+    update_cpu: float = 0.0
+    update_shared: float = 0.0
+    refresh_upload: float = 0.0  # The first fetch after an update.
+    refresh_network: float = 0.0
+    fetch_upload: float = 0.0  # Any later fetch.
+    fetch_network: float = 0.0
+    grad_upload: float = 0.0  # Bringing back the sum so far, when accumulating.
+    grad_download: float = 0.0
+    reduce_network: float = 0.0
+    accumulate_network: float = 0.0  # A reduction under `no_sync`.
+    refresh_shared: float = 0.0
+    fetch_shared: float = 0.0
+    grad_shared: float = 0.0
+    update_launch: float = 0.0
+    use_launch: float = 0.0  # In each pass that reads the chunk.
+    grad_launch: float = 0.0
+
+
+@dataclass(frozen=True)
+class Cluster:
+    hardware: Hardware
+    nproc: int
+    ranks_per_host: int
+    state_slots: int
+
+    def collective_seconds(self, size_bytes: int) -> float:
+        """A ring all-gather or reduce-scatter, paced by its slowest link."""
+        if self.nproc == 1:
+            return 0.0
+        hardware = self.hardware
+        bandwidth = hardware.link_bandwidth
+        if self.nproc > self.ranks_per_host:
+            bandwidth = min(bandwidth, hardware.network_bandwidth)
+        return hardware.collective_seconds + size_bytes * (self.nproc - 1) / self.nproc / bandwidth
+
+    def shared_seconds(self, moved_bytes: float, cpu_bytes: float = 0.0) -> float:
+        """Each rank has a link of its own, but all on a host share its memory."""
+        memory = (moved_bytes + cpu_bytes) * self.ranks_per_host / self.hardware.host_bandwidth
+        return max(moved_bytes / (2 * self.hardware.duplex_bandwidth), memory)
+
+    def costs(self, chunk: Chunk, tile_numel: int) -> Costs:
+        hardware, p, nproc = self.hardware, chunk.placement, self.nproc
+        dtype, shard_bytes = dtype_named(chunk.dtype), chunk.size_bytes // nproc
+        collective = self.collective_seconds(chunk.size_bytes)
+        fetched = shard_bytes * (p.weights == "host")
+        fetch_network = collective * (p.zero == 3)
+        members, watched = len(chunk.members), not p.is_plain(nproc, chunk.trainable)
+        costs = Costs(
+            refresh_upload=fetched / hardware.upload_bandwidth,
+            refresh_network=fetch_network,
+            refresh_shared=self.shared_seconds(fetched),
+            fetch_upload=fetched / hardware.upload_bandwidth,
+            fetch_network=fetch_network,
+            fetch_shared=self.shared_seconds(fetched),
+            use_launch=watched * (_TRANSFER_LAUNCHES + _WATCH_LAUNCHES * members) * hardware.launch_seconds,
+        )
+        if not chunk.trainable:
+            return costs
+        owned_numel = chunk.numel if p.zero == 0 else chunk.numel // nproc
+        state_bytes = owned_numel * state_element_bytes(dtype, self.state_slots)
+        touched = 2 * state_bytes + 3 * owned_numel * dtype.itemsize
+        work = touched / UPDATE_BYTES
+        parked = shard_bytes * (p.grads == "host")
+        norm_seconds = 4 * hardware.kernel_seconds + owned_numel * dtype.itemsize / hardware.memory_bandwidth
+        if p.update == "host":
+            costs = costs._replace(
+                update_compute=norm_seconds,
+                update_cpu=work * self.ranks_per_host / hardware.host_update_rate,
+                update_shared=self.shared_seconds(0, touched),
+                refresh_upload=shard_bytes / hardware.upload_bandwidth,
+                refresh_shared=shard_bytes * self.ranks_per_host / hardware.host_bandwidth,
+            )
+        else:
+            returned = fetched + state_bytes * (p.state == "host")
+            costs = costs._replace(
+                update_compute=norm_seconds + work / hardware.device_update_rate,
+                update_shared=max(
+                    self.shared_seconds(2 * returned + parked),
+                    (returned + parked) / hardware.upload_bandwidth,
+                ),
+            )
+        tiles = -(-owned_numel // tile_numel) * (p.offloads and p.update == "device")
+        update_launches = _UPDATE_LAUNCHES + _STEP_LAUNCHES * members + _TILE_LAUNCHES * tiles
+        grad_launches = _DEPOSIT_LAUNCHES * members + _TRANSFER_LAUNCHES * (p.grads == "host" or nproc > 1)
+        return costs._replace(
+            update_launch=update_launches * hardware.launch_seconds,
+            grad_launch=grad_launches * hardware.launch_seconds,
+            refresh_network=collective * (p.zero > 0),
+            grad_upload=parked / hardware.upload_bandwidth,
+            grad_download=parked / hardware.download_bandwidth,
+            grad_shared=self.shared_seconds(parked),
+            reduce_network=collective * (2 if p.zero == 0 else 1),
+            accumulate_network=collective * (p.zero >= 2),
+        )

@@ -1,0 +1,1 @@
+"""What a training step is. The tracer and the runtime share these rules."""

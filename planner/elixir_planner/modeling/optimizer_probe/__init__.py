@@ -1,0 +1,1 @@
+"""Finds out how much state an optimizer keeps, and whether it can be sharded."""

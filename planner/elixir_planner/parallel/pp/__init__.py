@@ -1,0 +1,1 @@
+"""Pipeline parallelism: running one stage of a model's own forward."""

@@ -1,0 +1,138 @@
+"""Stand-ins for what another pipeline stage holds or computes. They have a shape and no values."""
+
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.parallel.tp.tensor import describes, name_of
+from elixir_planner.utils.dtypes import dtype_name, dtype_named
+from elixir_planner.utils.torch_compat import tensors_of, written_by
+
+Form = list[Any]  # A tensor's shape, dense strides and dtype, as JSON has them.
+_REMEDY = "Use model.state_dict() or model.gradients() to read it, and ElixirOptimizer(max_norm=) to clip"
+
+
+def form_of(tensor: torch.Tensor) -> Form:
+    """The order of the dimensions in memory is kept, so that a channels-last tensor stays so."""
+    shape, given, strides, step = list(tensor.shape), tensor.stride(), [0] * tensor.dim(), 1
+    for dim in sorted(range(len(shape)), key=lambda dim: (given[dim] or float("inf"), -dim)):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return [shape, strides, dtype_name(tensor.dtype)]
+
+
+class Ghost(torch.Tensor):
+    """`source` names the weight or the submodule from which it comes."""
+
+    holds_nothing = True
+    source: str
+
+    @staticmethod
+    def __new__(cls: Any, form: Form, device: torch.device, source: str) -> "Ghost":
+        shape, strides, dtype = form
+        self: Ghost = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype_named(dtype), device=device)
+        torch._C._set_throw_on_mutable_data_ptr(self)
+        self.source = source
+        return self
+
+    def absent(self, doing: str) -> ElixirError:
+        return ElixirError(f"{doing} needs the values of {self.source}, which is on another pipeline stage. {_REMEDY}")
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, first = name_of(func), args[0] if args else None
+        if name == "grad" and isinstance(first, Ghost):
+            # Code that reads every gradient must not take this one for missing, and get a wrong norm.
+            shown = len(args) == 1 and first.requires_grad
+            return Ghost(form_of(first), first.device, f"the gradient of {first.source}") if shown else None
+        if isinstance(first, Ghost) and name in ("tolist", "numpy", "__array__", "backward", "data_ptr", "__format__"):
+            raise first.absent(f"{name}()")
+        with torch._C.DisableTorchFunctionSubclass():
+            if describes(name):
+                return func(*args, **(kwargs or {}))
+            with _disable_current_modes(), torch.no_grad():
+                return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, name = kwargs or {}, func.overloadpacket.__name__
+        ghost = next(tensor for tensor in tensors_of(*args, *kwargs.values()) if isinstance(tensor, Ghost))
+        written = written_by(func, args, kwargs)
+        if not all(isinstance(tensor, Ghost) for tensor in written) or func.namespace == "c10d":
+            raise ghost.absent(name)
+        device = kwargs.get("device") or ghost.device
+        # The stages' generators must stay in step, for what the model draws next and for the copies of a tied weight.
+        if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
+            func(
+                *pytree.tree_map_only(Ghost, lambda t: torch.zeros(t.shape, dtype=t.dtype, device=device), args),
+                **kwargs,
+            )
+
+        def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+        kwargs = {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs
+        metas, meta_kwargs = pytree.tree_map_only(torch.Tensor, on_meta, (args, kwargs))
+        try:
+            result = func(*metas, **meta_kwargs)
+        except (RuntimeError, NotImplementedError) as error:
+            raise ghost.absent(name) from error
+        if written and isinstance(result, torch.Tensor):
+            return written[0]
+        return pytree.tree_map_only(
+            torch.Tensor, lambda t: Ghost([t.shape, t.stride(), dtype_name(t.dtype)], device, ghost.source), result
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Ghost(shape={tuple(self.shape)}, dtype={self.dtype}, from {self.source} on another pipeline stage)"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        raise self.absent("copying")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise self.absent("saving")
+
+
+def ghost_weight(name: str, like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Ghost:
+    weight = Ghost([*form_of(like)[:2], dtype_name(dtype)], device, name)
+    vars(weight)["_is_param"] = True
+    return weight.requires_grad_(like.requires_grad)  # type: ignore[return-value]
+
+
+class NotPlain(Exception):
+    """An output holds an object that no other stage could make again."""
+
+
+def outline(value: Any, seen: list[Any]) -> Any:
+    """An output as JSON, with the forms of its tensors. What is in `seen`, the arguments at first, is referred to."""
+    if value is None:
+        return None
+    if type(value) in (tuple, list):
+        return [type(value).__name__, [outline(item, seen) for item in value]]
+    if type(value) is dict and all(isinstance(key, str) for key in value):
+        return ["dict", {key: outline(item, seen) for key, item in value.items()}]
+    for position, earlier in enumerate(() if isinstance(value, int | float | str) else seen):
+        if earlier is value:
+            return ["same", position]
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+        raise NotPlain(type(value).__name__)
+    seen.append(value)
+    return ["tensor", form_of(value)]
+
+
+def haunt(outlined: Any, seen: list[Any], device: torch.device, source: str) -> Any:
+    """The output that `outline` described, with ghosts for its tensors."""
+    if outlined is None:
+        return None
+    kind, content = outlined
+    if kind == "tensor":
+        seen.append(Ghost(content, device, source))
+        return seen[-1]
+    if kind == "dict":
+        return {key: haunt(item, seen, device, source) for key, item in content.items()}
+    if kind == "same":
+        return seen[content]
+    return (tuple if kind == "tuple" else list)(haunt(item, seen, device, source) for item in content)

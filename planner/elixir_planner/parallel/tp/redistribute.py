@@ -1,0 +1,103 @@
+"""Moves a tensor between whole and shared out over the tensor axes, with the gradients that go with that.
+
+Note [Whole gradients]: a tensor that the ranks of an axis hold alike gets the same, complete gradient on each. So
+taking a share of it gathers in backward, and spreading it into work that differs by rank adds up in backward.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from elixir_planner.plan.mesh import Cut, Cuts
+
+
+class Links:
+    """The collectives of one rank's tensor axes. These have the right shapes and no peers, as a trace needs."""
+
+    def __init__(self, sizes: Sequence[int], places: Sequence[int] = (0, 0)) -> None:
+        self.sizes, self.places = sizes, places
+        self.entered: Any = WeakIdKeyDictionary()  # Layers that read one tensor share its backward collectives.
+
+    def add_up(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+    def stack(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+        """Every rank's tensor, along a new first dimension."""
+        return tensor.contiguous().expand(self.sizes[axis], *tensor.shape).clone(memory_format=torch.contiguous_format)
+
+    def on_split(self) -> None:
+        """A split tensor was made. A trace counts what that costs the host."""
+
+    def own_randomness(self, cuts: Cuts) -> AbstractContextManager[Any]:
+        """Within it, ranks that hold different shares draw different numbers."""
+        return nullcontext()
+
+
+def share_view(whole: torch.Tensor, cuts: Cuts, sizes: Sequence[int], places: Sequence[int]) -> torch.Tensor:
+    """One rank's elements, as a view in which each cut dimension is two: the groups, and the share of each."""
+    found = [(cut, size, place) for cut, size, place in zip(cuts, sizes, places, strict=True) if cut]
+    for cut, size, place in sorted(found, key=lambda entry: -entry[0].dim):
+        whole = whole.unflatten(cut.dim, (cut.groups, size, -1)).select(cut.dim + 1, place)
+    return whole
+
+
+def _linear(forward: Any, backward: str) -> Any:
+    """An autograd function of (tensor, links, axis, cut) whose gradient is another of the four below."""
+
+    class Move(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, tensor: torch.Tensor, *where: Any) -> Any:
+            ctx.where = where
+            ctx.set_materialize_grads(False)
+            return forward(tensor, *where).detach()  # Autograd forbids edits of a view that a function returns.
+
+        @staticmethod
+        def backward(ctx: Any, grad: torch.Tensor | None) -> Any:  # type: ignore[override]
+            return grad if grad is None else _MOVES[backward](grad, *ctx.where), None, None, None
+
+    return Move.apply
+
+
+def _take(tensor: torch.Tensor, links: Links, axis: int, cut: Cut) -> torch.Tensor:
+    return share_view(tensor, (cut,), [links.sizes[axis]], [links.places[axis]]).flatten(cut.dim, cut.dim + 1)
+
+
+def _gather(tensor: torch.Tensor, links: Links, axis: int, cut: Cut) -> torch.Tensor:
+    stacked = links.stack(tensor, axis).unflatten(cut.dim + 1, (cut.groups, -1))
+    return stacked.movedim(0, cut.dim + 1).flatten(cut.dim, cut.dim + 2).contiguous()
+
+
+_MOVES = {
+    "take": _linear(_take, "gather"),
+    "gather": _linear(_gather, "take"),
+    "add up": _linear(lambda tensor, links, axis, _: links.add_up(tensor, axis), "spread"),
+    "spread": _linear(lambda tensor, *_: tensor, "add up"),
+}
+
+
+def add_up(tensor: torch.Tensor, links: Links, axes: Sequence[int]) -> torch.Tensor:
+    for axis in axes:
+        tensor = _MOVES["add up"](tensor, links, axis, None)
+    return tensor
+
+
+def move(local: torch.Tensor, links: Links, have: Cuts, want: Cuts, spread: Sequence[int] = ()) -> torch.Tensor:
+    """This rank's share under `want`. On the axes in `spread` it stays whole, for work that differs by rank."""
+    changed = [axis for axis, cut in enumerate(want) if cut != have[axis]]
+    steps = [("gather", axis, have[axis]) for axis in changed if have[axis]]
+    steps += [("take", axis, want[axis]) for axis in changed if want[axis]]
+    steps += [("spread", axis, None) for axis in spread if local.requires_grad and torch.is_grad_enabled()]
+    # What is remembered must be an alias, which holds no memory of its own.
+    is_alias = all(name != "gather" and (cut is None or cut.groups == 1) for name, _, cut in steps)
+    key = (steps, local._version) if steps and is_alias and local.grad_fn and torch.is_grad_enabled() else None
+    if key and (known := links.entered.get(local)) and known[0] == key:
+        return known[1]  # type: ignore[no-any-return]
+    moved = local
+    for name, axis, cut in steps:
+        moved = _MOVES[name](moved, links, axis, cut)
+    if key:
+        links.entered[local] = key, moved
+    return moved

@@ -1,0 +1,251 @@
+"""A tensor with its whole shape, of which this rank holds a share. Split weights and their results are such.
+
+An operator with a rule runs on the shares. Any other gets whole tensors, so a model needs no changes, and a missing
+rule costs time but never the result. Unlike a DTensor, it mixes with plain tensors, splits fused projections by
+head, and can be traced with no process group.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.plan.mesh import UNCUT, Cuts, whole_shape
+from elixir_planner.utils.pytree import map_tensors
+from elixir_planner.utils.torch_compat import become, shares_memory
+
+from .redistribute import Links, move
+from .write_log import WriteLog
+
+Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # It returns NotImplemented for what it does not cover.
+RULES: dict[str, Rule] = {}
+_OWN = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "dtype", "device", "layout"}
+_OWN |= {"element_size", "itemsize", "nbytes", "grad_fn", "_base", "retains_grad", "output_nr", "names", "get_device"}
+_OWN |= {"__dir__", "_backward_hooks", "_post_accumulate_grad_hooks", "_cdata", "_is_view"}
+_LOCAL = {"stride", "is_contiguous", "untyped_storage", "storage_offset", "_version"}
+_LOCAL |= {"new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"}
+_ADDRESSES = {"data_ptr", "__dlpack__"}
+_AUTOGRAD = {"requires_grad", "requires_grad_", "grad"}
+
+
+def name_of(func: Any) -> str:
+    """A property goes by its own name, whether it is read or set."""
+    name: str = getattr(func, "__name__", "")
+    return func.__self__.__name__ if name in ("__get__", "__set__") else name
+
+
+def describes(name: str) -> bool:
+    """Whether a function reads only what a tensor is, and none of its values."""
+    return name in _OWN or (name.startswith("is_") and name not in ("is_contiguous", "is_nonzero"))
+
+
+class Split(torch.Tensor):
+    """One without cuts is a view of a gathered copy, which must not be edited since the edit would be lost."""
+
+    held: torch.Tensor
+    cuts: Cuts
+    links: Links
+    # Plain attributes hide torch's properties, which would each take a turn through `__torch_function__`.
+    shape: torch.Size = torch.Size()
+    ndim: int = 0
+    gathers = False  # Whether a product with this weight is made whole at once.
+    weight_name: str | None = None
+    node: Any = None  # The wrapper's `grad_fn`, for as long as it only leads to the share's.
+
+    @staticmethod
+    def __new__(cls: Any, held: torch.Tensor, cuts: Cuts, links: Links) -> "Split":
+        shape = torch.Size(whole_shape(held.shape, cuts, links.sizes))
+        self: Split = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=held.dtype, device=held.device)
+        torch._C._set_throw_on_mutable_data_ptr(self)
+        vars(self).update(held=held, cuts=cuts, links=links, shape=shape, ndim=len(shape))
+        links.on_split()
+        return self
+
+    def dim(self) -> int:
+        return self.ndim
+
+    @property
+    def local(self) -> torch.Tensor:
+        """The share, with its history. A custom autograd function gives its history to the wrapper alone."""
+        if self.weight_name or not torch.is_grad_enabled():
+            return self.held
+        with torch._C.DisableTorchFunctionSubclass():
+            node, is_leaf = self.grad_fn, self.requires_grad and self.is_leaf
+        if node is self.node and not is_leaf:
+            return self.held
+        local: torch.Tensor = _Unwrap.apply(self)
+        if not is_leaf:  # From now on the share has it, so that edits in place count.
+            become(self, self.like(local, self.cuts))
+        return local
+
+    def like(self, local: torch.Tensor, cuts: Cuts) -> "Split":
+        result = wrap(local, cuts, self.links)
+        result.gathers = self.gathers
+        return result
+
+    @classmethod
+    @torch.compiler.disable
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, name_of(func)
+        if describes(name) or (name in _AUTOGRAD and isinstance(args[0], Split) and not args[0].weight_name):
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        if any(getattr(kind, "holds_nothing", False) for kind in types):
+            return NotImplemented
+        if name in _ADDRESSES:
+            raise ElixirError(
+                f"{name} would hand out the memory of a split tensor, of which this rank holds only a part. "
+                "Use copy.deepcopy(tensor) for a plain copy, or pin the layer to 'replicate' in splits"
+            )
+        if name in _LOCAL and isinstance(args[0], Split):
+            return func(args[0].held, *args[1:], **kwargs)
+        if name in RULES and "out" not in kwargs and (result := RULES[name](func, args, kwargs)) is not NotImplemented:
+            return result
+        return run_whole(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        """Only autograd gets here, with what a custom function has saved or returned."""
+        if any(getattr(kind, "holds_nothing", False) for kind in types):
+            return NotImplemented
+        if func is torch.ops.aten.detach.default:
+            return Split(args[0].held.detach(), args[0].cuts, args[0].links)
+        with torch.no_grad():
+            if func._schema.is_mutable:
+                return run_whole(func, args, kwargs or {})
+            args, kwargs = pytree.tree_map_only(Split, whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Split(shape={tuple(self.shape)}, dtype={self.dtype}, on this rank: {tuple(self.held.shape)})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        values = whole(self).detach().clone()
+        return nn.Parameter(values, self.requires_grad) if self.weight_name else values
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__deepcopy__({}).__reduce_ex__(protocol)
+
+
+class _Wrap(torch.autograd.Function):
+    """Rules work on the shares' own history. This one serves custom functions, which see only the wrapper."""
+
+    @staticmethod
+    def forward(ctx: Any, local: torch.Tensor, cuts: Cuts, links: Links) -> Split:
+        ctx.cuts, ctx.links, ctx.local, ctx.version = cuts, links, local, local._version
+        return Split(local, cuts, links)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        if ctx.local._version != ctx.version:
+            raise ElixirError(
+                "a split tensor is both edited in place and given to a custom autograd function, so its history is "
+                "unclear. Edit a .clone() of it, or pin the layer that makes it to 'replicate' in splits"
+            )
+        return share(grad, ctx.links, ctx.cuts), None, None
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, split: Split) -> torch.Tensor:
+        ctx.cuts, ctx.links = split.cuts, split.links
+        return split.held.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        return move(grad, ctx.links, ctx.cuts, UNCUT)
+
+
+def wrap(local: torch.Tensor, cuts: Cuts, links: Links) -> Split:
+    if not (local.requires_grad and torch.is_grad_enabled()):
+        return Split(local, cuts, links)
+    split: Split = _Wrap.apply(local, cuts, links)
+    with torch._C.DisableTorchFunctionSubclass():
+        split.node = split.grad_fn
+    return split
+
+
+def cuts_of(tensor: Any) -> Cuts:
+    return tensor.cuts if isinstance(tensor, Split) else UNCUT
+
+
+def share(tensor: torch.Tensor, links: Links, cuts: Cuts, spread: Sequence[int] = ()) -> torch.Tensor:
+    """This rank's part of a split or plain tensor under `cuts`."""
+    return move(tensor.local if isinstance(tensor, Split) else tensor, links, cuts_of(tensor), cuts, spread)
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    return share(tensor, tensor.links, UNCUT) if isinstance(tensor, Split) else tensor
+
+
+def edited(split: Split, local: torch.Tensor) -> Split:
+    """After an edit in place, the wrapper needs the share's new history."""
+    if torch.is_grad_enabled() and not split.weight_name and (local.requires_grad or split.node):
+        become(split, split.like(local, split.cuts))
+    return split
+
+
+def run_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run an operator on gathered copies, and write back those that it changed."""
+    splits = {id(leaf): leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Split)}
+    tracks = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(tracks):  # Views of inference tensors have no history.
+        copies = {key: whole(split) for key, split in splits.items()}
+    histories = {key: copy.grad_fn for key, copy in copies.items()}
+    args, kwargs = pytree.tree_map_only(Split, lambda split: copies[id(split)], (args, kwargs))
+    with WriteLog(copies) as log:
+        result = func(*args, **kwargs)
+    if isinstance(result, np.ndarray):  # A write to it could not last.
+        result.flags.writeable = False
+    for key in (key for key in splits if key in log.written):
+        # nn.init turns the tracking of gradients off inside.
+        with torch.set_grad_enabled(tracks and copies[key].grad_fn is not histories[key]):
+            _write_back(splits[key], copies[key], name_of(func))
+
+    def guard(tensor: torch.Tensor) -> torch.Tensor:
+        """Whatever shares memory with a copy must not come out as a plain tensor, whose edits would be lost."""
+        for key, copy in copies.items():
+            if tensor is copy and (key in log.written or not any(splits[key].cuts)):
+                return splits[key]
+            if not isinstance(tensor, Split) and shares_memory(tensor, copy):
+                return wrap(tensor, UNCUT, splits[key].links)
+        return tensor
+
+    return map_tensors(result, guard)
+
+
+def _write_back(split: Split, copy: torch.Tensor, operator: str) -> None:
+    if not any(split.cuts):
+        raise ElixirError(
+            f"{operator} edits a part of a split tensor through a view, which the ranks cannot do. "
+            "Assign to the part, as in x[index] = value, or pin the layer to 'replicate' in splits"
+        )
+    if copy.shape != split.shape:
+        raise ElixirError(
+            f"{operator} changes the shape of a split tensor in place. Use the form that returns a new one"
+        )
+    edited(split, split.local.copy_(share(copy, split.links, split.cuts)))
+
+
+def split_weight(name: str, local: torch.Tensor, cuts: Cuts, links: Links, gathers: bool) -> Split:
+    """What the model sees in the place of a parameter of which `local` is this rank's share."""
+
+    def refuse(_: torch.Tensor) -> None:
+        raise ElixirError(
+            f"{name} is split, and a custom autograd function uses it. Search with splits={{{name!r}: 'replicate'}}"
+        )
+
+    weight = Split(local, cuts, links)
+    with torch._C.DisableTorchFunctionSubclass():
+        weight.requires_grad_(True).register_hook(refuse)
+    vars(weight).update(gathers=gathers, weight_name=name, _is_param=True)
+    return weight
+
+
+def whole_outputs(module: nn.Module, args: Any, output: Any) -> Any:
+    """A forward hook: the caller of a model gets ordinary tensors."""
+    return map_tensors(output, whole)

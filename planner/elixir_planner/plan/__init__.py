@@ -1,0 +1,1 @@
+"""What a plan holds, and the checks that make it safe to run."""

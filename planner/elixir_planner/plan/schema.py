@@ -1,0 +1,203 @@
+"""The plan: frozen, plain data that the validator, the simulator and the runtime all read."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from typing import Literal
+
+from elixir_planner.modeling.input_casts import InputCasts
+from elixir_planner.utils import serde
+from elixir_planner.utils.dtypes import dtype_named
+
+from .hardware import Hardware
+from .limits import MAX_CHUNKS
+from .mesh import Candidate, Grid, Mesh
+from .placement import Footprint, Placement, footprint
+
+FORMAT_VERSION = 1
+Mode = Literal["keep", "recompute", "offload", "recompute+offload"]
+Phase = Literal["forward", "backward"]
+
+
+@dataclass(frozen=True)
+class OptimizerSpec:
+    """`state_slots` counts the tensors, each the size of a parameter, that the optimizer keeps for it."""
+
+    name: str
+    state_slots: int
+
+
+@dataclass(frozen=True)
+class Member:
+    """A parameter, `offset` elements into its chunk."""
+
+    name: str
+    shape: tuple[int, ...]
+    offset: int
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Parameters that move together in one flat buffer, which splits into `nproc` equal shards."""
+
+    dtype: str
+    trainable: bool
+    numel: int
+    members: tuple[Member, ...]
+    placement: Placement = Placement()
+
+    @property
+    def size_bytes(self) -> int:
+        return self.numel * dtype_named(self.dtype).itemsize
+
+    def footprint(self, nproc: int, state_slots: int) -> Footprint:
+        return footprint(self.placement, self.numel, dtype_named(self.dtype), self.trainable, nproc, state_slots)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A stretch of computation: the chunks that it reads, and those that it gives gradients to."""
+
+    uses: tuple[int, ...]
+    grads: tuple[int, ...]
+    seconds: float = 0.0
+    moved_bytes: int = 0  # Activations offloaded or brought back.
+    launch_seconds: float = 0.0  # What the host needs to issue its operators.
+
+
+@dataclass(frozen=True)
+class Action:
+    """One entry of the schedule. `index` is a stage for `compute` and a chunk otherwise.
+
+    `fetch` makes the whole weights present and current, and `release` gives them up. `open` readies a buffer for
+    the whole gradient, and `reduce` averages it into the shards. `offset_bytes` is the place in the weight or
+    gradient cache. An action costs nothing where the chunk's placement leaves it nothing to do.
+    """
+
+    kind: Literal["fetch", "open", "compute", "reduce", "release"]
+    index: int
+    offset_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward or backward pass of a step. A `loose` one uses weights outside a call of the model."""
+
+    phase: Phase
+    loose: bool
+    stages: tuple[Stage, ...]
+    actions: tuple[Action, ...]
+
+
+@dataclass(frozen=True)
+class Block:
+    """A submodule, and what happens to the activations that it saves for backward."""
+
+    name: str
+    mode: Mode
+    host_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Peak memory per device and per host, and the time of one update with all its micro-batches."""
+
+    device_bytes: int
+    host_bytes: int
+    step_seconds: float
+    bound_seconds: float  # No placement that the search considers can be faster within these budgets.
+    reserve_bytes: int  # Left free beyond `device_bytes`, for the allocator's slack.
+    activation_bytes: tuple[int, ...]  # Activations and workspaces over the step, one peak per segment.
+    launch_seconds: float  # What the host needs to issue one micro-batch's operators.
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What a classic placement would cost. If it does not fit, these are its smallest sizes."""
+
+    name: str
+    fits: bool
+    device_bytes: int
+    host_bytes: int
+    step_seconds: float
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    version: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    """With a `mesh`, the chunks, passes and blocks are in `local_plans`, and `predicted` is for the fullest rank."""
+
+    nproc: int
+    ranks_per_host: int
+    precision: Literal["bf16", "fp16", "fp32"] | None
+    accumulation: int
+    optimizer: OptimizerSpec
+    hardware: Hardware
+    input_shapes: tuple[tuple[int, ...], ...]
+    chunks: tuple[Chunk, ...] = field(metadata={"most": MAX_CHUNKS})
+    passes: tuple[Pass, ...]
+    blocks: tuple[Block, ...]
+    weight_cache_bytes: int
+    grad_cache_bytes: int
+    staging_bytes: int
+    tile_numel: int
+    buffer_bytes: int
+    cast_buffers: tuple[str, ...]  # Buffers that `precision` must cast too, because kernels mix them with weights.
+    predicted: Prediction
+    notes: tuple[str, ...] = ()
+    mesh: Mesh | None = None
+    local_plans: tuple["Plan", ...] = ()  # For each pipeline stage: how one rank's local model is data-parallel.
+    # Default budgets follow the memory that is free at the moment, which must not make equal plans differ.
+    device_budget_bytes: int = field(default=0, compare=False)
+    host_budget_bytes: int = field(default=0, compare=False)
+    baselines: tuple[Baseline, ...] = field(default=(), compare=False)
+    candidates: tuple[Candidate, ...] = field(default=(), compare=False)
+    traced_with: tuple[Library, ...] = field(default=(), compare=False)
+    uncast_inputs: tuple[str, ...] = ()  # Float inputs that `precision` leaves alone, such as targets.
+    widens_losses: bool = False  # Whether a loss function meets one of those and a 16-bit prediction.
+
+    @property
+    def input_casts(self) -> InputCasts:
+        return InputCasts(self.precision, frozenset(self.uncast_inputs), self.widens_losses)
+
+    @property
+    def grid(self) -> Grid:
+        return self.mesh.grid if self.mesh else Grid(data=self.nproc)
+
+    @property
+    def microbatches(self) -> int:
+        return self.mesh.microbatches if self.mesh else 1
+
+    @property
+    def rank_plans(self) -> tuple["Plan", ...]:
+        """The plan that the ranks of each pipeline stage run."""
+        return self.local_plans or (self,)
+
+    def to_json(self) -> str:
+        return serde.to_json(self, FORMAT_VERSION)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        serde.write_text(path, self.to_json())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        return serde.read_file(cls, path, FORMAT_VERSION, "make it again with `elixir-plan search` or search()")
+
+    def __post_init__(self) -> None:
+        from .validate import validate  # It imports this module.
+
+        validate(self)
+
+    def __str__(self) -> str:
+        from .summary import summarize
+
+        return summarize(self)

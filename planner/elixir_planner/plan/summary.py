@@ -1,0 +1,115 @@
+"""A plan in words: the short form that `print(plan)` gives."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from elixir_planner.utils.units import format_bytes, format_seconds
+
+from .mesh import Mesh
+from .placement import Placement
+from .schema import Plan
+
+NEGLIGIBLE_SECONDS = 1e-12  # A ratio to a smaller time says nothing, and may overflow.
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Section:
+    """The first row is the table's header. Its last `text_columns` columns are words and not figures."""
+
+    title: str
+    sentences: list[str]
+    rows: Sequence[tuple[str, ...]] = ()
+    text_columns: int = 0
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole > NEGLIGIBLE_SECONDS else "-"
+
+
+def describe_placement(placement: Placement, trainable: bool, nproc: int) -> str:
+    p = placement
+    parts = {"weights": p.weights, "gradients": p.grads, "state": p.state} if trainable else {"weights": p.weights}
+    away = [name for name, tier in parts.items() if tier == "host"]
+    words = [] if trainable else ["frozen"]
+    words += [f"ZeRO-{p.zero}"] * (nproc > 1)
+    words.append(f"{' + '.join(away)} on the host" if away else "on the device")
+    if trainable and away:
+        words.append("updated by the CPU" if p.update == "host" else "updated on the device")
+    return ", ".join(words)
+
+
+def printable(text: str) -> str:
+    """Show control characters as escapes, so that text from a file cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def table(rows: Sequence[tuple[str, ...]], indent: str = "  ", text_columns: int = 0) -> list[str]:
+    """The first column and the last `text_columns` are words. The others are figures."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    figures = range(1, len(widths) - text_columns)
+    cells = ([(str.rjust if i in figures else str.ljust)(cell, widths[i]) for i, cell in enumerate(r)] for r in rows)
+    return [(indent + "  ".join(row)).rstrip() for row in cells]
+
+
+def format_count(count: int) -> str:
+    return next(
+        (f"{count / unit:.2f}{name}" for name, unit in (("B", 1e9), ("M", 1e6)) if count >= unit),
+        f"{count:,}",
+    )
+
+
+def headline(plan: Plan) -> str:
+    numel = {m.name: m.numel for local in plan.rank_plans for chunk in local.chunks for m in chunk.members}
+    for split in plan.mesh.splits if plan.mesh else ():
+        numel[split.name] *= math.prod(size for size, cut in zip(plan.grid.tensor, split.cuts, strict=True) if cut)
+    return f"Plan for {format_count(sum(numel.values()))} parameters on {plan.nproc} x {plan.hardware.name}"
+
+
+def placement_rows(plan: Plan) -> list[tuple[str, ...]]:
+    chunks, numel = Counter[str](), Counter[str]()
+    for chunk in (chunk for local in plan.rank_plans for chunk in local.chunks):
+        text = describe_placement(chunk.placement, chunk.trainable, plan.grid.data)
+        chunks[text] += 1
+        numel[text] += sum(member.numel for member in chunk.members)
+    rows = [(text, str(count), format_count(numel[text])) for text, count in chunks.items()]
+    return [("Placement", "chunks", "parameters" + " per tensor rank" * (plan.grid.rows > 1)), *rows]
+
+
+def describe_blocks(plan: Plan) -> str:
+    modes = Counter(block.mode for local in plan.rank_plans for block in local.blocks)
+    return ", ".join(f"{count} {mode}" for mode, count in modes.items())
+
+
+def describe_mesh(mesh: Mesh) -> list[str]:
+    schedule = {"gpipe": " under GPipe", "1f1b": " under 1F1B"}[mesh.schedule] * (mesh.grid.stages > 1)
+    lines = [f"Mesh: {mesh.grid}, {mesh.microbatches} micro-batch{'es' * (mesh.microbatches > 1)}{schedule}"]
+    if mesh.grid.rows > 1:
+        kinds, names = Counter(split.kind for split in mesh.splits), [replica.name for replica in mesh.replicas]
+        listed = f" ({', '.join(names[:3])}{', ...' * (len(names) > 3)})" * bool(names)
+        lines.append(f"Weight splits: {kinds['column']} column, {kinds['row']} row, {len(names)} replicated{listed}")
+    if mesh.boundaries:
+        lines.append(f"Later stages start at: {', '.join(boundary.unit for boundary in mesh.boundaries)}")
+    return lines
+
+
+def summarize(plan: Plan) -> str:
+    predicted = plan.predicted
+    lines = [
+        f"{headline(plan)} ({plan.hardware.source} profile), {plan.precision or 'own dtypes'}, {plan.optimizer.name}",
+        *(describe_mesh(plan.mesh) if plan.mesh else ()),
+        f"Predicted step: {format_seconds(predicted.step_seconds)}"
+        + f" for {plan.accumulation} {'' if plan.mesh else 'micro-'}batches" * (plan.accumulation > 1),
+        f"Device memory: {format_bytes(predicted.device_bytes)} + {format_bytes(predicted.reserve_bytes)} reserve, "
+        f"of {format_bytes(plan.device_budget_bytes)}",
+        f"Host memory: {format_bytes(predicted.host_bytes)} of {format_bytes(plan.host_budget_bytes)}",
+        *table(placement_rows(plan)),
+    ]
+    if blocks := describe_blocks(plan):
+        lines.append(f"Activations of blocks: {blocks}")
+    if plan.candidates:
+        lines.append(f"Of {len(plan.candidates)} meshes, {plan.grid} trains the most samples in a second.")
+    return printable("\n".join(lines + [f"Note: {note}" for note in plan.notes]))

@@ -1,0 +1,1 @@
+"""Chooses the chunks, their placements and the blocks' modes."""

@@ -1,0 +1,83 @@
+"""Turns the `hardware`, `device_memory` and `host_memory` options into a cluster and its budgets."""
+
+import os
+from dataclasses import dataclass
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.plan.hardware import Hardware
+from elixir_planner.utils import system
+from elixir_planner.utils.units import GIB, MIB, parse_bytes
+
+from .this_machine import this_machine
+
+Size = int | float | str | None
+HardwareLike = Hardware | str | os.PathLike[str] | None
+_PROCESS_BYTES = {"cuda": 3 * GIB, "cpu": GIB // 2}  # Host memory of one rank's interpreter and libraries.
+_COLLECTIVE_BYTES = 1 * GIB  # NCCL's buffers, which PyTorch's allocator does not see.
+_LAZY_CONTEXT_BYTES = 512 * MIB  # Kernels and library handles that CUDA loads at first use.
+_LIKELY_GIB = range(2, 4097)  # 0 forbids a tier, and 1 is the usual way to ask for the least budget.
+
+
+@dataclass(frozen=True)
+class Budget:
+    device_bytes: int
+    host_bytes: int
+    capacity_bytes: int | None = None  # What the card has beside the CUDA context.
+
+
+def resolve_hardware(hardware: HardwareLike) -> Hardware:
+    if hardware is None:
+        return this_machine()
+    if not isinstance(hardware, Hardware | str | os.PathLike):
+        raise ElixirError(f"hardware must be a profile's name, a path or a Hardware, not {type(hardware).__name__}")
+    return hardware if isinstance(hardware, Hardware) else Hardware.load(hardware)
+
+
+def ranks_per_host(hardware: Hardware, nproc: int) -> int:
+    if os.environ.get("WORLD_SIZE") == str(nproc) and os.environ.get("LOCAL_WORLD_SIZE", "").isdigit():
+        return min(max(int(os.environ["LOCAL_WORLD_SIZE"]), 1), nproc)
+    return min(nproc, hardware.devices_per_host)
+
+
+def _steady(size_bytes: int, bits: int) -> int:
+    """Round down to a few significant bits, so that small changes in free memory do not change the plan."""
+    shift = max(size_bytes.bit_length() - bits, 0)
+    return max(size_bytes, 0) >> shift << shift
+
+
+def missing_units(budget: Budget) -> list[str]:
+    """A sentence for each budget that is so small that it was surely meant as GiB."""
+    sizes = {"device_memory": budget.device_bytes, "host_memory": budget.host_bytes}
+    return [
+        f'{option}={size} means {size} bytes. For {size} GiB, write "{size}GiB"'
+        for option, size in sizes.items()
+        if size in _LIKELY_GIB
+    ]
+
+
+def resolve_budget(
+    hardware: Hardware, is_local: bool, nproc: int, device_memory: Size, host_memory: Size, notes: list[str]
+) -> Budget:
+    """Defaults are what is free here, or what the profile's machine has. A percentage is of the whole."""
+    ranks = ranks_per_host(hardware, nproc)
+    host_free, host_total = system.host_memory() if is_local else (hardware.host_bytes, hardware.host_bytes)
+    host_free = _steady(max(host_free - ranks * _PROCESS_BYTES[hardware.kind], host_free // 2), 4)
+    if hardware.kind == "cpu":  # Both tiers are in RAM, so they split it.
+        device_total, device_free = host_total // ranks, host_free // 2 // ranks
+        capacity = None
+    else:
+        outside = _COLLECTIVE_BYTES * (nproc > 1)
+        device_free, device_total = system.gpu_memory() if is_local else (0, hardware.device_bytes)
+        capacity = max(device_total - hardware.context_bytes - _LAZY_CONTEXT_BYTES - outside, 0)
+        device_free = min(_steady(device_free - _LAZY_CONTEXT_BYTES - outside, 8), capacity) if is_local else capacity
+    device = device_free if device_memory is None else parse_bytes(device_memory, "device_memory", device_total)
+    if capacity is not None and device > capacity:
+        notes.append(f"The device budget was cut to what {hardware.name} has left beside the CUDA context.")
+        device = capacity
+    if host_memory is not None:
+        budget = Budget(device, parse_bytes(host_memory, "host_memory", host_total), capacity)
+        notes += [f"{hint}." for hint in missing_units(budget)]  # A plan may well fit with no host memory.
+        return budget
+    if hardware.kind == "cpu":
+        host_free -= min(device * ranks, host_free // 2)
+    return Budget(device, host_free, capacity)

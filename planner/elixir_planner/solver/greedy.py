@@ -1,0 +1,107 @@
+"""The greedy search: start with everything at hand, and give up the cheapest bytes until the job fits."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from elixir_planner.cost.chunk_cost import Costs
+
+from .budget import Budget
+from .space import Choice, Problem
+
+
+class _Exposure(NamedTuple):
+    """How much of the transfers, and of the host's own effort, is assumed to show in the step time."""
+
+    transfers: float
+    launches: float
+
+
+_EXPOSURES = (_Exposure(0.05, 0), _Exposure(0.5, 0), _Exposure(0.05, 1))  # The simulator judges each guess.
+
+
+class _Point(NamedTuple):
+    device_bytes: int
+    seconds: float
+    host_bytes: int
+    value: Any
+
+
+def _rough_seconds(costs: Costs, accumulation: int, exposure: _Exposure) -> float:
+    update = costs.update_compute + max(costs.update_cpu, costs.update_shared)
+    first = costs.refresh_upload + costs.refresh_network + costs.reduce_network
+    later = costs.fetch_upload + costs.fetch_network
+    later += (accumulation - 1) * (2 * later + costs.grad_upload + costs.accumulate_network)
+    transfers = first + later + accumulation * costs.grad_download
+    launch = costs.update_launch + accumulation * (2 * costs.use_launch + costs.grad_launch)
+    return update + exposure.transfers * transfers + exposure.launches * launch
+
+
+def _points(problem: Problem, exposure: _Exposure) -> dict[int | str, list[_Point]]:
+    accumulation, cluster = problem.job.accumulation, problem.job.cluster
+    points: dict[int | str, list[_Point]] = {}
+    for index, options in reversed(list(enumerate(problem.options))):  # On a tie, the first layers stay resident.
+        points[index] = [
+            _Point(o.device_bytes, _rough_seconds(o.costs, accumulation, exposure), o.host_bytes, number)
+            for number, o in enumerate(options)
+        ]
+    added: dict[tuple[str, str], float] = defaultdict(float)
+    for block, mode, extra in (entry for segment in problem.job.segments for entry in segment.extras):
+        exposed = exposure.transfers * cluster.shared_seconds(extra.moved_bytes)
+        added[block, mode] += accumulation * (extra.seconds + exposed + exposure.launches * extra.launch_seconds)
+    curve = problem.job.activations.curve(dict.fromkeys(problem.modes, "keep"))
+    peak = curve.index(max(curve))
+    for block, modes in problem.modes.items():
+        points[block] = [
+            _Point(
+                sum(change for segment, change in cost.steps.items() if segment <= peak),
+                added[block, mode],
+                problem.offloaded_bytes(block, mode),
+                mode,
+            )
+            for mode, cost in modes.items()
+        ]
+    return points
+
+
+def _ladder(points: list[_Point]) -> Iterator[tuple[float, _Point]]:
+    """From the fastest point down the convex hull, each with its seconds per byte saved."""
+    current = min(points, key=lambda point: point.seconds)
+    yield -1.0, current
+    while smaller := [point for point in points if point.device_bytes < current.device_bytes]:
+        prices = [(p.seconds - current.seconds) / (current.device_bytes - p.device_bytes) for p in smaller]
+        current = smaller[prices.index(min(prices))]
+        yield float(f"{min(prices):.3g}"), current
+
+
+def _descend(problem: Problem, budget: Budget, exposure: _Exposure) -> Choice | None:
+    moves = [(price, item, point) for item, ps in _points(problem, exposure).items() for price, point in _ladder(ps)]
+    moves.sort(key=lambda move: move[0])
+    at = {item: point for price, item, point in moves if price == -1.0}
+    pending = itertools.dropwhile(lambda move: move[0] == -1.0, moves)
+    while True:
+        choice = Choice(
+            tuple(at[index].value for index in range(len(problem.options))),
+            {b: at[b].value for b in problem.modes},
+        )
+        memory = problem.memory(choice)
+        if memory.needed_bytes <= budget.device_bytes:
+            return choice if memory.fits(budget) else None
+        excess = (memory.needed_bytes - budget.device_bytes) / (1 + problem.job.reserve_share)
+        host_room = (budget.host_bytes - memory.host_bytes) // problem.job.cluster.ranks_per_host
+        moved = False
+        for _, item, point in pending:
+            if point.host_bytes - at[item].host_bytes <= host_room:
+                host_room -= point.host_bytes - at[item].host_bytes
+                excess -= at[item].device_bytes - point.device_bytes
+                at[item], moved = point, True
+                if excess <= 0:
+                    break
+        if not moved:
+            return None
+
+
+def solve_greedy(problem: Problem, budget: Budget) -> Choice | None:
+    found = [_descend(problem, budget, exposure) for exposure in _EXPOSURES]
+    return min((choice for choice in found if choice), key=problem.seconds, default=None)

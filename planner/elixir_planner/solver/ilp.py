@@ -1,0 +1,241 @@
+"""The integer programs, through PuLP and HiGHS: the fastest choice that fits, and the smallest one."""
+
+import contextlib
+import itertools
+import math
+import time
+from collections import defaultdict
+from typing import Any
+
+import highspy
+import pulp
+
+from elixir_planner.cost.chunk_cost import Costs
+from elixir_planner.cost.simulator import step_seconds
+from elixir_planner.plan.schema import Action
+
+from .budget import Budget
+from .space import BUFFERS, Choice, Problem
+
+# A node limit, unlike a time limit, ends the search at the same point on every machine.
+_MAX_NODES = 30
+# In so few nodes, strong branching and these two heuristics take two thirds of the time and find nothing better.
+_SHORT_SEARCH = {
+    "mip_max_nodes": _MAX_NODES,
+    "mip_pscost_minreliable": 0,
+    "mip_heuristic_run_rins": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+}
+_EXACT_BINARIES = 64  # Up to this many, the program is solved to optimality.
+_GAPLESS_BINARIES = 128  # Up to this many, only the node limit ends the search.
+_GAP = 0.005
+# The time of HiGHS's first node grows far faster than the program. So a huge one is narrowed before the search.
+_HUGE_BINARIES, _NARROWED_BINARIES = 1000, 400
+_FIXED_SHARE = 0.05  # Of the open decisions, in each round of narrowing.
+
+
+def _binaries(problem: Problem) -> int:
+    return sum(map(len, problem.options)) + sum(map(len, problem.modes.values()))
+
+
+def is_small(problem: Problem) -> bool:
+    """Whether even the least gain is cheap to search for."""
+    return _binaries(problem) <= _GAPLESS_BINARIES
+
+
+class _Program:
+    """One binary for each chunk's placement and each block's mode, and the memory that follows from them."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.lp = pulp.LpProblem("plan", pulp.LpMinimize)
+        self._names = (f"v{number:07d}" for number in itertools.count())
+        self.placed = [self._one_of(len(options)) for options in problem.options]
+        self.moded = {b: dict(zip(modes, self._one_of(len(modes)), strict=True)) for b, modes in problem.modes.items()}
+        # Sizes and times are scaled to a few hundred, where the solver's tolerances are negligible.
+        self.unit_bytes = max(problem.job.weight_bytes, *problem.job.activations.base) / 256
+        self.device = self._device_memory()
+        self.host = pulp.lpSum(self.per_chunk(i, [o.host_bytes for o in os]) for i, os in enumerate(problem.options))
+        for block, modes in self.moded.items():
+            self.host += pulp.lpSum(problem.offloaded_bytes(block, mode) * x for mode, x in modes.items())
+        self.host *= problem.job.cluster.ranks_per_host / self.unit_bytes
+
+    def variable(self, low: float | None = 0) -> Any:
+        return self.lp.add_variable(next(self._names), low)
+
+    def _one_of(self, count: int) -> list[Any]:
+        binaries = [self.lp.add_variable(next(self._names), 0, 1, cat="Integer") for _ in range(count)]
+        self.lp += pulp.lpSum(binaries) == 1
+        return binaries
+
+    def per_chunk(self, index: int, values: list[Any]) -> Any:
+        """The value of whichever option is chosen."""
+        if min(values) == max(values):
+            return values[0]
+        return pulp.lpSum(value * x for value, x in zip(values, self.placed[index], strict=True) if value)
+
+    def replayed(self, block: str, index: int) -> Any:
+        """At least 1 if the block is recomputed and the chunk is watched."""
+        watched = self.per_chunk(index, [float(option.is_watched) for option in self.problem.options[index]])
+        recomputed = pulp.lpSum(x for mode, x in self.moded[block].items() if "recompute" in mode)
+        both = self.variable()
+        self.lp += both >= recomputed + watched - 1
+        return both
+
+    def _device_memory(self) -> Any:
+        problem, job, unit = self.problem, self.problem.job, self.unit_bytes
+        buffers = [self.variable() for _ in BUFFERS]
+        held = []
+        for index, options in enumerate(problem.options):
+            held.append(self.per_chunk(index, [option.device_bytes / unit for option in options]))
+            for kind, buffer in enumerate(buffers):
+                if any(option.reach[kind] for option in options):
+                    self.lp += buffer >= self.per_chunk(index, [option.reach[kind] / unit for option in options])
+        steps = defaultdict(list)
+        for block, modes in problem.modes.items():
+            for mode, cost in modes.items():
+                for segment, change in cost.steps.items():
+                    steps[segment].append(change / unit * self.moded[block][mode])
+        peak, level = self.variable(), 0.0
+        for segment, base in enumerate(job.activations.base):
+            if segment in steps:  # A running sum keeps the rows short however many blocks there are.
+                previous, level = level, self.variable(low=None)
+                self.lp += level == previous + pulp.lpSum(steps[segment])
+            self.lp += peak >= level + base / unit
+        fixed = (job.trace.buffer_bytes + job.fixed_reserve_bytes) / unit
+        return pulp.lpSum(held) + pulp.lpSum(buffers) + (1 + job.reserve_share) * peak + fixed
+
+    def solve(self, time_limit: float, gap: float, integral: bool = True, **options: Any) -> bool:
+        solver = pulp.HiGHS(mip=integral, msg=False, timeLimit=max(time_limit, 0.01), gapRel=gap, gapAbs=0, **options)
+        # PuLP 3.3 copies the solution, and then fails to find a name for the status "node limit".
+        with contextlib.suppress(KeyError):
+            self.lp.solve(solver)
+        # PuLP's own status differs by version, and calls a time-out without a solution optimal.
+        feasible = highspy.SolutionStatus.kSolutionStatusFeasible
+        return bool(self.lp.solverModel.getInfo().primal_solution_status == int(feasible))
+
+    def narrow(self, time_limit: float) -> None:
+        """Fix the decisions that the relaxation is surest of, round by round, while it stays feasible."""
+        if not self.solve(time_limit, 0.0, integral=False):
+            return
+        # PuLP would build a new model each time. HiGHS goes on from its last solution, and adds up its time.
+        highs, variables = self.lp.solverModel, self.lp.variables()
+        column = {variable.name: number for number, variable in enumerate(variables)}
+        decisions = [[column[x.name] for x in xs] for xs in (*self.placed, *map(dict.values, self.moded.values()))]
+        while sum(map(len, decisions)) > _NARROWED_BINARIES:
+            values = [round(value, 6) for value in highs.getSolution().col_value]
+            decisions.sort(key=lambda numbers: -max(values[number] for number in numbers))
+            count = math.ceil(len(decisions) * _FIXED_SHARE)
+            fixed = [max(numbers, key=values.__getitem__) for numbers in decisions[:count]]
+            del decisions[:count]
+            for number in fixed:
+                highs.changeColBounds(number, 1, 1)
+            highs.run()
+            if highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
+                return
+            for number in fixed:
+                variables[number].lowBound = 1
+
+    def choice(self) -> Choice:
+        def best(binaries: list[Any]) -> int:
+            return max(range(len(binaries)), key=lambda number: binaries[number].varValue or 0)
+
+        modes = {block: list(xs)[best(list(xs.values()))] for block, xs in self.moded.items()}
+        return Choice(tuple(map(best, self.placed)), modes)
+
+
+class _LinearClock:
+    """Turns each maximum of the simulator's replay into a variable with one lower bound for each term."""
+
+    def __init__(self, program: _Program) -> None:
+        self.program = program
+        self._follows: dict[int, tuple[Any, list[Any]]] = {}
+
+    def latest(self, *times: Any) -> Any:
+        terms = {id(term): term for term in times if not (isinstance(term, float) and term == 0)}
+        for key in list(terms):  # A time that another is known to follow adds nothing.
+            for earlier in self._follows.get(key, (None, ()))[1]:
+                terms.pop(id(earlier), None)
+        if len(terms) <= 1:
+            return next(iter(terms.values()), 0.0)
+        result = self.program.variable()
+        for term in terms.values():
+            self.program.lp += result >= term
+        self._follows[id(result)] = result, list(terms.values())
+        return result
+
+    def spend(self, lane: str, action: Action | None, start: Any, seconds: Any) -> Any:
+        result = start + seconds
+        if isinstance(result, pulp.LpAffineExpression) and len(result) > 24:  # Keep the rows short.
+            total, result = result, self.program.variable()
+            self.program.lp += result >= total
+        self._follows[id(result)] = result, [start, *self._follows.get(id(start), (None, ()))[1][:4]]
+        return result
+
+
+class FastestProgram:
+    """Minimises the simulated step time within the budgets."""
+
+    def __init__(self, problem: Problem, budget: Budget) -> None:
+        self.problem, self.budget = problem, budget
+        self._program = program = _Program(problem)
+        start = Choice((0,) * len(problem.options), dict.fromkeys(problem.modes, "keep"))
+        self._unit_seconds = unit = problem.seconds(start) / 256 or 1.0
+        costs = [
+            Costs(*(program.per_chunk(index, list(values)) for values in zip(*(o.costs for o in options), strict=True)))
+            for index, options in enumerate(problem.options)
+        ]
+        work = problem.workload(costs, lambda block, mode: program.moded[block][mode], program.replayed)
+        self._time = program.variable()
+        program.lp += self._time >= step_seconds(work.scaled(1 / unit), _LinearClock(program))
+        program.lp.setObjective(1.0 * self._time)
+        self._limit(budget.device_bytes, budget.host_bytes)
+        self.is_exact = _binaries(problem) <= _EXACT_BINARIES
+        self.gap = 0.0 if is_small(problem) else _GAP
+
+    def _limit(self, device_bytes: float, host_bytes: float) -> None:
+        program = self._program
+        program.lp += program.device <= (device_bytes + 0.5) / program.unit_bytes
+        if len(program.host):
+            program.lp += program.host <= (host_bytes + 0.5) / program.unit_bytes
+
+    def bound_seconds(self, time_limit: float) -> float:
+        """The optimum with fractional choices, which no real choice can beat."""
+        if not self._program.solve(time_limit, 0.0, integral=False):
+            return float("inf")
+        return float(self._time.varValue * self._unit_seconds)
+
+    def solve(self, time_limit: float, below_seconds: float = float("inf")) -> Choice | None:
+        """The best choice, if one is faster than `below_seconds`."""
+        options: dict[str, Any] = {"mip_allow_restart": False}
+        deadline = time.monotonic() + time_limit
+        if not self.is_exact:
+            options |= _SHORT_SEARCH
+        if _binaries(self.problem) > _HUGE_BINARIES:
+            self._program.narrow(time_limit)
+        if below_seconds < float("inf"):
+            options["objective_bound"] = below_seconds / self._unit_seconds
+        for attempt in range(1, 4):
+            if not self._program.solve(deadline - time.monotonic(), self.gap, **options):
+                break
+            choice = self._program.choice()
+            if self.problem.memory(choice).fits(self.budget):
+                return choice
+            # The solver's tolerance let a few bytes too many through.
+            margin = self._program.unit_bytes * 1e-5 * 10**attempt
+            self._limit(self.budget.device_bytes - margin, max(self.budget.host_bytes - margin, 0))
+        return None
+
+
+def solve_smallest(problem: Problem, host_bytes: int) -> Choice | None:
+    """The choice that needs the least device memory, within the host budget."""
+    program = _Program(problem)
+    program.lp.setObjective(program.device)
+    for margin in (-0.5, program.unit_bytes * 1e-3):
+        if len(program.host):
+            program.lp += program.host <= max(host_bytes - margin, 0) / program.unit_bytes
+        if not program.solve(float("inf"), 0.0, mip_max_nodes=100 * _MAX_NODES):
+            break
+        if problem.memory(choice := program.choice()).host_bytes <= host_bytes:
+            return choice
+    return None

@@ -1,0 +1,84 @@
+"""A traced model with its hardware and budgets: everything that does not depend on how it is cut."""
+
+from typing import Any
+
+from elixir_planner.cost.activation_memory import model_activations
+from elixir_planner.cost.chunk_cost import UPDATE_BYTES, Cluster
+from elixir_planner.errors import ElixirError
+from elixir_planner.plan.placement import SCRATCH_BYTES_PER_ELEMENT, SCRATCH_TILE_NUMEL, STAGING_LANES
+from elixir_planner.plan.schema import Mode, OptimizerSpec
+from elixir_planner.tracing.blocks import find_blocks
+from elixir_planner.tracing.ir import Trace
+from elixir_planner.utils.dtypes import state_element_bytes
+from elixir_planner.utils.units import MIB
+
+from .budget import Budget
+from .chunking import segments_of
+
+_LIBRARY_BYTES = 66 * MIB  # cuBLAS keeps a workspace for the forward thread and one for the backward thread.
+_GPU_SLACK_BYTES = 128 * MIB  # Partly used pages of the allocator, on every stream.
+_GPU_SLACK_SHARE = 1 / 16  # Holes between activations.
+_MAX_TILE_NUMEL = 2**23
+
+
+class Job:
+    def __init__(
+        self,
+        trace: Trace,
+        cluster: Cluster,
+        optimizer: OptimizerSpec,
+        precision: Any,
+        accumulation: int,
+        modes: tuple[Mode, ...],
+    ) -> None:
+        self.trace, self.cluster, self.optimizer = trace, cluster, optimizer
+        self.precision, self.accumulation, self.modes = precision, accumulation, modes
+        if not any(op.uses for op in trace.ops):
+            raise ElixirError("the step used none of the model's weights. step_fn must call the model that it is given")
+        if trace.reset_weights and cluster.nproc > 1:
+            raise ElixirError(
+                f"the step calls set_() on the trainable {min(trace.reset_weights)}, as registering a parametrization "
+                "does. torch then drops the hooks that average its gradient, under DDP too. Register the "
+                "parametrization once, before search(), or use torch.func.functional_call, or freeze that weight"
+            )
+        owners = find_blocks(trace)
+        self.activations = model_activations(trace, owners, modes)
+        trace.notes += [note for note in self.activations.notes() if note not in trace.notes]
+        self.segments = segments_of(trace, owners, self.activations, cluster.hardware)
+        self.launch_seconds = sum(segment.launch_seconds for segment in self.segments)
+        self.weight_bytes = sum(weight.size_bytes for weight in trace.weights)
+        owned_numel = sum(w.size_bytes // w.dtype.itemsize for w in trace.weights if w.trainable) // cluster.nproc
+        self.tile_numel = min(max(1 << (owned_numel // 256).bit_length(), 1024), _MAX_TILE_NUMEL)
+        on_gpu = cluster.hardware.kind == "cuda"
+        self.library_bytes = _LIBRARY_BYTES * on_gpu
+        self.activations.base = [peak + self.library_bytes for peak in self.activations.base]
+        scratch_bytes = (STAGING_LANES + 1) * min(self.tile_numel, SCRATCH_TILE_NUMEL) * SCRATCH_BYTES_PER_ELEMENT
+        self.fixed_reserve_bytes = scratch_bytes + _GPU_SLACK_BYTES * on_gpu
+        self.reserve_share = _GPU_SLACK_SHARE * on_gpu
+
+    def reserve_bytes(self, activation_bytes: int) -> int:
+        return self.fixed_reserve_bytes + int(activation_bytes * self.reserve_share)
+
+    def bound_seconds(self, budget: Budget) -> float:
+        """A step time that no plan can beat, from the hardware's ceilings alone.
+
+        All the compute must happen. All state must be read and written after the last gradient gives the norm: on
+        the device, or in host memory before the next backward pass, as must all that exceeds the device budget.
+        Gradients and new weights must cross the network.
+        """
+        cluster, trace = self.cluster, self.trace
+        compute = sum(segment.seconds for segment in self.segments)
+        forward = sum(s.seconds for s in self.segments if trace.passes[s.pass_index][0] == "forward")
+        trained = [weight for weight in trace.weights if weight.trainable]
+        trained_bytes = sum(weight.size_bytes for weight in trained)
+        state_bytes = trained_bytes + sum(
+            w.size_bytes // w.dtype.itemsize * state_element_bytes(w.dtype, cluster.state_slots) for w in trained
+        )
+        shard, hardware = state_bytes / cluster.nproc, cluster.hardware
+        on_host = 2 * cluster.ranks_per_host / hardware.host_bandwidth  # Seconds for a byte.
+        on_device = 2 / max(hardware.memory_bandwidth, UPDATE_BYTES * hardware.device_update_rate)
+        # With this much on the host, both end together.
+        balanced = (shard * on_device + forward) / (on_host + on_device)
+        spilled = max(shard - budget.device_bytes, balanced)
+        serial = self.accumulation * compute + max(spilled * on_host - forward, 0)
+        return max(serial, 2 * cluster.collective_seconds(trained_bytes), self.accumulation * self.launch_seconds)

@@ -1,0 +1,219 @@
+"""`save_checkpoint` and `load_checkpoint`: everything needed to resume, under any plan and on any number of ranks."""
+
+import contextlib
+import gc
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.utils import system
+from elixir_planner.utils.dtypes import dtype_name
+from elixir_planner.utils.units import format_bytes
+from elixir_runtime.checkpoint import contents, manifest
+from elixir_runtime.checkpoint.paths import folder_named
+from elixir_runtime.checkpoint.shard_io import Part
+from elixir_runtime.comm.errors import together
+from elixir_runtime.comm.groups import Peers
+from elixir_runtime.engine.param_map import Shares
+from elixir_runtime.memory.allocator import trim_heap
+
+from .module import ElixirModule
+from .optimizer import ElixirOptimizer
+
+if TYPE_CHECKING:
+    from elixir_runtime.checkpoint.dcp import Writer
+
+_THREAD = "elixir-checkpoint"
+
+
+def _check_arguments(model: Any, optimizer: Any, extra: Any) -> Mapping[str, Any]:
+    if not isinstance(model, ElixirModule):
+        raise ElixirError(f"the second argument must be the ElixirModule, not a {type(model).__name__}")
+    if optimizer is not None and (not isinstance(optimizer, ElixirOptimizer) or optimizer._engine is not model._engine):
+        raise ElixirError(f"the optimizer must be this model's ElixirOptimizer, and is a {type(optimizer).__name__}")
+    if extra is not None and not (isinstance(extra, Mapping) and all(isinstance(key, str) for key in extra)):
+        raise ElixirError('extra must map names to values, as in extra={"scheduler": scheduler, "step": step}')
+    for key, value in (extra or {}).items():
+        if isinstance(value, ElixirModule | ElixirOptimizer):
+            raise ElixirError(f"the extra {key!r} is an {type(value).__name__}. Give it a checkpoint of its own")
+    return extra or {}
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Listing many tensors makes many small objects and no cycles, which Python would search again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _meet(shares: Shares, optimizer: ElixirOptimizer | None, doing: str) -> None:
+    """Background saves finish first: a later save would delete their files, and a load should see them."""
+    for thread in threading.enumerate():
+        if thread.name == _THREAD and thread is not threading.current_thread():
+            thread.join()
+    shares.meet(doing)
+    if optimizer is not None:
+        optimizer._owned_slots()
+    shares.engine.lanes.synchronize()
+
+
+def save_checkpoint(
+    path: str | os.PathLike[str],
+    model: ElixirModule,
+    optimizer: ElixirOptimizer | None = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+    background: bool = False,
+) -> Future[None] | None:
+    """Save into the folder `path`. Every rank calls this. Until it is complete, the checkpoint that was there stays.
+
+    Args:
+        extra: Names for plain data, tensors, and objects with `state_dict` and `load_state_dict`. Each is taken
+            from the lowest rank that passes its name.
+        background: Copy the state to host memory, and write it while training goes on. The `result()` of the
+            returned future waits for that, and raises if it failed.
+    """
+    from elixir_runtime.checkpoint.dcp import Writer  # torch.distributed.checkpoint is slow to import.
+
+    extra = _check_arguments(model, optimizer, extra)
+    folder, engine, peers = folder_named(path), model._engine, model._shares.ranks.everyone
+    doing = f"saving a checkpoint to {folder}"
+    with engine.agreement.lock, torch.no_grad(), _collector_paused():
+        _meet(model._shares, optimizer, "in save_checkpoint()")
+        data = peers.share_text(manifest.new_data_name(), 0, doing)
+        earlier = peers.gather_values(list(extra), doing)[: peers.rank]
+        taken = {key for keys in earlier for key in keys}
+        with together(peers, doing):
+            parts, values = contents.collect(model, optimizer, {k: v for k, v in extra.items() if k not in taken})
+            writer = Writer(parts)
+            if peers.rank == 0:
+                folder.mkdir(parents=True, exist_ok=True)
+                manifest.sweep(folder)
+        listed = {key: {"dtype": dtype_name(part.meta.dtype), "shape": part.shape} for key, part in parts.items()}
+        listing = {"tensors": listed, "values": values}
+        if background and _has_room(model._shares, parts, doing):
+            with together(peers, doing):
+                writer.copy_all()
+            side = peers.side_channel(data)
+            return _in_background(lambda: _write(side, folder, data, writer, listing, doing))
+        _write(peers, folder, data, writer, listing, doing)
+    if not background:
+        return None
+    finished: Future[None] = Future()
+    finished.set_result(None)
+    return finished
+
+
+def _has_room(shares: Shares, parts: Mapping[str, Part], doing: str) -> bool:
+    size_bytes = sum((part.span.stop - part.span.start) * part.meta.itemsize for part in parts.values())
+    mine = torch.tensor([size_bytes * shares.plan.ranks_per_host, system.host_memory()[0]], device="cpu")
+    for needed_bytes, free_bytes in shares.ranks.everyone.exchange(mine, doing).tolist():
+        if needed_bytes > free_bytes:
+            warnings.warn(
+                f"a background save needs {format_bytes(needed_bytes)} of host memory for its copy, and "
+                f"{format_bytes(free_bytes)} is free. Training waits for this save instead",
+                stacklevel=3,
+            )
+            return False
+    return True
+
+
+def _in_background(work: Callable[[], None]) -> Future[None]:
+    future: Future[None] = Future()
+    future.set_running_or_notify_cancel()  # One rank alone must not call it off.
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            future.set_exception(error)
+            warnings.warn(f"a background save failed: {error}", stacklevel=1)  # Nobody may ever ask the future.
+        else:
+            future.set_result(None)
+
+    threading.Thread(target=run, name=_THREAD, daemon=False).start()  # The interpreter waits for it at exit.
+    return future
+
+
+def _write(peers: Peers, folder: Path, data: str, writer: "Writer", listing: dict[str, Any], doing: str) -> None:
+    try:
+        with together(peers, doing):
+            boxes = writer.save(folder / data, peers.rank)
+        own = {**listing, "boxes": boxes}
+        listings = peers.gather_values(own, doing) if peers.size > 1 else [own]
+        with together(peers, doing):
+            if peers.rank == 0:
+                manifest.commit(folder, {"data": data, "world_size": peers.size, **_merge(listings)})
+                manifest.sweep(folder, data)
+    except BaseException:
+        if peers.rank == 0:
+            manifest.sweep(folder)
+        raise
+    finally:
+        writer.drop_copies()
+        trim_heap()
+
+
+def _merge(listings: list[dict[str, Any]]) -> manifest.Manifest:
+    tensors: dict[str, Any] = {}
+    values: dict[str, Any] = {}
+    for listing in listings:
+        values.update(listing["values"])
+        for key, listed in listing["tensors"].items():
+            tensors.setdefault(key, {**listed, "boxes": []})["boxes"] += listing["boxes"].get(key, [])
+    return {"values": values, "tensors": tensors}
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str],
+    model: ElixirModule,
+    optimizer: ElixirOptimizer | None = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Resume from the folder `path`. Every rank calls this. All of it is checked before anything is changed.
+
+    Objects in `extra` get their saved state, and its other entries are ignored. Returns the rest of the saved extras.
+    """
+    from elixir_runtime.checkpoint.dcp import CheckpointReader
+
+    extra = _check_arguments(model, optimizer, extra)
+    folder, engine, peers = folder_named(path), model._engine, model._shares.ranks.everyone
+    doing = f"loading the checkpoint at {folder}"
+    with engine.agreement.lock, torch.no_grad(), _collector_paused(), contextlib.ExitStack() as cleanup:
+        _meet(model._shares, optimizer, "in load_checkpoint()")
+        with together(peers, doing):
+            reader = cleanup.enter_context(contextlib.closing(CheckpointReader(folder)))
+            restoration = contents.Restoration(reader.manifest, model, optimizer, extra)
+            reader.load(reader.verify(restoration.loose))
+            restoration.check_scalars()
+            reads = reader.verify(restoration.sharded)
+        if len(set(peers.gather_values(reader.manifest["data"], doing))) > 1:
+            raise ElixirError(f"the ranks found different checkpoints at {folder}. Give all of them one shared folder")
+        with contextlib.ExitStack() as undo:
+            with together(peers, doing):
+                restoration.restore_objects(undo)
+            undo.pop_all()
+        if optimizer is not None:
+            optimizer._view.detach()
+        try:
+            with together(peers, doing):
+                restoration.restore_values()
+                reader.load(reads)
+                engine.lanes.synchronize()
+        except ElixirError as error:
+            raise ElixirError(f"{error}. The model is now partly overwritten: load a checkpoint again") from error
+    trim_heap()
+    return restoration.extra

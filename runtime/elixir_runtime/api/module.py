@@ -1,0 +1,318 @@
+"""`ElixirModule`: a model that runs by a plan."""
+
+import copy
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.input_casts import InputCaster
+from elixir_planner.modeling.step import call_model, loss_of
+from elixir_planner.parallel.tp.tensor import whole_outputs
+from elixir_planner.plan.schema import Plan
+from elixir_planner.utils.pytree import map_tensors
+from elixir_runtime.activations.blocks import Blocks
+from elixir_runtime.checkpoint import state_dict as state_dicts
+from elixir_runtime.checkpoint.hf import export
+from elixir_runtime.checkpoint.hf.load import Pretrained
+from elixir_runtime.optim.grad_scaler import LossScale, unscaling_others
+from elixir_runtime.parallel.microbatch import Runner
+from elixir_runtime.utils.overrides import Hook, override_all
+
+from . import plain_save
+from .diagnosis import Diagnosis
+from .setup import start
+from .unwrap import Unwrapper
+
+
+class ElixirModule(nn.Module):
+    """Trains `model` by `plan`, with the gradients that DDP would give.
+
+    The model's parameters are taken over in place, starting from rank 0's values. A model on the meta device is
+    initialised by its own code. Attributes and methods that this class lacks, such as `generate`, are the model's.
+
+    Args:
+        group: The plan's `nproc` ranks. Default: all of them.
+        prefetch: False finishes every transfer and update before computing on. The result has the same bits.
+        weights: A folder of safetensors or a hub name, to fill the model from. See docs/checkpoints.md.
+        timeout: Seconds to wait for another rank before raising.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        group: dist.ProcessGroup | None = None,
+        *,
+        prefetch: bool = True,
+        weights: str | os.PathLike[str] | None = None,
+        timeout: float = 600.0,
+    ) -> None:
+        super().__init__()
+        with torch.inference_mode(False):
+            self._shares = shares = start(model, plan, group, prefetch, timeout, Pretrained(model, weights))
+            self._engine = engine = shares.engine
+            self.module, self.plan, self.training = model, shares.plan, model.training
+            self._unwrapper, self._last_stats = Unwrapper(shares), dict[str, int]()
+            engine.executor.counts.clear()  # Initialisation is outside the schedule, and says nothing about it.
+            self._blocks = Blocks(engine)
+            self._runner = Runner(shares)
+        chunks = (chunk for local in self.plan.rank_plans for chunk in local.chunks)
+        self._loss_scale = LossScale(any(chunk.trainable and chunk.dtype == "float16" for chunk in chunks))
+        self._parameter_ids = {id(slot.parameter) for slot in engine.slots}
+        self._diagnosis = Diagnosis(engine)
+        self._caster = InputCaster(model, self.plan.input_casts)
+        self._edits = state_dicts.EditWatch()
+        self._on_moved: Callable[[], None] = lambda: None  # For a trainer that keeps track of the weights' device.
+        self._hooks: list[Any] = [
+            *override_all(model, "save_pretrained", partial(plain_save.save_pretrained, shares)),
+            model.register_load_state_dict_post_hook(Hook(self._edits.forget)),
+            model.register_forward_pre_hook(Hook(self._before_forward), prepend=True, with_kwargs=True),
+            model.register_forward_hook(Hook(self._after_forward), always_call=True),
+        ]
+        if shares.ranks.replica.size > 1:
+            self._hooks += [
+                model.register_forward_pre_hook(Hook(self._runner.before_forward), prepend=True, with_kwargs=True),
+                model.register_forward_hook(Hook(whole_outputs), prepend=True),
+            ]
+        engine.lanes.synchronize()
+
+    def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._edits.check_now_and_then()
+        self._engine.enter_forward()
+        self._diagnosis.see_input((args, kwargs))
+        return self._caster.enter(self._to_device((args, kwargs)))
+
+    def _after_forward(self, *_: Any) -> None:
+        self._caster.leave()
+        self._blocks.let_go()
+        self._engine.leave_forward()
+
+    def _to_device(self, value: Any) -> Any:
+        device = self._engine.device
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            # CUDA has read pageable memory by the time the call returns. Pinned memory it may read later, after the
+            # caller has reused it, so that copy blocks.
+            safe = device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned()
+            return tensor.to(device, non_blocking=safe)
+
+        return map_tensors(value, move)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with self._diagnosis.explaining():
+            self._engine.check_open()
+            self._engine.sync_buffers()
+            return self.module(*args, **kwargs)
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        """`loss.backward(**kwargs)`, with loss scaling if there are fp16 weights."""
+        backward, scale = self._engine.backward, self._loss_scale.value
+        backward.loss_scale = scale
+        try:
+            scaled = loss.float() * scale if self._loss_scale.enabled else loss
+            with self._diagnosis.explaining(), unscaling_others(scaled, self._parameter_ids, scale):
+                scaled.backward(**kwargs)
+        finally:
+            backward.loss_scale = 1.0
+
+    def forward_backward(
+        self, inp: Any, target: Any = None, loss_fn: Callable[..., torch.Tensor] | None = None
+    ) -> torch.Tensor:
+        """Run one batch in the plan's micro-batches, and return their mean loss, whose gradient is added.
+
+        The loss is `loss_fn(output, target)`, or the model's own. Under `torch.no_grad()` there is no backward pass.
+        """
+        if loss_fn is None and target is not None:
+            raise ElixirError("forward_backward got a target but no loss_fn. Pass both, or put the labels in inp")
+
+        def run_forward(batch: tuple[Any, Any]) -> torch.Tensor:
+            output, arguments = call_model(self, batch[0]), [] if target is None else [self._to_device(batch[1])]
+            return loss_of(output) if loss_fn is None else loss_fn(output, *arguments)
+
+        return self._runner.run(self, (inp, target), run_forward)
+
+    @property
+    def data_rank(self) -> int:
+        """Which of the `data_world_size` parts of the data this rank should load."""
+        return self._engine.peers.rank
+
+    @property
+    def data_world_size(self) -> int:
+        return self._engine.peers.size
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Put off averaging, for chunks whose whole gradient stays on the device. The result is the same."""
+        backward = self._engine.backward
+        before, backward.syncing = backward.syncing, False
+        try:
+            yield
+        finally:
+            backward.syncing = before
+
+    def synchronize(self) -> None:
+        """Wait for the updates and transfers that are still under way. Needed only for timing."""
+        self._engine.lanes.synchronize()
+
+    def state_dict(
+        self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False, from_param: bool = False
+    ) -> Any:  # type: ignore[override]
+        """Whole tensors on the CPU under the model's own keys: fp32 masters for 16-bit weights that have them.
+
+        They are copies. To change the model, edit them and call `load_state_dict()`.
+        """
+        values = self.gradients() if from_param else self._edits.watch(state_dicts.gather_weights(self._shares))
+        if destination is None and not prefix:
+            return values
+        destination = OrderedDict() if destination is None else destination
+        destination.update({prefix + key: value for key, value in values.items()})
+        return destination
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> _IncompatibleKeys:
+        """Every rank calls this with the same whole tensors. Values are always copied, whatever `assign` says."""
+        return state_dicts.load_weights(self._shares, state_dict, strict)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+        """Inside another module: give the keys from `state_dict()` back the level that it left out."""
+        for key in [key for key in state_dict if key.startswith(prefix)]:
+            state_dict[f"{prefix}module.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+
+    def save_pretrained(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        max_shard_size: int | str = "5GB",
+        dtype: torch.dtype | str | None = None,
+    ) -> None:
+        """Export the model, or its PEFT adapters, as safetensors. Every rank calls this, and rank 0 writes.
+
+        Without `dtype`, weights are written as `state_dict()` gives them. A failure leaves the folder as it was.
+        """
+        self._edits.check()
+        export.save_pretrained(self._shares, directory, max_shard_size, dtype)
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        """The whole, averaged, unscaled gradient of each parameter that has one, on the CPU."""
+        return state_dicts.gather_gradients(self._shares)
+
+    def memory_stats(self) -> dict[str, int]:
+        """Measured bytes beside the plan's, and counts of what has moved. See docs/reference.md."""
+        engine = self._engine
+        if engine.is_unwrapped:
+            return dict(self._last_stats)
+        if engine.closed:
+            raise ElixirError("this ElixirModule is closed. Call memory_stats() before close()")
+        peak, held = engine.memory.held_bytes["device"], engine.memory.held_bytes
+        if engine.device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated(engine.device) - self._diagnosis.baseline_bytes
+        return {
+            "device_bytes": peak,
+            "predicted_device_bytes": engine.plan.predicted.device_bytes,
+            "host_bytes": held["host"] * self.plan.ranks_per_host,
+            "predicted_host_bytes": self.plan.predicted.host_bytes,
+            "held_device_bytes": held["device"],
+            "pinned_bytes": engine.memory.pinned_bytes,
+            "uploaded_weight_bytes": engine.weights.uploaded_bytes,
+            "offloaded_gradient_bytes": engine.gradients.downloaded_bytes,
+            "offloaded_activation_bytes": self._blocks.moved_bytes,
+            "evictions": engine.weights.cache.evictions,
+            **{key: engine.executor.counts[key] for key in ("fetches", "prefetches", "misses", "late_reductions")},
+        }
+
+    def unwrap(self) -> nn.Module:
+        """Close this wrapper, and return the plain model with its trained weights: on the CPU, in its own dtypes.
+
+        Gradients and optimizer state are dropped. Every rank calls this. Without a mesh a rank may also do so alone,
+        and then keeps its shards until `close()`. A refusal leaves everything as it was.
+        """
+        if self._engine.is_unwrapped and not self._hooks:
+            return self.module
+        if self._engine.closed:
+            raise ElixirError("this ElixirModule is closed, and its weights are gone. Call unwrap() instead of close()")
+        return self._unwrap(self._unwrapper.all_ranks_come())
+
+    def _unwrap(self, is_joint: bool) -> nn.Module:
+        """See Note [Unwrapping alone]."""
+        with self._engine.agreement.lock, torch.inference_mode(False), torch.no_grad():
+            self._unwrapper.check(is_joint)
+            self._edits.check()
+            self._last_stats = self.memory_stats()
+            self._unwrapper.return_weights(is_joint)
+            self._unhook()
+        if is_joint:
+            self.close()
+        self._on_moved()
+        return self.module
+
+    def _unhook(self) -> None:
+        if self._hooks:
+            self._runner.close()
+            self._blocks.close()
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def close(self) -> None:
+        """Give all memory back. The weights go with it: `unwrap()` keeps them. Every rank calls this."""
+        if not self._engine.closed:
+            self._unhook()
+            self._engine.close()
+            self._shares.ranks.close()
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        return self.module.named_parameters(*args, **kwargs)
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        return self.module.named_buffers(*args, **kwargs)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.named_modules(*args, **kwargs)
+
+    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
+        return self.module.named_children()
+
+    def children(self) -> Iterator[nn.Module]:
+        """`train()` and `apply()` recurse through this, and must reach the model itself."""
+        yield self.module
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An attribute that is read from the model is written to it too."""
+        inner = vars(self).get("_modules", {}).get("module")
+        is_own = name in vars(self) or hasattr(type(self), name) or name in ("module", "plan") or name.startswith("_")
+        if inner is not None and not is_own and hasattr(inner, name):
+            setattr(inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("__"):
+                raise
+            return getattr(self.module, name)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "ElixirModule":
+        self._engine.check_open()
+        for dtype in {store.dtype for store in self._engine.stores}:
+            probe = torch.empty(0, dtype=dtype, device=self._engine.device)
+            if ((moved := fn(probe)).dtype, moved.device) != (probe.dtype, probe.device):
+                raise ElixirError("the plan decides devices and dtypes. Pass precision= to search(), or call unwrap()")
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """An ordinary copy of the wrapped model, whole on the device, as an EMA needs."""
+        return copy.deepcopy(self.module, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise ElixirError("an ElixirModule cannot be pickled. Save model.state_dict(), or use save_checkpoint()")

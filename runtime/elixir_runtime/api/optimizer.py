@@ -1,0 +1,248 @@
+"""`ElixirOptimizer`: the user's optimizer, applied to each shard where it lives."""
+
+import copy
+import math
+import numbers
+from collections import Counter, defaultdict
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.optimizer_probe import dry_runs
+from elixir_planner.modeling.optimizer_probe.copies import StateLayout, options_of
+from elixir_runtime.checkpoint import optimizer_state_dict
+from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.optim import hooks
+from elixir_runtime.optim.kernels import adam
+from elixir_runtime.optim.state_view import StateView
+from elixir_runtime.optim.step_fn import Rule
+from elixir_runtime.optim.updater import Updater
+
+from .module import ElixirModule
+
+
+class ElixirOptimizer(Optimizer):
+    """Wraps any element-wise torch optimizer, built before or after the model was wrapped.
+
+    The two share `param_groups` and `state`, so a scheduler or a hook may be given either.
+
+    Args:
+        max_norm: Clip the 2-norm of all of this optimizer's gradients to it, like `clip_grad_norm_`.
+
+    Attributes:
+        grad_norm: The norm before clipping in the last step, if it was needed: a tensor on the device.
+        step_was_skipped: Whether the last step was dropped because fp16 gradients overflowed.
+    """
+
+    def __init__(self, model: ElixirModule, optimizer: Optimizer, *, max_norm: float | None = None) -> None:
+        if not isinstance(model, ElixirModule):
+            raise ElixirError(
+                f"ElixirOptimizer needs the ElixirModule, not a {type(model).__name__}. Wrap the model first"
+            )
+        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, ElixirOptimizer):
+            raise ElixirError("pass a plain optimizer instance, such as torch.optim.AdamW(model.parameters())")
+        if max_norm is not None and not (isinstance(max_norm, numbers.Real) and max_norm > 0):
+            raise ElixirError(f"max_norm must be a positive number, or None for no clipping, not {max_norm!r}")
+        self.optimizer, self.max_norm = optimizer, max_norm
+        self.grad_norm: torch.Tensor | None = None
+        self.step_was_skipped = False
+        self._model, self._engine, self._shares = model, model._engine, model._shares
+        # This sets up the hooks, as the base class's constructor would, but makes no groups or state of its own.
+        super().__setstate__({"defaults": {}})
+        self.defaults = optimizer.defaults
+        self._updater = Updater(self._engine)
+        self._member_ids: list[list[int]] | None = None  # The groups as they were when they were last checked.
+        self._member_slots: list[list[Slot]] = []
+        with self._engine.agreement.lock, torch.no_grad(), model._diagnosis.explaining():
+            self._engine.rest()
+            self._view = StateView.of(optimizer, self._shares)
+            self._sharded = self._view.state
+            self._members()
+            self._view.take_over(optimizer)
+            self._engine.lanes.synchronize()
+        self._engine.gradients.wants_norms |= max_norm is not None or model._loss_scale.enabled
+        hooks.refuse_direct_calls(optimizer)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.optimizer.param_groups = groups
+
+    @property  # type: ignore[override]
+    def state(self) -> MutableMapping[torch.Tensor, Any]:
+        """As torch.optim has it. Its tensors are gathered when they are read, and every rank must edit it alike."""
+        self._view.follow(self.optimizer)
+        return self._view.get()
+
+    @state.setter
+    def state(self, entries: MutableMapping[torch.Tensor, Any]) -> None:
+        self.optimizer.state = entries  # type: ignore[assignment]
+        self._view.follow(self.optimizer)
+
+    def __getstate__(self) -> dict[str, Any]:
+        raise ElixirError("an ElixirOptimizer cannot be copied or pickled. Use its state_dict(), or save_checkpoint()")
+
+    def _members(self) -> list[list[Slot]]:
+        """This rank's trainable parameters in each group. The groups may have been edited in any way."""
+        if not all(isinstance(group.get("params"), list | tuple) for group in self.param_groups):
+            raise ElixirError("each parameter group needs a list as its 'params'. Add groups with add_param_group()")
+        try:
+            ids = [list(map(id, group["params"])) for group in self.param_groups]
+            if ids == self._member_ids:
+                return self._member_slots
+            groups = [[self._shares.by_id[id(p)] for p in group["params"]] for group in self.param_groups]
+        except KeyError:
+            raise self._unknown_parameter() from None
+        if len({share for shares in groups for share in shares}) != sum(map(len, groups)):
+            ((twice, _),) = Counter(share.name for shares in groups for share in shares).most_common(1)
+            raise ElixirError(f"{twice} is in the optimizer's parameter groups twice. List it once")
+        members = [[share.slot for share in shares if share.slot and share.chunk.trainable] for shares in groups]
+        known = self._sharded.layouts
+        if self._member_ids is None or not all(slot in known for slots in members for slot in slots):
+            self._adopt(members)
+        self._member_ids, self._member_slots = ids, members
+        return members
+
+    def _unknown_parameter(self) -> ElixirError:
+        unknown = next(p for group in self.param_groups for p in group["params"] if id(p) not in self._shares.by_id)
+        what = f"a tensor of shape {tuple(unknown.shape)}" if torch.is_tensor(unknown) else type(unknown).__name__
+        return ElixirError(
+            f"the optimizer has {what} that is not a parameter of the wrapped model. "
+            "Build it from model.parameters(), and give other tensors an optimizer of their own"
+        )
+
+    def _adopt(self, members: list[list[Slot]]) -> None:
+        """Check the optimizer on the parameters that it has, and make room for their state."""
+        dry_runs.check_optimizer(self.optimizer)
+        layouts = [self._sharded.usual_layout(self.optimizer, group) for group in self.param_groups]
+        for group, slots, layout in zip(self.param_groups, members, layouts, strict=True):
+            self._sharded.claim(slots)
+            self._sharded.make_room(slots, layout)
+            if adam.covers(type(self.optimizer), group, layout):
+                for store in {slot.store for slot in slots}:
+                    on_host = store.placement.update == "host"
+                    adam.find_kernel(torch.device("cpu") if on_host else self._engine.device, store.dtype)
+
+    def _apply_edits(self) -> list[list[Slot]]:
+        """Take in what the user has done to the groups and the state. Returns `_members`."""
+        members = self._members()
+        self._view.follow(self.optimizer)
+        self._view.apply_edits()
+        return members
+
+    def _owned_slots(self) -> list[Slot]:
+        """Before all of the state is read or replaced."""
+        slots = [slot for slots in self._apply_edits() for slot in slots]
+        self._sharded.check_owned(slots)
+        return slots
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.optimizer.add_param_group(param_group)
+        try:
+            with self._engine.agreement.lock, torch.no_grad():
+                self._members()
+        except ElixirError:
+            self.param_groups.pop()
+            raise
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+        """Queue the update and return. Each weight's next use waits for its own part only."""
+        closure = hooks.before_step(self.optimizer, closure)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler on it would warn otherwise.
+        with self._engine.agreement.lock, torch.no_grad(), self._model._diagnosis.explaining():
+            self._shares.ranks.meet("in optimizer.step()")
+            members = self._apply_edits()
+            self._engine.prepare_update()
+            self._model._diagnosis.see_update()
+            self._update(self._rules(members))
+            self._view.refresh()
+        hooks.after_step(self.optimizer, closure)
+        return loss
+
+    def _rules(self, members: list[list[Slot]]) -> dict[Slot, Rule]:
+        """What this step does to each parameter that has a gradient. Refuses a step that cannot be taken rightly."""
+        optimizer, sharded = self.optimizer, self._sharded
+        defaults, rules, needs_check = options_of(optimizer.defaults), {}, False
+        for group, slots in zip(self.param_groups, members, strict=True):
+            by_layout: dict[StateLayout, list[Slot]] = defaultdict(list)
+            for slot in slots:
+                if slot.has_grad:
+                    by_layout[sharded.layouts[slot]].append(slot)
+            options, alike = copy.deepcopy(options_of(group)), dict[Any, Rule]()
+            for before, chosen in by_layout.items():
+                sharded.check_owned(chosen)
+                past = before.fingerprint if len(by_layout) > 1 else None  # Pasts that are equal are merged.
+                if (rule := alike.get(past)) is None:
+                    after, looked = sharded.next_layout(optimizer, options, before)
+                    rule = alike[past] = Rule(type(optimizer), defaults, options, before, after)
+                    needs_check |= looked
+                if len(rule.after.keys) > len(before.keys):
+                    sharded.make_room(chosen, rule.after)
+                rules.update(dict.fromkeys(chosen, rule))
+        if needs_check:
+            by_name = self._shares.by_name
+            dry_runs.check_next_step(optimizer, {by_name[s.name].parameter: rule.before for s, rule in rules.items()})
+        return rules
+
+    def _update(self, rules: dict[Slot, Rule]) -> None:
+        gradients, scale = self._engine.gradients, self._model._loss_scale
+        self._updater.fence()
+        gradients.apply_clipping(rules)
+        factor = torch.full((), 1 / gradients.scale, dtype=torch.float64, device=self._engine.device)
+        if self.max_norm is not None or scale.enabled:
+            norm = self._grad_norm(set(rules))
+            self.grad_norm = norm.float()
+            if scale.enabled:
+                self.step_was_skipped = not norm.isfinite()
+                scale.record(self.step_was_skipped)
+            if self.max_norm is not None and self.max_norm != math.inf and not self.step_was_skipped:
+                clipping = (self.max_norm / (norm + 1e-6)).clamp(max=1.0)
+                factor *= clipping
+                gradients.clipping.update(dict.fromkeys(rules, clipping))
+        if not self.step_was_skipped:
+            self._updater.update(rules, factor)
+            self._sharded.layouts.update({slot: rule.after for slot, rule in rules.items()})
+
+    def _grad_norm(self, slots: set[Slot]) -> torch.Tensor:
+        """Over the whole mesh, with each element counted once. It tells every rank of an overflow too."""
+        shares = self._shares
+        if shares.ranks.replica.size == 1:
+            return self._updater.grad_norm(slots)
+        own = self._updater.grad_norm({slot for slot in slots if shares.is_first_copy(slot.name)})
+        return shares.ranks.add_up(own.square()).sqrt()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        with self._engine.agreement.lock:
+            self._engine.backward.recover()
+        super().zero_grad(set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state as the plain optimizer would give it, in whole tensors on the CPU. Every rank calls this."""
+        hooks.before_saving(self, self.optimizer)
+        with self._engine.agreement.lock, torch.no_grad():
+            self._shares.meet("in optimizer.state_dict()")
+            slots = self._owned_slots()
+            self._engine.lanes.synchronize()
+            state_dict = optimizer_state_dict.gather(self._sharded, self.optimizer, slots)
+        return hooks.after_saving(state_dict, self.optimizer, self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Every rank calls this with the same state, from this class or from the plain optimizer."""
+        state_dict = hooks.before_loading(dict(state_dict), self, self.optimizer)
+        with self._engine.agreement.lock, torch.no_grad():
+            self._shares.meet("in optimizer.load_state_dict()")
+            self._owned_slots()
+            self._engine.lanes.synchronize()
+            optimizer_state_dict.load(self._view, self.optimizer, state_dict)
+            self._engine.meet()
+        hooks.after_loading(self.optimizer, self)

@@ -1,0 +1,1 @@
+"""Moves weights and optimizer state between shards, full tensors and files."""

@@ -1,0 +1,235 @@
+"""What a checkpoint takes from a running job, and how it is checked and put back."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.optimizer_probe.copies import NO_STATE, StateLayout
+from elixir_planner.utils.dtypes import dtype_named
+from elixir_runtime.engine.param_io import STATE, WEIGHT
+from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.optim.state import check_loadable
+from elixir_runtime.utils.rng import random_state, set_random_state
+
+from . import values
+from .manifest import Manifest
+from .shard_io import Part, outdate, part_to_load, part_to_save, whole_part
+
+if TYPE_CHECKING:
+    from elixir_runtime.api.module import ElixirModule
+    from elixir_runtime.api.optimizer import ElixirOptimizer
+
+_SCALE_FIELDS = ("scale", "good_steps", "skipped_steps")
+
+
+def _is_stateful(value: Any) -> bool:
+    return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
+
+
+def _group_names(optimizer: "ElixirOptimizer") -> list[list[str]]:
+    return [sorted(optimizer._shares.by_id[id(p)].name for p in group["params"]) for group in optimizer.param_groups]
+
+
+def _trained(optimizer: "ElixirOptimizer") -> list[Slot]:
+    return [slot for slots in optimizer._members() for slot in slots]
+
+
+def _counts_steps(optimizer: "ElixirOptimizer") -> bool:
+    """Adam's step count is saved as a number. Among the scalars it would be one more tensor for each parameter."""
+    return type(optimizer.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+
+
+def _saved_layout(layout: StateLayout, counts_steps: bool) -> dict[str, Any]:
+    scalars = dict(layout.scalars)
+    steps = int(scalars.pop("step")) if counts_steps and "step" in scalars else 1
+    return {"steps": steps, "scalars": scalars, "keys": list(layout.keys)}
+
+
+def collect(
+    model: "ElixirModule", optimizer: "ElixirOptimizer | None", extra: Mapping[str, Any]
+) -> tuple[dict[str, Part], dict[str, Any]]:
+    """This rank's share: its parts of tensors, and encoded values. No two ranks have a value under the same key."""
+    shares, engine, ranks = model._shares, model._engine, model._shares.ranks
+    firsts = {share.slot: share for share in shares.held if shares.is_first_copy(share.name)}
+    parts = {f"model/{share.name}": part_to_save(shares, share, WEIGHT) for share in firsts.values()}
+    tensors: dict[str, torch.Tensor] = {}
+    encoded: dict[str, Any] = {}
+    found: dict[str, Any] = {f"random/{ranks.everyone.rank}": random_state(engine.device)}
+    found.update({f"extra/{key}": value.state_dict() if _is_stateful(value) else value for key, value in extra.items()})
+    if ranks.place.data == 0:  # Its buffers are the ones that the next forward pass would give to all.
+        found.update({f"model/{key}": v for key, v in shares.other_state().items() if shares.is_first_copy(key)})
+    if ranks.everyone.rank == 0:
+        found["parameters"] = list(shares.by_name)
+        if model._loss_scale.enabled:
+            found["loss_scale"] = {name: getattr(model._loss_scale, name) for name in _SCALE_FIELDS}
+    if optimizer is not None:
+        layouts = {slot: layout for slot in _trained(optimizer) if (layout := optimizer._sharded.layouts[slot])}
+        saved: dict[StateLayout, Any] = {}  # Encoded once, so that parameters share the tensors among their scalars.
+        for slot in (slot for slot in layouts if slot in firsts):
+            for number, key in enumerate(layouts[slot].keys):
+                parts[f"optimizer/{slot.name}/{key}"] = part_to_save(shares, firsts[slot], STATE + number)
+            if ranks.place.data == 0 and ranks.tensor.rank == 0:
+                name, layout = f"optimizer/{slot.name}", layouts[slot]
+                if layout not in saved:
+                    saved[layout] = values.encode(_saved_layout(layout, _counts_steps(optimizer)), name, tensors)
+                encoded[name] = saved[layout]
+        if ranks.everyone.rank == 0:
+            groups = zip(optimizer.param_groups, _group_names(optimizer), strict=True)
+            found["optimizer"] = {
+                "class": type(optimizer.optimizer).__name__,
+                "groups": [{**group, "params": names} for group, names in groups],
+            }
+    encoded.update({key: values.encode(value, key, tensors) for key, value in found.items()})
+    parts.update({key: whole_part(tensor) for key, tensor in tensors.items()})
+    return parts, encoded
+
+
+def _other_model(problem: str) -> ElixirError:
+    return ElixirError(f"the checkpoint is for another model: {problem}. Build the model as it was when it was saved")
+
+
+def _other_optimizer(problem: str) -> ElixirError:
+    return ElixirError(
+        f"the checkpoint is for another optimizer: {problem}. "
+        "Build the optimizer as it was, or leave it out to load the weights alone"
+    )
+
+
+class Restoration:
+    """Making one checks the checkpoint against the job, and changes nothing.
+
+    Reading `loose` fills the tensors inside the saved values. Reading `sharded` overwrites the model.
+    """
+
+    def __init__(
+        self, manifest: Manifest, model: "ElixirModule", optimizer: "ElixirOptimizer | None", extra: Mapping[str, Any]
+    ) -> None:
+        self._model, self._engine, self._shares, self._optimizer = model, model._engine, model._shares, optimizer
+        self._tensors, self._encoded = manifest["tensors"], manifest["values"]
+        self.loose: dict[str, Part] = {}
+        self._loose_tensors: dict[str, torch.Tensor] = {}
+        self.sharded: dict[str, Part] = {}
+        self._buffers = self._match_model()
+        self._groups, self._saved_layouts = self._match_optimizer(optimizer) if optimizer is not None else ([], {})
+        self._layouts: dict[Slot, StateLayout] = {}
+        self._random = self._value(f"random/{self._shares.ranks.everyone.rank}")
+        self._loss_scale = self._value("loss_scale") or {}
+        self.extra = {key[6:]: self._value(key) for key in self._encoded if key.startswith("extra/")}
+        self._objects = {key: value for key, value in extra.items() if _is_stateful(value)}
+        for key in self._objects.keys() - self.extra.keys():
+            raise ElixirError(f"the checkpoint has no extra {key!r}, only {sorted(self.extra)}. Leave it out of extra=")
+
+    def _value(self, key: str) -> Any:
+        def tensor_at(name: str) -> torch.Tensor:
+            listed = self._tensors[name]
+            if name not in self._loose_tensors:  # Several values may refer to one.
+                tensor = torch.empty(listed["shape"], dtype=dtype_named(listed["dtype"]), device="cpu")
+                self._loose_tensors[name], self.loose[name] = tensor, whole_part(tensor)
+            return self._loose_tensors[name]
+
+        return values.decode(self._encoded.get(key), tensor_at)
+
+    def _check_tensor(self, name: str, own: torch.Tensor) -> None:
+        listed = self._tensors.get(f"model/{name}")
+        if listed is None or tuple(listed["shape"]) != own.shape:
+            raise _other_model(f"{name} has shape {tuple(own.shape)}, and {listed and tuple(listed['shape'])} there")
+        dtype = dtype_named(listed["dtype"])
+        if dtype != own.dtype and not (dtype.is_floating_point and own.is_floating_point()):
+            raise _other_model(f"{name} is {own.dtype}, and {dtype} there")
+
+    def _match_model(self) -> dict[str, Any]:
+        shares, others = self._shares, self._shares.other_state()
+        saved = {*self._value("parameters"), *(key[6:] for key in self._encoded if key.startswith("model/"))}
+        own = {*shares.by_name, *others}
+        if own != saved:
+            raise _other_model(f"it lacks {min(own - saved)}" if own - saved else f"it also has {min(saved - own)}")
+        for share in shares.by_name.values():
+            self._check_tensor(share.name, share.meta)
+        self.sharded.update({f"model/{share.name}": part_to_load(shares, share, WEIGHT) for share in shares.held})
+        for key, value in others.items():
+            if isinstance(value, torch.Tensor) and not key.endswith("_extra_state"):
+                self._check_tensor(key, value)
+        return {key: self._value(f"model/{key}") for key in others}
+
+    def _match_optimizer(self, optimizer: "ElixirOptimizer") -> tuple[list[dict[str, Any]], dict[Slot, Any]]:
+        saved, kind = self._value("optimizer"), type(optimizer.optimizer).__name__
+        if saved is None:
+            raise ElixirError("the checkpoint was saved without an optimizer. Leave it out to load the weights alone")
+        if saved["class"] != kind:
+            raise _other_optimizer(f"it holds the state of {saved['class']}, not of {kind}")
+        if len(saved["groups"]) != len(optimizer.param_groups):
+            raise _other_optimizer(f"it has {len(saved['groups'])} parameter groups, not {len(optimizer.param_groups)}")
+        for number, (group, names) in enumerate(zip(saved["groups"], _group_names(optimizer), strict=True)):
+            if differing := set(group.pop("params")) ^ set(names):
+                raise _other_optimizer(f"{min(differing)} is in group {number} of only one of the two")
+            group.pop("param_names", None)
+        layouts = {}
+        for group, options, slots in zip(optimizer.param_groups, saved["groups"], optimizer._members(), strict=True):
+            usual = optimizer._sharded.usual_layout(optimizer.optimizer, group | options)
+            decoded: dict[str, Any] = {}
+            for slot in (slot for slot in slots if f"optimizer/{slot.name}" in self._encoded):
+                if (text := repr(self._encoded[f"optimizer/{slot.name}"])) not in decoded:
+                    # Not every checkpoint lists the keys.
+                    decoded[text] = {"keys": usual.keys, **self._value(f"optimizer/{slot.name}")}
+                layouts[slot] = decoded[text]
+                self._match_state(slot, layouts[slot]["keys"])
+        return saved["groups"], layouts
+
+    def _match_state(self, slot: Slot, keys: Sequence[str]) -> None:
+        share = self._shares.by_name[slot.name]
+        for number, key in enumerate(keys):
+            name = f"optimizer/{slot.name}/{key}"
+            if name not in self._tensors or tuple(self._tensors[name]["shape"]) != share.meta.shape:
+                raise _other_optimizer(f"it has no {key!r} in the shape of {slot.name}")
+            self.sharded[name] = part_to_load(self._shares, share, STATE + number)
+
+    def check_scalars(self) -> None:
+        """Once `loose` has been read: whether the optimizer can go on from the saved state."""
+        if (optimizer := self._optimizer) is None:
+            return
+        by_id: dict[int, StateLayout] = {}
+        for slot, saved in self._saved_layouts.items():
+            if id(saved) not in by_id:
+                scalars = dict(saved["scalars"])
+                if _counts_steps(optimizer):
+                    scalars["step"] = torch.tensor(saved["steps"], dtype=torch.float32, device="cpu")
+                by_id[id(saved)] = StateLayout(tuple(saved["keys"]), scalars)
+            self._layouts[slot] = by_id[id(saved)]
+        for group, options, slots in zip(optimizer.param_groups, self._groups, optimizer._members(), strict=True):
+            layouts = [self._layouts.get(slot, NO_STATE) for slot in slots]
+            check_loadable(optimizer._sharded, optimizer.optimizer, group | options, layouts)
+
+    def restore_objects(self, undo: contextlib.ExitStack) -> None:
+        """The user's own code may refuse a state, so it runs before the model changes."""
+        for key, holder in self._objects.items():
+            undo.callback(_try_loading, holder, holder.state_dict())
+            try:
+                holder.load_state_dict(self.extra.pop(key))
+            except Exception as error:
+                raise ElixirError(
+                    f"the extra {key!r} refused its saved state ({type(error).__name__}: {error}). "
+                    "Build it as it was, or leave it out of extra="
+                ) from error
+
+    def restore_values(self) -> None:
+        """All but `sharded`, which must be read next."""
+        engine = self._engine
+        self._shares.model.load_state_dict(self._buffers, strict=False)
+        for slot in engine.slots:
+            outdate(engine, slot)
+        if self._optimizer is not None:
+            for group, saved in zip(self._optimizer.param_groups, self._groups, strict=True):
+                group.update(saved)
+            self._optimizer._sharded.replace(self._layouts)
+        for name in self._loss_scale.keys() & _SCALE_FIELDS:
+            setattr(self._model._loss_scale, name, self._loss_scale[name])
+        if self._random is not None:  # A rank that the saved run did not have keeps its own.
+            set_random_state(engine.device, self._random)
+
+
+def _try_loading(holder: Any, state: Any) -> None:
+    with contextlib.suppress(Exception):
+        holder.load_state_dict(state)

@@ -1,0 +1,1 @@
+"""Loads and exports the folders of Transformers and PEFT."""

@@ -1,0 +1,220 @@
+"""Writes a folder that Transformers, PEFT or safetensors can load. Rank 0 writes, and the others send it tiles."""
+
+import copy
+import json
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from itertools import islice, pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.plan.mesh import TENSOR_AXES
+from elixir_planner.utils.dtypes import dtype_name, state_dtype
+from elixir_planner.utils.units import parse_bytes, parse_choice
+from elixir_runtime.checkpoint.paths import folder_named
+from elixir_runtime.checkpoint.safetensors_io import write_file
+from elixir_runtime.checkpoint.shard_io import read_span, tiles
+from elixir_runtime.comm.errors import together
+from elixir_runtime.engine.param_io import WEIGHT
+from elixir_runtime.engine.param_map import Share, Shares
+from elixir_runtime.memory.allocator import trim_heap
+
+from . import conversions, peft
+from .atomic_dir import drafting
+
+_DOING = "exporting the model"
+_DTYPES = {
+    **{dtype_name(dtype): dtype for dtype in (torch.float32, torch.bfloat16, torch.float16, torch.float64)},
+    **{"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16},
+}
+
+
+def save_pretrained(
+    shares: Shares, directory: str | os.PathLike[str], max_shard_size: int | str, dtype: torch.dtype | str | None
+) -> None:
+    folder, shard_bytes = folder_named(directory), parse_bytes(max_shard_size, "max_shard_size", 0)
+    if shard_bytes == 0:
+        raise ElixirError(f'max_shard_size={max_shard_size!r} leaves no room: give a size such as "5GB"')
+    cast = None if dtype is None else parse_choice(dtype, "dtype", _DTYPES)
+    peers, doing = shares.ranks.everyone, f"exporting to {folder}"
+    with shares.engine.agreement.lock, torch.no_grad():
+        shares.meet(_DOING)
+        courier = _Courier(shares, cast)
+        # The draft is published on leaving the stack, by when every rank has said that it sent good tiles.
+        with together(peers, doing), ExitStack() as stack, together(peers, doing):
+            if peers.rank > 0:
+                courier.serve()
+            else:
+                try:
+                    _write(shares, courier, folder, stack.enter_context(drafting(folder)), shard_bytes)
+                finally:
+                    courier.dismiss()
+    trim_heap()
+
+
+def _write(shares: Shares, courier: "_Courier", folder: Path, draft: Path, shard_bytes: int) -> None:
+    if peft.has_adapters(shares.model):
+        if (folder / "README.md").is_file():  # PEFT adds to a model card that is already there.
+            shutil.copyfile(folder / "README.md", draft / "README.md")
+        peft.write_adapters(shares.model, draft, courier.whole)
+    else:
+        _write_model(shares, courier, draft, shard_bytes)
+
+
+class _Courier:
+    """Rank 0 asks for one tile at a time, so it can give up at any point without leaving the others behind."""
+
+    def __init__(self, shares: Shares, cast: torch.dtype | None) -> None:
+        self._shares, self._peers, self._cast = shares, shares.ranks.everyone, cast
+        self._listed, self._others = list(shares.by_name.values()), shares.gather_others(_DOING)
+        self._numbers = {share: number for number, share in enumerate(self._listed)}
+        own = shares.model.state_dict(keep_vars=True)
+        self.shares = {key: shares.by_id[id(value)] for key, value in own.items() if key not in self._others}
+
+    def _announce(self, *numbers: int) -> list[int]:
+        self._peers.share(request := torch.tensor(numbers, device="cpu"), 0, _DOING)
+        return request.tolist()
+
+    def _stored_dtype(self, share: Share) -> torch.dtype:
+        return state_dtype(share.meta.dtype) if share.chunk.trainable else share.meta.dtype
+
+    def dtype(self, key: str) -> torch.dtype:
+        stored = self._stored_dtype(self.shares[key])
+        return self._cast if self._cast and stored.is_floating_point else stored
+
+    def _tile(self, share: Share, span: slice, is_mine: bool) -> torch.Tensor:
+        if is_mine and share.slot:
+            return read_span(self._shares.engine, share.slot, WEIGHT, span)
+        return torch.empty(span.stop - span.start, dtype=self._stored_dtype(share), device="cpu")
+
+    def serve(self) -> None:
+        failure = None
+        while (request := self._announce(0, 0, 0, 0))[0] >= 0:
+            share, span, owner = self._listed[request[0]], slice(request[1], request[2]), request[3]
+            if owner > 0:
+                try:
+                    tile = self._tile(share, span, owner == self._peers.rank)
+                except Exception as error:  # The others are already waiting for this tile.
+                    failure, tile = error, self._tile(share, span, False)
+                self._peers.share(tile, owner, _DOING)
+        if failure is not None:
+            raise failure
+
+    def dismiss(self) -> None:
+        self._announce(-1, 0, 0, 0)
+
+    def _holders(self, share: Share) -> list[int]:
+        """The ranks of the first replica that have the weight between them."""
+        grid = self._shares.ranks.grid
+        ranks = grid.along(0, "stage", *TENSOR_AXES)
+        return [rank for rank in ranks if self._shares.is_first_copy(share.name, grid.place(rank))]
+
+    def stream(self, share: Share, holder: int | None = None) -> Iterator[torch.Tensor]:
+        """A holder's share in memory order. Rank 0's own tiles are announced too, as a sign of life."""
+        owners = self._shares.ranks.grid.along(self._holders(share)[0] if holder is None else holder, "data")
+        owners, member = owners if share.chunk.placement.zero else owners[:1], share.member
+        edges = [number * share.chunk.numel // len(owners) - member.offset for number in range(len(owners) + 1)]
+        for owner, (start, stop) in zip(owners, pairwise(edges), strict=True):
+            for span in tiles(slice(max(start, 0), min(stop, member.numel))):
+                self._announce(self._numbers[share], span.start, span.stop, owner)
+                tile = self._tile(share, span, owner == 0)
+                if owner > 0:
+                    self._peers.share(tile, owner, _DOING)
+                yield tile
+
+    def whole(self, key: str) -> torch.Tensor:
+        if (share := self.shares.get(key)) is None:
+            return self._others[key].detach().to("cpu", copy=True)  # type: ignore[no-any-return]
+        result = torch.empty_like(share.meta, dtype=self.dtype(key), device="cpu")
+        for holder in self._holders(share):
+            is_split, start = any(share.cuts), 0
+            flat = result.new_empty(share.member.numel) if is_split else result.as_strided((result.numel(),), (1,))
+            for tile in self.stream(share, holder):
+                flat[start : (start := start + len(tile))] = tile
+            if is_split:
+                target = self._shares.view(share, result, self._shares.ranks.grid.place(holder))
+                target.copy_(flat.view(target.shape))
+        return result
+
+
+def _without_ties(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    own, names = model.state_dict(keep_vars=True), defaultdict(list)
+    for key, value in own.items():
+        if not isinstance(value, torch.Tensor):
+            raise ElixirError(f"{key} is not a tensor, so safetensors cannot hold it. Use save_checkpoint()")
+        names[id(value)].append(key)
+    ties = [keys for keys in names.values() if len(keys) > 1]
+    if conversions.is_transformers(model):
+        redundant = conversions.redundant_keys(model, ties)
+    else:
+        redundant = {key for keys in ties for key in keys[1:]}
+    return {key: value for key, value in own.items() if key not in redundant}
+
+
+def _write_model(shares: Shares, courier: _Courier, draft: Path, shard_bytes: int) -> None:
+    model, own = shares.model, _without_ties(shares.model)
+    dtypes = {key: courier.dtype(key) for key in own if key in courier.shares}
+    metas = {key: torch.empty(t.shape, dtype=dtypes.get(key, t.dtype), device="meta") for key, t in own.items()}
+    if conversions.is_transformers(model):
+        floats = [kind for kind in dtypes.values() if kind.is_floating_point]
+        _write_configs(model, draft, max(floats, key=lambda kind: kind.itemsize, default=torch.float32))
+        groups = conversions.for_saving(model, metas)
+    else:
+        groups = conversions.unchanged(metas)
+
+    def contents() -> Iterator[Iterable[torch.Tensor]]:
+        for group in groups:
+            if group.convert:
+                made = group.convert(courier.whole)
+                yield from ([made.pop(key)] for key in group.outputs)
+            elif (share := courier.shares.get(group.inputs[0])) and share.meta.is_contiguous() and not any(share.cuts):
+                yield courier.stream(share)
+            else:
+                yield [courier.whole(group.inputs[0])]
+
+    outputs = {key: meta for group in groups for key, meta in group.outputs.items()}
+    files, stream = _cut_files(outputs, shard_bytes), contents()
+    for name, members in files.items():
+        write_file(draft / name, members, islice(stream, len(members)))
+    if len(files) > 1:
+        totals = {
+            "total_parameters": sum(share.meta.numel() for share in shares.by_name.values()),
+            "total_size": sum(meta.nbytes for meta in outputs.values()),
+        }
+        index = {"metadata": totals, "weight_map": {key: name for name, members in files.items() for key in members}}
+        (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+
+def _cut_files(metas: conversions.Tensors, shard_bytes: int) -> dict[str, conversions.Tensors]:
+    shards: list[conversions.Tensors] = [{}]
+    filled = 0
+    for key, meta in metas.items():
+        if shards[-1] and filled + meta.nbytes > shard_bytes:
+            shards.append({})
+            filled = 0
+        shards[-1][key] = meta
+        filled += meta.nbytes
+    if len(shards) == 1:
+        return {"model.safetensors": shards[0]}
+    return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
+
+
+def _write_configs(model: Any, draft: Path, dtype: torch.dtype) -> None:
+    config = copy.deepcopy(model.config)
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype_name(dtype)
+    config.architectures = [type(model).__name__]
+    if model._auto_class is not None:  # The model's code is not in Transformers, so it goes into the folder.
+        from transformers.dynamic_module_utils import custom_object_save
+
+        custom_object_save(model, draft, config=config)
+    config.save_pretrained(draft)
+    if model.can_generate():
+        model.generation_config.save_pretrained(draft)

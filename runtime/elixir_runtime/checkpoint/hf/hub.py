@@ -1,0 +1,138 @@
+"""Finds and opens the safetensors of a pretrained model, in a folder or on the Hugging Face hub."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+
+from elixir_planner.errors import ElixirError
+from elixir_runtime.checkpoint.safetensors_io import TensorFile
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DESCRIPTIONS = ("config.json", "generation_config.json", _INDEX)
+_PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+_REMEDY = "Download or copy it again"
+
+
+def refuse_quantised(config: Any, what: str) -> None:
+    """`config` is a `quantization_config`, as an object or as JSON."""
+    if config:
+        listed = config if isinstance(config, dict) else getattr(config, "__dict__", {})
+        method = listed.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in listed else "an unknown method")
+        raise ElixirError(
+            f"{what} is quantised with {getattr(method, 'value', method)}, and packed weights cannot be sharded. "
+            "Use the unquantised model: frozen weights can be kept in bf16, and offloaded"
+        )
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (ValueError, TypeError, RecursionError):
+        raise ElixirError(f"{path} is damaged: it is cut off, or is not a JSON object. {_REMEDY}") from None
+
+
+def _indexed_files(folder: Path) -> list[str]:
+    listed = _read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(listed, dict) or not all(isinstance(name, str) for name in listed.values()):
+        raise ElixirError(f"{folder / _INDEX} is damaged: it has no weight_map. {_REMEDY}")
+    for name in listed.values():
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts or not name.endswith(".safetensors"):
+            raise ElixirError(f"{folder / _INDEX} names {name}, which is not a safetensors file in that folder")
+    return sorted(set(listed.values()))
+
+
+def _no_weights(source: object, names: Iterable[str]) -> ElixirError:
+    names = sorted(names)
+    if "adapter_config.json" in names:
+        return ElixirError(f"{source} holds a PEFT adapter. Give weights= the base model that its config names")
+    if "elixir-checkpoint.json" in names:
+        return ElixirError(f"{source} is a training checkpoint. Wrap the model, and then call load_checkpoint()")
+    if pickles := [name for name in names if name.endswith(_PICKLES)]:
+        return ElixirError(
+            f"{source} has only pickled weights ({pickles[0]}), and reading a pickle can run code. If you trust it, "
+            "convert it once with from_pretrained(source).save_pretrained(folder) or safetensors.torch.save_model()"
+        )
+    return ElixirError(f"{source} has neither {_SINGLE} nor {_INDEX}. Give weights= the folder that has one")
+
+
+def _download(name: str, revision: str | None) -> Path:
+    """Only the files that are needed: repositories often hold the same weights in several formats."""
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        raise ElixirError(f"there is no folder {name}. Give weights= a folder of safetensors, or a hub name")
+    try:
+        from huggingface_hub import list_repo_files, snapshot_download
+    except ImportError:
+        raise ElixirError(f"there is no folder {name}. For the hub, install elixir-planner[transformers]") from None
+
+    def fetch(files: Iterable[str], revision: str | None) -> Path:
+        patterns = [*_DESCRIPTIONS, *map(glob.escape, files)]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+
+    try:
+        folder = fetch([], revision)
+        commit = folder.name  # All the files must be of one version.
+        refuse_quantised(_read_json(folder / "config.json").get("quantization_config"), name)
+        if (fetch([_SINGLE], commit) / _SINGLE).is_file():
+            return folder
+        if (folder / _INDEX).is_file():
+            return fetch(_indexed_files(folder), commit)
+        raise _no_weights(name, list_repo_files(name, revision=commit))
+    except ElixirError:
+        raise
+    except Exception as error:  # The hub's client raises its own, its HTTP library's and the system's.
+        raise ElixirError(
+            f"{name} is not a folder, and could not be downloaded from the hub ({str(error).strip().splitlines()[0]}). "
+            "Check the name, the network, and `hf auth login` for a gated model"
+        ) from error
+
+
+class Folder:
+    """`metas` describes every stored tensor, and `config` is the content of config.json, if there is one."""
+
+    def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
+        if not isinstance(source, str | os.PathLike) or not str(source).strip():
+            raise ElixirError(
+                f"weights= takes a folder or a hub name, not {type(source).__name__ if source else repr(source)}. "
+                "For a state dict, call load_state_dict() after wrapping"
+            )
+        path = Path(source).expanduser()
+        path = path if path.exists() else _download(str(source), revision)
+        self.path = path if path.is_dir() else path.parent
+        self.config = _read_json(self.path / "config.json")
+        refuse_quantised(self.config.get("quantization_config"), str(source))
+        self._files: dict[str, TensorFile] = {}
+        try:
+            for name in self._file_names(path):
+                if not (self.path / name).is_file():
+                    raise ElixirError(f"{self.path} lacks {name}, which its index names. {_REMEDY}")
+                file = TensorFile(self.path / name, _REMEDY)
+                self._files.update(dict.fromkeys(file.entries, file))
+        except BaseException:
+            self.close()
+            raise
+        self.metas = {key: file.entries[key].meta for key, file in self._files.items()}
+
+    def _file_names(self, path: Path) -> list[str]:
+        names = os.listdir(path) if path.is_dir() else [path.name]
+        if _SINGLE in names or _INDEX in names:
+            return [_SINGLE] if _SINGLE in names else _indexed_files(self.path)
+        candidates = [name for name in names if name.endswith(".safetensors")]
+        if len(candidates) != 1 or "adapter_config.json" in names:
+            raise _no_weights(path, names)
+        return candidates
+
+    def read(self, key: str) -> torch.Tensor:
+        return self._files[key].read(key)
+
+    def read_flat(self, key: str, span: slice) -> torch.Tensor:
+        return self._files[key].read_flat(key, span.start, span.stop)
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()

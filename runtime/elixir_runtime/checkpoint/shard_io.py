@@ -1,0 +1,209 @@
+"""One rank's part of a tensor, read and written in tiles so that no whole copy is ever needed."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from elixir_runtime.engine.engine import Engine
+from elixir_runtime.engine.param_io import WEIGHT
+from elixir_runtime.engine.param_map import Share, Shares
+from elixir_runtime.memory.flat_param import Slot
+
+TILE_NUMEL = 2**20
+
+
+class Box(NamedTuple):
+    """A block of a tensor that is also one stretch of its memory."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    span: slice
+
+
+class Piece(NamedTuple):
+    """A block that lies at `within` in a box, and at `offsets` in the whole tensor."""
+
+    offsets: tuple[int, ...]
+    within: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+
+class Stripes(NamedTuple):
+    """Along `dim`, a tensor rank has one stripe of `width` in every `ranks`: number `place`."""
+
+    dim: int
+    width: int
+    ranks: int
+    place: int
+
+
+class Part(NamedTuple):
+    """`span` and the functions count elements in memory order, which the strides of `meta` give.
+
+    `meta` is the whole tensor, or with `stripes` a tensor rank's share of it.
+    """
+
+    meta: torch.Tensor
+    span: slice
+    read: Callable[[slice], torch.Tensor]
+    write: Callable[[slice, torch.Tensor], object]
+    stripes: tuple[Stripes, ...] = ()
+
+    @property
+    def shape(self) -> torch.Size:
+        if not self.stripes:
+            return self.meta.shape
+        counts = {stripes.dim: stripes.ranks for stripes in self.stripes}
+        return torch.Size(size * counts.get(dim, 1) for dim, size in enumerate(self.meta.shape))
+
+    def tiling(self) -> "Tiling":
+        """Each box with its pieces."""
+        return _tiling(self.meta.shape, self.meta.stride(), self.span.start, self.span.stop, self.stripes, TILE_NUMEL)
+
+    def boxes(self) -> list[Box]:
+        return [box for box, _ in self.tiling()]
+
+    def pieces(self, box: Box) -> Iterator[Piece]:
+        return _pieces(box, self.stripes)
+
+    def shaped(self, box: Box, flat: torch.Tensor) -> torch.Tensor:
+        return flat.as_strided(box.sizes, self.meta.stride())
+
+
+Tiling = tuple[tuple[Box, tuple[Piece, ...]], ...]
+
+
+def _pieces(box: Box, stripes: tuple[Stripes, ...]) -> Iterator[Piece]:
+    runs = [[(offset, 0, size)] for offset, size in zip(box.offsets, box.sizes, strict=True)]
+    for dim, width, ranks, place in stripes:
+        start, stop = box.offsets[dim], box.offsets[dim] + box.sizes[dim]
+        edges = itertools.pairwise([start, *range(start - start % width + width, stop, width), stop])
+        runs[dim] = [((a // width * ranks + place) * width + a % width, a - start, b - a) for a, b in edges]
+    for chosen in itertools.product(*runs):
+        yield Piece(*(tuple(run[field] for run in chosen) for field in range(3)))
+
+
+def _boxes(shape: torch.Size, strides: tuple[int, ...], span: slice, tile_numel: int) -> Iterator[Box]:
+    inner_first = sorted((dim for dim, size in enumerate(shape) if size > 1), key=strides.__getitem__)
+    start = span.start
+    while start < span.stop:
+        room, numel = min(span.stop - start, tile_numel), 1
+        offsets = [start // stride % size if size > 1 else 0 for size, stride in zip(shape, strides, strict=True)]
+        sizes = [1] * len(shape)
+        for dim in inner_first:
+            sizes[dim] = min(shape[dim] - offsets[dim], room // numel)
+            numel *= sizes[dim]
+            if sizes[dim] < shape[dim]:
+                break
+        yield Box(tuple(offsets), tuple(sizes), slice(start, start + numel))
+        start += numel
+
+
+@functools.lru_cache(256)
+def _tiling(
+    shape: torch.Size, strides: tuple[int, ...], start: int, stop: int, stripes: tuple[Stripes, ...], tile_numel: int
+) -> Tiling:
+    """Worked out once for all parts that are alike."""
+    return tuple((box, tuple(_pieces(box, stripes))) for box in _boxes(shape, strides, slice(start, stop), tile_numel))
+
+
+@functools.lru_cache(256)
+def meta_tensor(shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: torch.dtype) -> torch.Tensor:
+    """Shared by all who ask for the same. Without strides it is contiguous."""
+    if strides is None:
+        return torch.empty(shape, dtype=dtype, device="meta")
+    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+
+
+def tiles(span: slice) -> Iterator[slice]:
+    return (slice(start, min(start + TILE_NUMEL, span.stop)) for start in range(span.start, span.stop, TILE_NUMEL))
+
+
+def narrow(tensor: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -> torch.Tensor:
+    if tensor.shape == sizes:
+        return tensor
+    return tensor[tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))]
+
+
+def whole_part(tensor: torch.Tensor) -> Part:
+    """All of an ordinary tensor. Writes reach it only if it is contiguous."""
+    flat = tensor.detach().reshape(-1)
+    meta = meta_tensor(tensor.shape, None, tensor.dtype)
+    return Part(meta, slice(0, len(flat)), lambda span: flat[span].to("cpu", copy=True), flat.__setitem__)
+
+
+def window_of(slot: Slot, span: slice) -> Slot:
+    """A stretch of a parameter, posing as a parameter."""
+    meta = meta_tensor((span.stop - span.start,), None, slot.meta.dtype)
+    window = dataclasses.replace(slot, offset=slot.offset + span.start, meta=meta, is_bound=False, short=None)
+    if slot.has_strayed():
+        window.is_bound, window.parameter = True, slot.flattened(slot.parameter.detach())[span]
+    return window
+
+
+def read_span(engine: Engine, slot: Slot, what: int, span: slice) -> torch.Tensor:
+    """A copy of elements that this rank owns."""
+    window = slot if span == slot.part else window_of(slot, span)
+    if slot.short is not None and window is not slot:
+        short = slot.short - (span.start - slot.part.start)
+        window.short = short[(short >= 0) & (short < span.stop - span.start)]
+    flat = torch.empty(span.stop - span.start, dtype=engine.access.dtype(slot, what), device="cpu")
+    engine.access.read_piece(window, what, flat)
+    return flat
+
+
+def _write_span(engine: Engine, slot: Slot, what: int, span: slice, flat: torch.Tensor) -> None:
+    if span.stop - span.start == slot.meta.numel():
+        engine.access.put(slot, what, flat)
+        return
+    window = window_of(slot, span)
+    engine.access.put(window, what, flat)
+    if window.short is not None:
+        short = window.short + (span.start - slot.part.start)
+        slot.short = short if slot.short is None else torch.cat([slot.short, short])
+
+
+def own_span(engine: Engine, slot: Slot) -> slice:
+    """Data ranks that all hold a chunk share the work on it."""
+    numel, rank = slot.store.chunk.numel // engine.peers.size, engine.peers.rank
+    return slot.overlap(slice(rank * numel, (rank + 1) * numel))[1]
+
+
+def _part(shares: Shares, share: Share, what: int, span: Callable[[Slot], slice]) -> Part:
+    engine, slot, ranks = shares.engine, share.slot, shares.ranks
+    assert slot is not None
+    meta = meta_tensor(slot.meta.shape, slot.meta.stride(), engine.access.dtype(slot, what))
+    stripes: tuple[Stripes, ...] = ()
+    if any(share.cuts):
+        axes = zip(share.cuts, ranks.grid.tensor, (ranks.place.row, ranks.place.column), strict=True)
+        stripes = tuple(Stripes(cut.dim, meta.shape[cut.dim] // cut.groups, *axis) for cut, *axis in axes if cut)
+    read, write = partial(read_span, engine, slot, what), partial(_write_span, engine, slot, what)
+    return Part(meta, span(slot), read, write, stripes)
+
+
+def part_to_save(shares: Shares, share: Share, what: int) -> Part:
+    return _part(shares, share, what, partial(own_span, shares.engine))
+
+
+def part_to_load(shares: Shares, share: Share, what: int) -> Part:
+    """Call `outdate` before writing a weight's part."""
+
+    def span(slot: Slot) -> slice:
+        replicated = what == WEIGHT and slot.store.is_plain  # No fetch will ever bring the other ranks' pieces.
+        return slice(0, slot.meta.numel()) if replicated else slot.part
+
+    return _part(shares, share, what, span)
+
+
+def outdate(engine: Engine, slot: Slot) -> None:
+    """A weight is about to be replaced. Ranks that own none of it must know that too."""
+    slot.store.settle()
+    slot.reclaim()
+    slot.short = None
+    engine.weights.outdate(slot.store)
+    torch.autograd.graph.increment_version(slot.parameter)

@@ -1,0 +1,124 @@
+"""Whole tensors under the model's own names, out of the shards and into them."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.nn.modules.module import _IncompatibleKeys
+
+from elixir_planner.errors import ElixirError
+from elixir_runtime.engine.param_io import GRAD, WEIGHT
+from elixir_runtime.engine.param_map import Share, Shares
+
+
+class EditWatch:
+    """Warns once if a copy from the latest `state_dict()` is edited in place and not loaded back.
+
+    It holds an empty tensor for each copy, which shares the copy's version counter and none of its memory.
+    """
+
+    def __init__(self) -> None:
+        self._watched: list[tuple[str, torch.Tensor, int]] = []
+        self._forwards, self._has_warned = 0, False
+
+    def watch(self, state: dict[str, Any]) -> dict[str, Any]:
+        self.check()
+        self.forget()
+        for key, value in state.items():
+            if torch.is_tensor(value) and value.layout == torch.strided and not value.is_inference():
+                with torch.inference_mode(False):
+                    counter = value.detach()
+                    counter.data = value.new_empty(0)
+                self._watched.append((key, counter, counter._version))
+        return state
+
+    def forget(self, *_: Any) -> None:
+        self._watched, self._forwards = [], 0
+
+    def check_now_and_then(self) -> None:
+        """In the first, second, fourth, eighth... forward pass, so that a step pays nothing for it."""
+        if self._watched:
+            self._forwards += 1
+            if self._forwards.bit_count() == 1:
+                self.check()
+
+    def check(self) -> None:
+        edited = next((key for key, counter, version in self._watched if counter._version != version), None)
+        if edited is not None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"state_dict()[{edited!r}] was edited in place, but it is a copy, so the model has not changed. "
+                "Pass the edited dict to load_state_dict(), or edit the parameter itself under torch.no_grad()",
+                stacklevel=2,
+            )
+
+
+def gather_weights(shares: Shares) -> dict[str, Any]:
+    """Tied names share one tensor."""
+    engine, doing = shares.engine, "in state_dict()"
+    with engine.agreement.lock:
+        engine.rest()
+        others = shares.gather_others(doing)
+        values = shares.model.state_dict(keep_vars=True)
+        listed = {key: shares.by_id[id(value)] for key, value in values.items() if key not in others}
+        read = engine.access.read_all([share.slot for share in listed.values() if share.slot], WEIGHT)
+        copies = shares.gather({slot.name: copy for slot, copy in read.items()}, doing)
+        values.update({key: copies[share.name] for key, share in listed.items()})
+        values.update({key: v.detach().to("cpu", copy=True) for key, v in others.items() if torch.is_tensor(v)})
+        return values
+
+
+def read_masters(shares: Shares, wanted: list[Share], doing: str) -> dict[str, torch.Tensor]:
+    """Some of the parameters, as `state_dict()` gives them."""
+    slots = [share.slot for share in wanted if share.slot and share.stages[0] == shares.ranks.place.stage]
+    with shares.engine.agreement.lock:
+        return shares.gather(
+            {slot.name: copy for slot, copy in shares.engine.access.read_all(slots, WEIGHT).items()}, doing
+        )
+
+
+def gather_gradients(shares: Shares) -> dict[str, torch.Tensor]:
+    engine, doing = shares.engine, "in gradients()"
+    with engine.agreement.lock:
+        engine.rest()
+        shares.ranks.meet(doing)
+        ours = [slot for slot, stand_in in engine.backward.stand_ins.items() if slot.parameter.grad is stand_in]
+        read = {id(slot.parameter): grad for slot, grad in engine.access.read_all(ours, GRAD).items()}
+        own = {
+            name: read[id(parameter)] if id(parameter) in read else parameter.grad.detach().to("cpu", copy=True)
+            for name, parameter in engine.module.named_parameters()
+            if parameter.grad is not None
+        }
+        found = shares.gather(own, doing)
+        return {name: found[name] for name, _ in shares.model.named_parameters() if name in found}
+
+
+def load_weights(shares: Shares, given: Mapping[str, Any], strict: bool) -> _IncompatibleKeys:
+    """Everything is checked before anything is changed."""
+    engine, known = shares.engine, shares.by_id
+    with engine.agreement.lock, torch.no_grad():
+        shares.meet("in load_state_dict()")
+        own = shares.model.state_dict(keep_vars=True)
+        if given and not own.keys() & given.keys() and all(key.startswith("module.") for key in given):
+            given = {key.removeprefix("module."): value for key, value in given.items()}  # Saved from DDP.
+        covered = {id(own[key]) for key in given if key in own and id(own[key]) in known}  # One name of a tie will do.
+        missing = [key for key in own if key not in given and id(own[key]) not in covered]
+        unexpected = [key for key in given if key not in own]
+        if strict and (missing or unexpected):
+            raise ElixirError(
+                f"the state dict is for another model: it lacks {missing[:5]} and has the unknown keys "
+                f"{unexpected[:5]}. Pass strict=False to load the rest"
+            )
+        shared = [key for key in own if key in given]
+        for key in shared:
+            shape = getattr(given[key], "shape", None)
+            if isinstance(own[key], torch.Tensor) and not key.endswith("_extra_state") and shape != own[key].shape:
+                raise ElixirError(f"{key} has shape {shape} in the state dict, and {own[key].shape} in the model")
+        for key in shared:
+            if (share := known.get(id(own[key]))) and (slot := share.slot):
+                engine.access.put(slot, WEIGHT, slot.flattened(shares.take(share, given[key].detach())))
+                torch.autograd.graph.increment_version(slot.parameter)
+        shares.model.load_state_dict({key: given[key] for key in shared if id(own[key]) not in known}, strict=False)
+        engine.meet()
+        return _IncompatibleKeys(missing, unexpected)

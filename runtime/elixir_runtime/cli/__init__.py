@@ -1,0 +1,5 @@
+"""The `elixir-run` command."""
+
+from .command import main
+
+__all__ = ["main"]

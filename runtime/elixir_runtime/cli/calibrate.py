@@ -1,0 +1,241 @@
+"""Measures this machine for `elixir-plan calibrate`, with the runtime's own buffers, lanes and kernels.
+
+Under torchrun every rank takes part in the collectives, and rank 0 measures the rest alone.
+"""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+
+from elixir_planner.cost.chunk_cost import UPDATE_BYTES
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.optimizer_probe.copies import NO_STATE
+from elixir_planner.plan.hardware import Hardware
+from elixir_planner.plan.placement import SCRATCH_TILE_NUMEL, Tier
+from elixir_planner.tracing.op_cost import launches_of
+from elixir_planner.tracing.tracer import trace_step
+from elixir_planner.utils import system
+from elixir_planner.utils.units import GIB, format_bytes
+from elixir_runtime.comm.groups import Peers
+from elixir_runtime.memory.allocator import Memory
+from elixir_runtime.memory.streams import Lanes
+from elixir_runtime.optim.kernels import adam
+from elixir_runtime.optim.kernels.args import Operands
+from elixir_runtime.optim.step_fn import Rule
+from elixir_runtime.utils.env import gpu_device, init_distributed, local_world_size
+
+# One process cannot time a collective. These stand in: a PCIe 4 link and 100 Gbit Ethernet, or loopback sockets.
+_ASSUMED_LINKS = {"cuda": (2.0e10, 1.0e10, 3e-5), "cpu": (1.0e9, 1.0e9, 5e-4)}
+
+
+class _Bench:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.on_gpu = device, device.type == "cuda"
+        self.lanes, self.memory = Lanes(device, True, system.core_count()), Memory(device)
+
+    def seconds(self, work: Callable[[], object], window: float = 0.3) -> float:
+        """The mean time of `work` when it is repeated for about `window` seconds."""
+        count = 1
+        for _ in range(3):  # A warm-up, an estimate, and the measurement.
+            self.lanes.synchronize()
+            started = time.perf_counter()
+            for _ in range(count):
+                work()
+            self.lanes.synchronize()
+            each = (time.perf_counter() - started) / count
+            count = max(1, min(int(window / each), 100 * count))
+        return each
+
+    def random(self, *shape: int, dtype: torch.dtype = torch.bfloat16, grad: bool = False) -> torch.Tensor:
+        return torch.randn(shape, device=self.device).to(dtype).requires_grad_(grad)
+
+    def flops(self, function: Callable[..., torch.Tensor], inputs: list[torch.Tensor], count: float) -> float:
+        """The rate of a forward and a backward pass that take `count` operations together."""
+        seed = torch.randn_like(function(*inputs))
+        return count / self.seconds(lambda: torch.autograd.grad(function(*inputs), inputs, seed))
+
+
+def _compute(bench: _Bench) -> dict[str, float]:
+    half = torch.bfloat16 if not bench.on_gpu or torch.cuda.is_bf16_supported(False) else torch.float16
+    rates, size = {}, 4096 if bench.on_gpu else 256
+    for name, dtype in (("half_flops", half), ("float_flops", torch.float32)):
+        operands = [
+            bench.random(2 * size, size, dtype=dtype, grad=True),
+            bench.random(size, size, dtype=dtype, grad=True),
+        ]
+        rates[name] = bench.flops(functional.linear, operands, 12 * size**3)
+    dtype, length = (half, 2048) if bench.on_gpu else (torch.float32, 128)
+    operands = [bench.random(4, length, 16, 128, dtype=dtype, grad=True).transpose(1, 2) for _ in range(3)]
+    rates["attention_flops"] = bench.flops(
+        lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True),
+        operands,
+        3.5 * 2 * operands[0].numel() * length,
+    )
+    # A smaller batch would time a slow host's launches instead.
+    images = bench.random(1024 if bench.on_gpu else 2, 28, 28, 128, dtype=dtype, grad=True).permute(0, 3, 1, 2)
+    filters = bench.random(128, 3, 3, 128, dtype=dtype, grad=True).permute(0, 3, 1, 2)
+    count = 6 * images.numel() * 128 * 9 * dtype.itemsize / 2
+    rates["convolution_flops"] = bench.flops(lambda x, w: functional.conv2d(x, w, padding=1), [images, filters], count)
+
+    x, y = (bench.random(8192 if bench.on_gpu else 2048, 4096, dtype=dtype) for _ in range(2))
+    rates["memory_bandwidth"] = 3 * x.nbytes / bench.seconds(lambda: x + y)
+    rates["strided_bandwidth"] = 2 * x.nbytes / bench.seconds(lambda: x * y[0])
+    return rates
+
+
+def _launch_timer(bench: _Bench) -> Callable[[], float]:
+    """A model too thin to keep the device busy shows what the host needs for each operator.
+
+    It is deep enough that waking autograd's thread counts for little.
+    """
+    model = nn.Sequential(*(layer for _ in range(60) for layer in (nn.LayerNorm(8), nn.Linear(8, 8), nn.GELU())))
+    x = torch.randn(2, 4, 8)
+    launches = sum(map(launches_of, trace_step(model, x, None, None, bench.on_gpu).ops))
+    model, x = model.to(bench.device), x.to(bench.device)
+    parameters = list(model.parameters())
+    return lambda: bench.seconds(lambda: torch.autograd.grad(model(x).sum(), parameters), 0.1) / launches
+
+
+def _kernel_overhead(bench: _Bench) -> dict[str, float]:
+    if not bench.on_gpu:
+        return {}
+    x, graph = torch.zeros(64, device=bench.device), torch.cuda.CUDAGraph()
+    x.add_(1)
+    with torch.cuda.graph(graph):
+        for _ in range(200):
+            x.add_(1)
+    return {"kernel_seconds": bench.seconds(graph.replay, 0.05) / 200}
+
+
+def _rates(bench: _Bench) -> dict[str, float]:
+    """A shared host's cores can be half again as slow for seconds on end, so launches are timed between the rest."""
+    time_launch, rates = _launch_timer(bench), dict[str, float]()
+    samples = [time_launch() for _ in range(2)]
+    for measure in (_compute, _kernel_overhead, _host_path):
+        rates |= measure(bench)
+        samples += [time_launch() for _ in range(2)]
+    return dict.fromkeys(("launch_seconds", "kernel_seconds"), statistics.median(samples)) | rates
+
+
+def _update(bench: _Bench, tier: Tier, numel: int) -> Callable[[], object]:
+    """One AdamW step of bf16 weights, as the runtime would run it in `tier`."""
+    dtypes = (torch.bfloat16, torch.int16, torch.bfloat16, torch.float32, torch.float32)
+    weights, extra, grad, *state = (bench.memory.zeros(tier, numel, dtype, pin=False) for dtype in dtypes)
+    weights.fill_(0.02), grad.fill_(0.01)
+    options = torch.optim.AdamW([torch.zeros(1)]).defaults
+    layout = adam.next_layout(NO_STATE)
+    rule = Rule(torch.optim.AdamW, options, options, layout, adam.next_layout(layout))
+    factor = torch.ones((), dtype=torch.float64, device=weights.device)
+    scratch = numel if weights.is_cuda else SCRATCH_TILE_NUMEL
+    lane, operands = (
+        bench.lanes.cpu if tier == "host" else bench.lanes.compute,
+        Operands(weights, extra, grad, tuple(state)),
+    )
+    return lambda: lane.run(lambda: rule.apply(operands, factor, scratch, bench.lanes.cpu_threads))
+
+
+def _host_path(bench: _Bench) -> dict[str, float]:
+    numel = 2**27 if bench.on_gpu else 2**24
+    lanes, size = bench.lanes, 2 * numel
+    host = [bench.memory.zeros("host", size, torch.uint8) for _ in range(2)]
+    device = [bench.memory.zeros("device", size, torch.uint8) for _ in range(2)]
+
+    def upload() -> None:
+        lanes.upload.run(lambda: device[0].copy_(host[0], non_blocking=True))
+
+    def download() -> None:
+        lanes.download.run(lambda: host[1].copy_(device[1], non_blocking=True))
+
+    def both() -> None:
+        upload()
+        download()
+
+    update = _update(bench, "host", numel)
+    duplex, alone = bench.seconds(both), bench.seconds(update, 1.0)
+    rounds = max(round(alone / duplex), 1)
+
+    def everything() -> None:
+        update()
+        for _ in range(rounds):
+            both()
+
+    together = (numel * UPDATE_BYTES + 2 * rounds * size) / bench.seconds(everything, 1.0)
+    return {
+        "upload_bandwidth": size / bench.seconds(upload),
+        "download_bandwidth": size / bench.seconds(download),
+        "duplex_bandwidth": size / duplex,
+        "host_bandwidth": max(together, numel * UPDATE_BYTES / alone),
+        "host_update_rate": numel / alone,
+        "device_update_rate": numel / 2 / bench.seconds(_update(bench, "device", numel // 2)),
+    }
+
+
+def _collectives(device: torch.device) -> tuple[float, float]:
+    """The bandwidth and the latency of an all-gather over all ranks."""
+    peers, times = Peers(None, device, 120), []
+    sizes = (peers.size * 64, peers.size * ((2**28 if device.type == "cuda" else 2**24) // peers.size))
+    for size in sizes:
+        whole = torch.zeros(size, dtype=torch.uint8, device=device)
+        for _ in range(2):
+            started = time.perf_counter()
+            for _ in range(5):
+                peers.all_gather(whole, whole.chunk(peers.size)[peers.rank])
+            whole[0].item()
+        times.append((time.perf_counter() - started) / 5)
+    return sizes[1] * (peers.size - 1) / peers.size / max(times[1] - times[0], 1e-6), times[0]
+
+
+def calibrate() -> Hardware | None:
+    """The profile, on rank 0."""
+    device, ranks = gpu_device(), int(os.environ.get("WORLD_SIZE", 1))
+    link, network, latency = _ASSUMED_LINKS[device.type]
+    links = "collectives assumed, not measured"
+    if ranks > 1:
+        init_distributed()
+        link, latency = _collectives(device)
+        network = link if ranks > local_world_size() else network
+        links = f"collectives measured on {ranks} ranks"
+        rank = dist.get_rank()
+        dist.destroy_process_group()
+        if rank:
+            return None
+        time.sleep(3)  # The other ranks use the cores while they exit.
+    torch.set_num_threads(system.core_count())
+    name, host_bytes = "CPU", system.host_memory()[1]
+    device_bytes, context_bytes = host_bytes, 0
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        name, (free, device_bytes) = torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)
+        context_bytes = min(device_bytes - free, GIB)  # Beyond that it is other processes' memory.
+    bench = _Bench(device)
+    rates = _rates(bench)
+    return Hardware(
+        name=name.removeprefix("NVIDIA ").lower(),
+        kind="cuda" if bench.on_gpu else "cpu",
+        source="measured",
+        description=f"{name}, {system.core_count()} cores, {format_bytes(host_bytes)}, "
+        f"torch {torch.__version__}; {links}",
+        device_bytes=device_bytes,
+        context_bytes=context_bytes,
+        host_bytes=host_bytes,
+        devices_per_host=max(torch.cuda.device_count(), local_world_size()) if bench.on_gpu else 64,
+        link_bandwidth=link,
+        network_bandwidth=network,
+        collective_seconds=latency,
+        **{key: float(f"{value:.4g}") for key, value in rates.items()},
+    )
+
+
+if __name__ == "__main__":
+    try:
+        if profile := calibrate():
+            profile.save(sys.argv[1])
+    except ElixirError as error:
+        sys.exit(str(error))

@@ -1,0 +1,1 @@
+"""Process groups, and keeping the ranks' collectives in one order."""

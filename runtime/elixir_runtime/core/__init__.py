@@ -1,1 +1,0 @@
-"""The engine: memory, transfers, collectives, and the executor that follows the schedule."""

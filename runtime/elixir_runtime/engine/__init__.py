@@ -1,0 +1,1 @@
+"""Follows a plan's schedule as the model runs."""

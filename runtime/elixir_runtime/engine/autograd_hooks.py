@@ -1,0 +1,249 @@
+"""Ties the executor to autograd: when a backward pass starts and ends, and what `.grad` shows.
+
+A parameter's `.grad` is a stand-in for its part of the sharded gradient. Setting it to None clears that part, and
+assigning a tensor replaces it, as on a plain model. Both take effect when the ranks next meet.
+"""
+
+import math
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.utils.torch_compat import in_backward
+from elixir_runtime.comm.negotiation import Agreement, Kind, Wish
+from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.memory.streams import Lanes
+
+from .executor import Executor
+from .grad_reduce import Gradients
+from .lazy_tensor import StandIn
+from .param_io import GRAD
+
+_RUNNING: "weakref.WeakSet[Backward]" = weakref.WeakSet()  # One backward pass may run through several models.
+
+
+def _weak_hook(method: Callable[[Slot], None], slot: Slot) -> Callable[..., None]:
+    """Autograd's hooks are invisible to the garbage collector, so they must not keep the engine alive."""
+    weak_method, weak_slot = weakref.WeakMethod(method), weakref.ref(slot)
+
+    def hook(*_: Any) -> None:
+        if (alive := weak_method()) and (found := weak_slot()):
+            alive(found)
+
+    return hook
+
+
+class _Sum(torch.autograd.Function):
+    """After `backward(create_graph=True)`: has the value of the sharded gradient, and the history of its terms."""
+
+    @staticmethod
+    def forward(ctx: Any, total: StandIn, term: torch.Tensor) -> StandIn:
+        return StandIn(total.source, total.geometry)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        return grad, grad
+
+
+class Backward:
+    def __init__(
+        self,
+        stand_ins: dict[Slot, StandIn],
+        executor: Executor,
+        gradients: Gradients,
+        lanes: Lanes,
+        agreement: Agreement,
+    ) -> None:
+        self.stand_ins, self._executor, self._gradients = stand_ins, executor, gradients
+        self._lanes, self._agreement = lanes, agreement
+        self.syncing = True
+        self.loss_scale = 1.0  # Of the pass that is running.
+        self.running = False
+        self.stream: torch.cuda.Stream | None = None  # That of the pass that is running.
+        self._callback: Callable[[], Any] = lambda: None  # A weak reference: autograd drops it if the pass fails.
+        self._had: list[bool] = []
+        self._failed = False
+        self._cleared: set[Slot] = set()
+        self._shown: dict[Slot, torch.Tensor] = {}  # Sums so far, while the user's hooks see them.
+        self._unheld = next(map(self._references, stand_ins), ())
+        self._handles: list[Any] = []
+        self._nodes: list[Any] = []  # Autograd makes a new node, without our hook, unless the old one is alive.
+        for slot in stand_ins:
+            self._hook(slot)
+        agreement.handlers[Kind.BACKWARD] = self._on_begin
+        agreement.handlers[Kind.END_BACKWARD] = self._on_end
+
+    def _hook(self, slot: Slot) -> None:
+        parameter, trainable = slot.parameter, slot.parameter.requires_grad
+        parameter.requires_grad_(True)
+        self._nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
+        self._handles.append(self._nodes[-1].register_prehook(_weak_hook(self._before, slot)))
+        # Like DDP's, this runs after the user's `register_post_accumulate_grad_hook`, whose edits then count.
+        self._handles.append(self._nodes[-1].register_hook(_weak_hook(self._after, slot)))
+        parameter.requires_grad_(trainable)
+
+    def _before(self, slot: Slot) -> None:
+        self.enter()
+        parameter = slot.parameter
+        parameter.grad = None  # So that autograd hands the new gradient over instead of adding it.
+        if slot.has_grad and parameter._post_accumulate_grad_hooks:
+            engine = self.stand_ins[slot].source.engine
+            self._shown[slot] = (engine.access.read(slot, GRAD, engine.device) * self.loss_scale).to(parameter.dtype)
+            parameter.grad = self._shown[slot].clone()
+
+    def _after(self, slot: Slot) -> None:
+        with self._agreement.lock:
+            grad, shown = slot.parameter.grad, self._shown.pop(slot, None)
+            if grad is not None:
+                if shown is not None:
+                    grad = grad - shown
+                elif isinstance(grad, StandIn):  # Its fetch must not move the schedule on in mid-deposit.
+                    grad = grad.clone()
+                slot.has_grad = True
+                self._executor.deposit(slot, grad, self.loss_scale)
+                if grad.requires_grad and torch.is_grad_enabled():
+                    self.stand_ins[slot] = _Sum.apply(self.stand_ins[slot], grad)
+            if slot.has_grad and (grad is not None or shown is None):  # Else a hook has cleared it.
+                slot.parameter.grad = self.stand_ins[slot]
+
+    def enter(self) -> None:
+        """Called by whatever happens inside a backward pass. The first call starts it."""
+        if self.running and self._callback() is not None:
+            return
+        for other in list(_RUNNING):  # Some rank may be waiting in its pass, and never come to this one.
+            with other._agreement.lock:
+                other._executor.leave_schedule()
+        with self._agreement.lock:
+            self.recover()
+            self._collect()
+            number = self._executor.pick("backward")
+            self.running = True
+            self.stream = torch.cuda.current_stream(self._lanes.device) if self._lanes.device.type == "cuda" else None
+            _RUNNING.add(self)
+            self._arm()
+            self._agreement.ask(Wish(Kind.BACKWARD, number, self.syncing, int(math.log2(self.loss_scale))))
+
+    def _arm(self) -> None:
+        def callback() -> None:
+            self._on_graph_done()
+
+        self._callback = weakref.ref(callback)
+        torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+    def _on_graph_done(self) -> None:
+        outer = torch._C._current_autograd_node()
+        following = [node for node, _ in outer.next_functions if node is not None] if outer is not None else []
+        if not following:
+            self._end()
+            return
+
+        # That was a reentrant checkpoint's inner pass. Wait for the end of the one around it.
+        def rearm(_: Any) -> None:
+            for handle in handles:
+                handle.remove()
+            self._arm()
+
+        handles = [node.register_prehook(rearm) for node in following]
+        self._callback = weakref.ref(rearm)
+
+    def _end(self) -> None:
+        with self._agreement.lock:
+            self.running = False
+            _RUNNING.discard(self)
+            self._shown.clear()
+            self._executor.reduce_waiting()
+            self._agreement.ask(Wish(Kind.END_BACKWARD, self.syncing))
+
+    def recover(self) -> None:
+        """If an exception ended the last backward pass, finish its collectives so that the ranks stay in step."""
+        if self.running and (not in_backward() or self._callback() is None):
+            unset = [slot for slot in self.stand_ins if slot.parameter.grad is None]
+            self._failed = True
+            self._end()
+            for slot in unset:
+                slot.parameter.grad = None
+
+    def _references(self, slot: Slot) -> tuple[int, ...]:
+        stand_in: Any = self.stand_ins[slot]
+        return sys.getrefcount(stand_in), sys.getrefcount(stand_in.source), stand_in._use_count()
+
+    def _collect(self) -> None:
+        """Note what the user has done to `.grad`."""
+        edited = [slot for slot, stand_in in self.stand_ins.items() if slot.parameter.grad is not stand_in]
+        assigned = [(s, s.parameter.grad.detach().clone()) for s in edited if s.parameter.grad is not None]
+        for slot, _ in assigned:
+            slot.parameter.grad = None
+        for slot in edited:
+            if slot.has_grad:
+                self._cleared.add(slot)
+                # Counting references spares the usual step a new stand-in for every parameter.
+                if self.stand_ins[slot].requires_grad or self._references(slot) != self._unheld:
+                    self.stand_ins[slot] = StandIn(self.stand_ins[slot].source, slot.meta)
+                    self.stand_ins[slot].renew()
+        for slot, grad in assigned:
+            self._executor.leave_schedule()
+            self._gradients.hold(slot, grad, 1.0)
+
+    def _apply_edits(self, loss_scale: float) -> None:
+        self._gradients.clear(list(self._cleared))
+        self._cleared.clear()
+        self._had = [slot.has_grad for slot in self.stand_ins]
+        if not any(self._had):
+            self._gradients.scale = loss_scale
+        elif loss_scale != 1:
+            self._gradients.rescale(loss_scale)
+        for slot, _, _ in (entry for entries in self._gradients.waiting.values() for entry in entries):
+            slot.has_grad, slot.parameter.grad = True, self.stand_ins[slot]
+
+    def _on_begin(self, wish: Wish, mine: bool) -> None:
+        self._apply_edits(2.0**wish.extra)
+        self._gradients.apply_clipping(self._gradients.clipping)
+        if wish.subject >= 0:
+            self._executor.run_pass(wish, mine, syncing=bool(wish.detail))
+
+    def _on_end(self, wish: Wish, mine: bool) -> None:
+        """A parameter has a gradient if any rank gave it one."""
+        slots, failed, self._failed = list(self.stand_ins), self._failed, False
+        if wish.subject:
+            self._gradients.reduce_open()
+        self._lanes.settled = self._lanes.compute.mark()
+        if self._agreement.peers.size > 1:
+            flags = torch.tensor(
+                [failed, *(slot.has_grad for slot in slots), *self._had], dtype=torch.uint8, device="cpu"
+            )
+            rows = self._agreement.peers.exchange(flags, "ending a backward pass")
+            failures, has, had = rows.split([1, len(slots), len(slots)], dim=1)
+            for slot, anywhere in zip(slots, has.any(dim=0).tolist(), strict=True):
+                if anywhere and not slot.has_grad:
+                    slot.has_grad, slot.parameter.grad = True, self.stand_ins[slot]
+            if failures.any() and not failed:
+                raise ElixirError(
+                    f"backward failed on rank {int(failures.argmax())}, so the gradients are incomplete. "
+                    "Call zero_grad() on every rank and run the step again"
+                )
+            if len(differing := (had != had[0]).any(dim=0).nonzero()):
+                raise ElixirError(
+                    f"only some ranks cleared the gradient of {slots[int(differing[0])].name}. "
+                    "Call zero_grad() on every rank"
+                )
+
+    def settle(self) -> None:
+        """Meet the other ranks for an update. Afterwards every shard holds its final, averaged gradient."""
+        self._collect()
+        self._agreement.ask(Wish(Kind.STEP))
+        self._apply_edits(1.0)
+        self._executor.reduce_waiting()
+        self._agreement.ask(Wish(Kind.END_BACKWARD, True))
+
+    def close(self) -> None:
+        self.running = False
+        _RUNNING.discard(self)
+        for handle in self._handles:
+            handle.remove()
+        for slot in self.stand_ins:
+            slot.parameter.grad = None
+        self._nodes.clear()

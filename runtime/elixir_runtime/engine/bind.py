@@ -1,0 +1,218 @@
+"""Moves a model's parameters into chunks. Each stays the same Python object, so optimizers and ties hold."""
+
+import contextlib
+import weakref
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.step import cast_dtype
+from elixir_planner.modeling.weights import weights_of
+from elixir_planner.plan.schema import Plan
+from elixir_planner.utils.dtypes import dtype_name
+from elixir_planner.utils.pytree import map_tensors
+from elixir_planner.utils.torch_compat import become
+from elixir_runtime.memory.flat_param import Slot, Store
+
+from .lazy_source import Source
+from .lazy_tensor import StandIn
+from .param_io import WEIGHT
+
+if TYPE_CHECKING:
+    from .engine import Engine
+
+
+def check_match(module: nn.Module, plan: Plan) -> None:
+    """Refuse a plan that was made for another model, naming the first difference."""
+    planned = {member.name: (member, chunk) for chunk in plan.chunks for member in chunk.members}
+    problem = None
+    # A weight that the model casts back in forward is planned in its own dtype.
+    uncast = {n for n, p in module.named_parameters() if n in planned and planned[n][1].dtype == dtype_name(p.dtype)}
+    for weight in weights_of(module, plan.precision, uncast):
+        if weight.name not in planned:
+            problem = f"it does not have {weight.name}"
+            break
+        member, chunk = planned.pop(weight.name)
+        if member.shape != weight.shape:
+            problem = f"{weight.name} has shape {weight.shape}, and {member.shape} in the plan"
+        elif chunk.dtype != dtype_name(weight.dtype):
+            problem = f"{weight.name} is {dtype_name(weight.dtype)}, and {chunk.dtype} in the plan"
+        elif weight.trainable and not chunk.trainable:
+            problem = f"{weight.name} is trainable, and frozen in the plan"
+        if problem:
+            break
+    lacking = [*planned, *sorted({block.name for block in plan.blocks} - dict(module.named_modules()).keys())]
+    if problem or lacking:
+        raise other_model(problem or f"the model has no {lacking[0]}")
+
+
+def other_model(problem: str) -> ElixirError:
+    return ElixirError(f"the plan is for another model: {problem}. Run search() on this one")
+
+
+def make_slots(engine: "Engine") -> list[Slot]:
+    plan, parameters, slots = engine.plan, dict(engine.module.named_parameters()), list[Slot]()
+    for parameter in parameters.values():
+        parameter.grad = None
+        if parameter.is_cuda and any(chunk.placement.offloads or plan.nproc > 1 for chunk in plan.chunks):
+            parameter.data = parameter.data.cpu()  # The budget has no room for a second copy.
+    for index, chunk in enumerate(plan.chunks):
+        engine.stores.append(store := Store(index, chunk, engine.peers.rank, plan.nproc, engine.memory))
+        for member in chunk.members:
+            parameter = parameters[member.name]
+            meta = torch.empty_like(parameter.detach(), dtype=store.dtype, device="meta")
+            store.slots.append(Slot(len(slots), member.name, store, member.offset, meta, parameter))
+            slots.append(store.slots[-1])
+    return slots
+
+
+class Planned:
+    """Marks a parameter as taken over. A pickled copy of the parameter is an ordinary one."""
+
+    def __init__(self, parameter: torch.Tensor) -> None:
+        # `torch.utils.swap_tensors` would take the parameter away from its shard. It refuses one with a weak reference.
+        self._guard = weakref.ref(parameter)
+
+    def __reduce__(self) -> Any:
+        return bool, ()
+
+
+def exchange(parameter: torch.Tensor, other: torch.Tensor, keeps_hooks: bool = True) -> None:
+    """Like `torch.utils.swap_tensors`, which refuses parameters that an RNN or an old graph refers to."""
+    hooks, late_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    become(parameter, other)
+    if hooks is not None:
+        parameter._backward_hooks = hooks if keeps_hooks else None
+    if late_hooks is not None:
+        parameter._post_accumulate_grad_hooks = late_hooks if keeps_hooks else type(late_hooks)()
+
+
+def replace_data(parameter: torch.Tensor, other: torch.Tensor) -> None:
+    other.requires_grad_(parameter.requires_grad)
+    other.__dict__ = {**vars(parameter), **vars(other), "_is_param": True, "_is_planned": Planned(parameter)}
+    exchange(parameter, other)
+
+
+class View(NamedTuple):
+    """A view of a parameter that a module keeps as an attribute."""
+
+    owner: nn.Module
+    name: str
+    parameter: torch.Tensor
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+
+
+def views_of(module: nn.Module, parameters: list[torch.Tensor]) -> list[View]:
+    known = set(map(id, parameters))
+    return [
+        View(owner, name, base, held.shape, held.stride(), int(held.storage_offset() - base.storage_offset()))
+        for owner in module.modules()
+        for name, held in vars(owner).items()
+        if isinstance(held, torch.Tensor) and (base := held._base) is not None and id(base) in known
+    ]
+
+
+def renew_views(views: list[View]) -> None:
+    """After their parameters have got other data."""
+    for owner, name, parameter, shape, stride, offset in views:
+        with torch.enable_grad():
+            vars(owner)[name] = parameter.as_strided(shape, stride, parameter.storage_offset() + offset)
+
+
+def _stand_in(engine: "Engine", slot: Slot) -> StandIn:
+    return StandIn(Source(engine, slot, WEIGHT), slot.meta)
+
+
+def bind(engine: "Engine") -> None:
+    """Copy rank 0's weights into the shards, freeing each original as it goes."""
+    module, peers = engine.module, engine.peers
+    is_meta = torch.tensor([slot.parameter.is_meta for slot in engine.slots], dtype=torch.uint8, device="cpu")
+    peers.share(is_meta, 0, "wrapping the model")
+    engine.unfilled = [slot for slot, meta in zip(engine.slots, is_meta.tolist(), strict=True) if meta]
+    views = views_of(module, [slot.parameter for slot in engine.slots])
+    for slot, meta in zip(engine.slots, is_meta.tolist(), strict=True):
+        if not meta:
+            engine.access.put(slot, WEIGHT, _from_rank_zero(engine, slot))
+        replace_data(
+            slot.parameter, nn.Parameter(slot.alias(), False) if slot.store.is_plain else _stand_in(engine, slot)
+        )
+        slot.is_bound = True
+    renew_views(views)
+    _move_buffers(engine)
+
+
+def _from_rank_zero(engine: "Engine", slot: Slot) -> torch.Tensor:
+    values = slot.parameter.detach()
+    if values.is_meta:
+        values = torch.empty_like(values, device="cpu")
+    flat = slot.flattened(values)
+    if engine.peers.size > 1:
+        flat = flat.to(engine.device)
+        engine.peers.broadcast(flat)
+    return flat
+
+
+def _move_buffers(engine: "Engine") -> None:
+    """A meta buffer is left for initialisation to fill."""
+    module, device, cast = engine.module, engine.device, set(engine.plan.cast_buffers)
+    moved: dict[int, Any] = {}
+    for name, buffer in module.named_buffers():
+        dtype = cast_dtype(buffer, engine.plan.precision) if name in cast else buffer.dtype
+        moved[id(buffer)] = buffer.to(dtype=dtype) if buffer.is_meta else buffer.to(device, dtype)
+    replace_buffers(module, moved)
+    move_unregistered_tensors(module, device)
+
+
+def move_unregistered_tensors(module: nn.Module, device: torch.device) -> None:
+    """Some modules, such as the metrics of torchmetrics, hold tensors that only their own `to` knows of."""
+    for owner in module.modules():
+        if type(owner)._apply is not nn.Module._apply and next(owner.parameters(), None) is None:
+            with contextlib.suppress(NotImplementedError):  # They are on the meta device.
+                owner.to(device)
+
+
+def replace_buffers(module: nn.Module, moved: dict[int, torch.Tensor]) -> None:
+    """By their ids, also where modules keep them as attributes."""
+    originals = list(module.buffers())  # Alive until the end, so that their ids are not reused.
+    for owner in module.modules():
+        owner._buffers.update({name: moved[id(held)] for name, held in owner._buffers.items() if id(held) in moved})
+        for name, held in vars(owner).items():
+            if isinstance(held, torch.Tensor | list | tuple):
+                vars(owner)[name] = map_tensors(held, lambda tensor: moved.get(id(tensor), tensor))
+    del originals
+
+
+def check_frozen(engine: "Engine") -> None:
+    for slot in (slot for store in engine.stores if not store.chunk.trainable for slot in store.slots):
+        if slot.parameter.requires_grad:
+            raise ElixirError(
+                f"{slot.name} was frozen when the plan was made, so it has no gradient or optimizer state. "
+                "Search with it trainable; you can then freeze and unfreeze it at any time"
+            )
+
+
+def reclaim(engine: "Engine") -> None:
+    """Before an update: bring every weight home, and refuse any that the model has gained since it was wrapped."""
+    for slot in engine.slots:
+        slot.reclaim()
+    known = {id(slot.parameter) for slot in engine.slots}
+    for name, parameter in engine.module.named_parameters():
+        if id(parameter) not in known:
+            raise ElixirError(
+                f"{name} was added or replaced after the model was wrapped, so its gradient is not averaged. "
+                "Call unwrap(), then search() and wrap again"
+            )
+
+
+def unbind(engine: "Engine") -> None:
+    """Leave stand-ins that hold no memory and say so when used."""
+    for slot in engine.slots:
+        if slot.store.is_plain:
+            try:
+                replace_data(slot.parameter, _stand_in(engine, slot))
+            except RuntimeError:  # torch cannot swap a tensor that its profiler has recorded.
+                slot.parameter.data = slot.parameter.new_empty(0)

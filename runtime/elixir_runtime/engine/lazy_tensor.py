@@ -1,0 +1,216 @@
+"""Stand-ins for tensors that are not always on the device. They hold a shape, and get their data when used.
+
+Every operator reaches `__torch_dispatch__`, wherever it is called from: a layer, a loss, autograd or the user's
+loop. Views stay stand-ins, so what autograd saves for backward holds no memory either.
+"""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.utils.torch_compat import is_idle_set, tensors_of, write_targets
+from elixir_runtime.memory.flat_param import changed_in_kind
+from elixir_runtime.utils.torch_compat import never_compiled
+
+from .lazy_source import Source, call, run_on_copies
+from .param_io import GRAD
+
+_UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_SHAPE_ONLY = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
+_SHAPE_ONLY |= {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_SCALINGS = ("mul_", "div_", "zero_")
+
+
+class StandIn(torch.Tensor):
+    source: Source
+    geometry: torch.Tensor  # A meta tensor that views the parameter as this one does.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, source: Source, geometry: torch.Tensor) -> "StandIn":
+        self: StandIn = torch.Tensor._make_wrapper_subclass(
+            cls,
+            geometry.shape,
+            geometry.stride(),
+            geometry.storage_offset(),
+            dtype=geometry.dtype,
+            device=source.device,
+        )
+        torch._C._set_throw_on_mutable_data_ptr(self)  # An extension that takes its address would crash.
+        self.source, self.geometry = source, geometry
+        return self
+
+    def over(self, flat: torch.Tensor) -> torch.Tensor:
+        """This view of the parameter's elements."""
+        geometry = self.geometry
+        flat = flat if flat.dtype == geometry.dtype else _reinterpret(flat, geometry.dtype)
+        return flat.as_strided(geometry.shape, geometry.stride(), flat.storage_offset() + geometry.storage_offset())
+
+    @classmethod
+    @never_compiled
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
+        if (func.is_view or name in _UNMARKED_VIEWS) and isinstance(args[0], StandIn):
+            if torch.is_inference_mode_enabled() and func.has_kernel_for_dispatch_key(_COMPOSITE):
+                return func.decompose(*args, **kwargs)  # `reshape` and `to` may or may not copy.
+            if name not in ("_conj", "_neg_view"):
+                return _view(func, args, kwargs)
+        if name in _SHAPE_ONLY:
+            return func(args[0].geometry, *args[1:], **{**kwargs, "device": kwargs.get("device") or args[0].device})
+        stand_ins = [tensor for tensor in tensors_of(*args, *kwargs.values()) if isinstance(tensor, StandIn)]
+        written = [tensor for tensor in write_targets(func, args, kwargs) if isinstance(tensor, StandIn)]
+        if func.namespace == "c10d":
+            return run_on_copies(func, args, kwargs, stand_ins, written)
+        if len(stand_ins) > 1 and name.startswith("_foreach_") and (parts := _one_by_one(args)):
+            results = [func(*part, **kwargs) for part in parts]  # Together they may be the whole model.
+            return results[0] and [result[0] for result in results]
+        elif not written and all(tensor.source.is_fetched for tensor in stand_ins):
+            return _run_in_place(func, args, kwargs, stand_ins)
+        elif is_idle_set(func, args):
+            return args[0]
+        elif func is torch.ops.aten.set_.source_Tensor and written:  # As a parametrization's `right_inverse` does.
+            args[0].data = args[1]
+            return args[0]
+        elif written and torch.Tag.inplace_view in func.tags:
+            raise changed_in_kind(written[0].source.name)
+        elif name in _SCALINGS and not kwargs and _scale_gradient(func, args, stand_ins):
+            return args[0]
+        return run_on_copies(func, args, kwargs, stand_ins, written)
+
+    def _is_whole(self) -> bool:
+        meta, geometry = self.source.slot.meta, self.geometry
+        return (geometry.shape, geometry.stride(), geometry.dtype) == (meta.shape, meta.stride(), meta.dtype)
+
+    def _values(self) -> torch.Tensor:
+        return self.detach().clone()
+
+    def _plain(self) -> torch.Tensor:
+        values = self._values()
+        return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._plain())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._plain().detach(), spec) if self.dim() == 0 else object.__format__(self, spec)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self._plain()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def tolist(self) -> Any:
+        return self._values().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A read-only copy, since a write to it could not last."""
+        array = self._values().requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False
+        return array
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._values().__dlpack__(*args, **kwargs)
+
+    def data_ptr(self) -> int:
+        """For kernels that read through a pointer. It is valid until a later stage's weights are used."""
+        source = self.source
+        if not source.is_fetched:
+            raise ElixirError(f"this tensor of {source.name} has no address of its own. Use a .clone() of it")
+        with source.engine.agreement.lock:
+            slot = source.engine.slots[source.index]
+            lease = source.engine.use(slot.store)
+            lease.exposed = True
+            return self.over(lease.tensor[slot.span]).data_ptr()
+
+    def untyped_storage(self) -> Any:
+        raise ElixirError(
+            f"{self.source.name} is placed by a plan and has no storage of its own. To save it, use the ElixirModule's "
+            "state_dict() or save_pretrained(). For a plain model, call unwrap(). For one tensor, use .clone()"
+        )
+
+    @property
+    def data(self) -> torch.Tensor:
+        return torch.Tensor.data.__get__(self)  # type: ignore[attr-defined, no-any-return]
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if (value.shape, value.dtype) != (self.shape, self.dtype):
+            raise changed_in_kind(self.source.name)
+        if isinstance(value, StandIn) and value.source is self.source and value.stride() == self.stride():
+            return
+        slot = self.source.slot
+        if self.source.kept is not None or not (self is slot.parameter or self is slot.parameter.grad):
+            raise ElixirError(f"a view of {slot.name} cannot be pointed at other data. Use a .clone() of it")
+        self.renew()
+        if isinstance(value, StandIn) and (kept := value.source.kept) is not None and value._is_whole():
+            self.source.engine.access.write(slot, self.source.what, value.source.slot.shaped(kept))  # Its masters too.
+        else:
+            self.data.copy_(value.detach())
+
+    def renew(self) -> None:
+        """See Note [Retired sources]."""
+        old, self.source = weakref.ref(self.source), self.source.successor()
+        if (held := old()) is not None:
+            held.retire()
+
+
+def _one_by_one(args: Any) -> list[list[Any]]:
+    """The arguments of a `_foreach_` operator, for each of its tensors alone. Empty if they cannot be split."""
+    lists = [arg for arg in args if isinstance(arg, list | tuple)]
+    if len(lists[0]) < 2 or any(isinstance(arg, torch.Tensor) and arg.dim() for arg in args):
+        return []
+    return [[[arg[at]] if isinstance(arg, list | tuple) else arg for arg in args] for at in range(len(lists[0]))]
+
+
+def _scale_gradient(func: Any, args: Any, stand_ins: list[StandIn]) -> bool:
+    """Clipping and zeroing need no whole gradient: each rank changes its shard. Returns whether this was such."""
+    target, *factor = args
+    if len(stand_ins) > 1 or target is not stand_ins[0] or target.source.what != GRAD or target.source.kept is not None:
+        return False
+    if not target._is_whole() or any(isinstance(value, torch.Tensor) and value.dim() for value in factor):
+        return False
+    target.source.engine.access.scale_gradient(target.source.slot, func, factor)
+    return True
+
+
+def _reinterpret(flat: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    raw = flat.view(torch.uint8)
+    return raw[: len(raw) // dtype.itemsize * dtype.itemsize].view(dtype)
+
+
+def _view(func: Any, args: Any, kwargs: Any) -> Any:
+    base = args[0]
+    if torch.is_inference_mode_enabled():  # A view of an ordinary tensor is an ordinary tensor.
+        with torch.inference_mode(False):
+            return _view(func, args, kwargs)
+    result = func(base.geometry, *args[1:], **kwargs)
+    if isinstance(result, torch.Tensor):
+        return StandIn(base.source, result)
+    return [StandIn(base.source, part) for part in result]
+
+
+def _run_in_place(func: Any, args: Any, kwargs: Any, stand_ins: list[StandIn]) -> Any:
+    """The usual case: the operator reads weights where they lie."""
+    engine = stand_ins[0].source.engine
+    if any(tensor.source.engine is not engine for tensor in stand_ins[1:]):
+        return run_on_copies(func, args, kwargs, stand_ins, [])
+    with engine.agreement.lock:
+        slots = [engine.slots[tensor.source.index] for tensor in stand_ins]
+        leases = {store: engine.use(store) for store in sorted({slot.store for slot in slots}, key=lambda s: s.index)}
+        if len(leases) > 1 and any(engine.weights.present(store) is not lease for store, lease in leases.items()):
+            return run_on_copies(func, args, kwargs, stand_ins, [])  # They do not fit the cache together.
+        real = {id(t): t.over(leases[s.store].tensor[s.span]) for t, s in zip(stand_ins, slots, strict=True)}
+        result = call(func, args, kwargs, real)
+        for store, lease in leases.items():
+            if any(torch._C._is_alias_of(tensor, lease.tensor) for tensor in tensors_of(result)):  # type: ignore[attr-defined]
+                result = pytree.tree_map_only(torch.Tensor, torch.clone, result)
+            if store.whole is None:
+                lease.used = engine.lanes.compute.mark()
+        return result

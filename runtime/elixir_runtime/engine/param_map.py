@@ -1,0 +1,168 @@
+"""Maps the model's whole parameters to what each rank holds of them, and back."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.parallel.tp.redistribute import share_view
+from elixir_planner.plan.mesh import TENSOR_AXES, UNCUT, Cuts, Place, local_shape
+from elixir_planner.plan.schema import Chunk, Member, Plan
+from elixir_planner.utils.dtypes import dtype_name, dtype_named
+from elixir_runtime.comm.mesh_groups import Ranks
+from elixir_runtime.memory.flat_param import Slot
+
+from .engine import Engine
+from .param_io import WEIGHT
+
+_SAMPLE_NUMEL = 256
+_DRIFT = 1e-3  # What kernels that are not deterministic may leave between copies.
+
+
+@dataclass(eq=False)
+class Share:
+    """One parameter. `chunk` and `member` are those of the first of its `stages`."""
+
+    name: str
+    parameter: torch.Tensor  # The user's own object, with the whole shape.
+    meta: torch.Tensor  # Whole too, in the plan's dtype.
+    cuts: Cuts
+    stages: list[int]
+    chunk: Chunk
+    member: Member
+    slot: Slot | None = None  # None if this rank's stage does not hold it.
+    marks: set[str] = field(default_factory=set)  # The attributes that wrapping has set on the parameter.
+
+    def __post_init__(self) -> None:
+        """What the parameter was like before it was wrapped."""
+        self.own_dtype, self.own_attributes = self.parameter.dtype, dict(vars(self.parameter))
+        self.own_strides = torch.empty_like(self.parameter.detach(), device="meta").stride()
+
+    def note_marks(self) -> None:
+        before = self.own_attributes
+        self.marks = {k for k, value in vars(self.parameter).items() if k not in before or before[k] is not value}
+
+
+class Shares:
+    """With no mesh, every share is the whole parameter, and nothing here communicates."""
+
+    engine: Engine
+
+    def __init__(self, model: nn.Module, plan: Plan, ranks: Ranks) -> None:
+        self.model, self.plan, self.ranks = model, plan, ranks
+        cuts = {split.name: split.cuts for split in plan.mesh.splits} if plan.mesh else {}
+        held = defaultdict(list)
+        for stage, local in enumerate(plan.rank_plans):
+            for chunk in local.chunks:
+                for member in chunk.members:
+                    held[member.name].append((stage, chunk, member))
+        self.by_name: dict[str, Share] = {}
+        for name, parameter in model.named_parameters():
+            (_, chunk, member), stages = held[name][0], [stage for stage, *_ in held[name]]
+            meta = torch.empty_like(parameter.detach(), dtype=dtype_named(chunk.dtype), device="meta")
+            meta = meta.contiguous() if name in cuts else meta
+            self.by_name[name] = Share(name, parameter, meta, cuts.get(name, UNCUT), stages, chunk, member)
+        self.by_id = {id(share.parameter): share for share in self.by_name.values()}
+        self.held: list[Share] = []  # By this rank, in the order of the engine's slots.
+        names = {name for local in plan.rank_plans for name in local.cast_buffers}
+        cast = {id(buffer) for name, buffer in model.named_buffers() if name in names}
+        self.cast_buffers = [  # Each with the dtype that it came in.
+            (owner, name, buffer.dtype)
+            for owner in model.modules()
+            for name, buffer in owner._buffers.items()
+            if buffer is not None and id(buffer) in cast
+        ]
+
+    def attach(self, engine: Engine) -> None:
+        self.engine, self.held = engine, [self.by_name[slot.name] for slot in engine.slots]
+        for share, slot in zip(self.held, engine.slots, strict=True):
+            share.slot = slot
+
+    def meet(self, doing: str) -> None:
+        """Wait until every rank of the mesh is here."""
+        self.engine.rest()
+        self.ranks.meet(doing)
+        self.engine.meet()
+
+    def unfilled(self) -> list[Share]:
+        """The parameters that came from the meta device. Every rank calls this."""
+        own = set(self.engine.unfilled)
+        flags = [share.slot in own for share in self.by_name.values()]
+        rows = self.ranks.replica.exchange(torch.tensor(flags, dtype=torch.uint8, device="cpu"), "wrapping the model")
+        return list(itertools.compress(self.by_name.values(), rows.any(dim=0).tolist()))
+
+    def view(self, share: Share, whole: torch.Tensor, place: Place) -> torch.Tensor:
+        return share_view(whole, share.cuts, self.ranks.grid.tensor, (place.row, place.column))
+
+    def take(self, share: Share, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a tensor that is shaped like the parameter."""
+        if not any(share.cuts):
+            return whole
+        shape = local_shape(whole.shape, share.cuts, self.ranks.grid.tensor)
+        return self.view(share, whole, self.ranks.place).reshape(shape)
+
+    def is_first_copy(self, key: str, place: Place | None = None) -> bool:
+        """Whether a rank's elements count, in a norm or a file: of those in a replica that hold them, one does."""
+        place, share = place or self.ranks.place, self.by_name.get(key)
+        stage, cuts = (share.stages[0], share.cuts) if share else (self._stage_of_buffer(key), UNCUT)
+        return place.stage == stage and all(
+            cut or not at for cut, at in zip(cuts, (place.row, place.column), strict=True)
+        )
+
+    def _stage_of_buffer(self, key: str) -> int:
+        """Only the last stage runs all that lies outside the units."""
+        units = [unit for unit in self.plan.mesh.units if key.startswith(f"{unit.name}.")] if self.plan.mesh else []
+        return max(units, key=lambda unit: len(unit.name)).stage if units else self.ranks.grid.stages - 1
+
+    def compare_copies(self) -> None:
+        """Ranks with different seeds may have added different noise to what they should hold alike."""
+        ranks, own = self.ranks, {}
+        for share in self.held:
+            axes = list(zip(share.cuts, ranks.grid.tensor, (ranks.place.row, ranks.place.column), strict=True))
+            if share.slot and (len(share.stages) > 1 or any(size > 1 and not cut for cut, size, _ in axes)):
+                flat = self.engine.access.read(share.slot, WEIGHT).flatten()
+                sample = flat[:: len(flat) // _SAMPLE_NUMEL | 1].to(torch.complex128).real
+                own[f"{share.name} {[place for cut, _, place in axes if cut]}"] = sample.tolist()
+        first: dict[str, torch.Tensor] = {}
+        everyone = ranks.replica.gather_values(own, "comparing weights")
+        for key, values in (item for each in everyone for item in each.items()):
+            sample = torch.tensor(values, dtype=torch.float64, device="cpu")
+            if (sample - first.setdefault(key, sample)).norm() > _DRIFT * sample.norm():
+                raise ElixirError(
+                    f"the ranks that hold copies of {key.rpartition(' [')[0]} have other seeds, and other values "
+                    "for it. Seed by model.data_rank before random edits, and load a state dict to repair it"
+                )
+
+    def other_state(self) -> dict[str, Any]:
+        """Persistent buffers, and whatever else the model puts into its state dict, as this rank has them."""
+        return {key: v for key, v in self.model.state_dict(keep_vars=True).items() if id(v) not in self.by_id}
+
+    def gather(self, own: dict[str, torch.Tensor], doing: str) -> dict[str, torch.Tensor]:
+        """Whole tensors from the replica's parts of them, which go by the names of parameters or buffers."""
+        ranks, replica = self.ranks, self.ranks.replica
+        if replica.size == 1:
+            return own
+        ranks.meet(doing)
+        offered = {key: (t.shape, dtype_name(t.dtype)) for key, t in own.items() if self.is_first_copy(key)}
+        places = map(ranks.grid.place, ranks.grid.along(ranks.everyone.rank, "stage", *TENSOR_AXES))
+        found: dict[str, torch.Tensor] = {}
+        for source, (place, listed) in enumerate(zip(places, replica.gather_values(offered, doing), strict=True)):
+            for key, (shape, dtype) in listed.items():
+                part = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
+                replica.share(part.copy_(own[key].detach()) if source == replica.rank else part, source, doing)
+                if (share := self.by_name.get(key)) and any(share.cuts):
+                    if key not in found:
+                        found[key] = part.new_empty(share.meta.shape)
+                    (target := self.view(share, found[key], place)).copy_(part.view(target.shape))
+                else:
+                    found[key] = part
+        return found
+
+    def gather_others(self, doing: str) -> dict[str, Any]:
+        """`other_state`, with each tensor from the stage that updates it."""
+        state = self.other_state()
+        return state | self.gather({key: value for key, value in state.items() if torch.is_tensor(value)}, doing)

@@ -1,0 +1,1 @@
+"""`ElixirTrainer`, for Transformers."""

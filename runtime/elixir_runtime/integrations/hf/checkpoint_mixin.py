@@ -1,0 +1,172 @@
+"""The Trainer's checkpoints, out of the shards and into them.
+
+Each is a folder that `from_pretrained` can load. Beside that it holds a sharded checkpoint with the masters and the
+optimizer state. With PEFT that would repeat the frozen base each time, so the Trainer's own small files are used.
+"""
+
+import dataclasses
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
+from transformers import Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
+
+from elixir_planner.errors import ElixirError
+from elixir_runtime.api.checkpoint import load_checkpoint, save_checkpoint
+from elixir_runtime.api.module import ElixirModule
+from elixir_runtime.checkpoint.hf.load import Pretrained
+from elixir_runtime.checkpoint.hf.peft import base_of
+from elixir_runtime.checkpoint.state_dict import read_masters
+from elixir_runtime.comm.errors import together
+from elixir_runtime.utils.overrides import Override
+
+STATE_FOLDER = "elixir"
+PROMPT_ENCODER_NAME = "prompt_encoder.safetensors"
+LOSS_SCALE_NAME = "loss_scale.pt"
+
+
+class SavingTrainer(Trainer):
+    _export_dtype: torch.dtype | None  # The model's own, from before the plan cast it.
+
+    @property
+    def elixir(self) -> ElixirModule:
+        raise NotImplementedError
+
+    def _is_plain(self) -> bool:
+        """Whether `model` was unwrapped, merged or replaced since it was wrapped, and holds its own weights."""
+        raise NotImplementedError
+
+    def _wrapped(self) -> ElixirModule:
+        raise NotImplementedError
+
+    @property
+    def _is_peft(self) -> bool:
+        return base_of(self.model) is not self.model
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:
+            # The Trainer would take the newest folder even if a kill cut it short. Its state is written last.
+            found = Path(self.args.output_dir).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{TRAINER_STATE_NAME}")
+            steps = {path.parent.name.partition("-")[2]: path.parent for path in found if path.stat().st_size}
+            if newest := max(filter(str.isdigit, steps), key=int, default=None):
+                resume_from_checkpoint = str(steps[newest])
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Every rank calls this."""
+        folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        if self._is_plain():
+            super().save_model(str(folder), _internal_call)
+            return
+        self._wrapped().save_pretrained(folder, dtype=self._export_dtype)
+        if _internal_call and self._is_peft:
+            self._save_prompt_encoders(folder)
+        if self.args.should_save:
+            if self.processing_class is not None:
+                self.processing_class.save_pretrained(folder)
+            elif (tokenizer := getattr(self.data_collator, "tokenizer", None)) is not None:
+                tokenizer.save_pretrained(folder)
+            torch.save(self.args, folder / TRAINING_ARGS_NAME)
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save_prompt_encoders(self, folder: Path) -> None:
+        """PEFT saves only what a prompt encoder computes, from which training could not go on."""
+        shares = self.elixir._shares
+        wanted = [share for name, share in shares.by_name.items() if name.startswith("prompt_encoder.")]
+        if wanted:
+            state = read_masters(shares, wanted, "saving the prompt encoder")
+            if self.args.should_save:
+                save_file({name: values.contiguous() for name, values in state.items()}, folder / PROMPT_ENCODER_NAME)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        states = {SCHEDULER_NAME: self.lr_scheduler.state_dict()}
+        if self._is_peft:
+            states[OPTIMIZER_NAME] = self.optimizer.state_dict()
+            if self.elixir._loss_scale.enabled:
+                states[LOSS_SCALE_NAME] = dataclasses.asdict(self.elixir._loss_scale)
+        else:
+            save_checkpoint(Path(output_dir, STATE_FOLDER), self.elixir, self.optimizer)
+        if self.args.should_save:
+            for name, state in states.items():
+                torch.save(state, Path(output_dir, name))
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # The Trainer's state comes next, and marks the checkpoint as complete.
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """A sharded checkpoint is loaded later, in one go with the optimizer."""
+        if not Path(resume_from_checkpoint, STATE_FOLDER).exists():
+            self._load_export(resume_from_checkpoint)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        if (folder := Path(checkpoint, STATE_FOLDER)).exists():
+            load_checkpoint(folder, self.elixir, self.optimizer)
+        elif (path := Path(checkpoint, OPTIMIZER_NAME)).is_file():
+            # The Trainer would put all of it on the device.
+            self.optimizer.load_state_dict(torch.load(path, "cpu", weights_only=True, mmap=True))
+        if (path := Path(checkpoint, SCHEDULER_NAME)).is_file():
+            self.lr_scheduler.load_state_dict(torch.load(path, weights_only=True))
+
+    def _load_scaler(self, checkpoint: str) -> None:
+        if self.elixir._loss_scale.enabled and (path := Path(checkpoint, LOSS_SCALE_NAME)).is_file():
+            vars(self.elixir._loss_scale).update(torch.load(path, weights_only=True))
+
+    def _load_best_model(self) -> None:
+        if (folder := Path(self.state.best_model_checkpoint, STATE_FOLDER)).exists():
+            load_checkpoint(folder, self.elixir)
+        else:
+            self._load_export(self.state.best_model_checkpoint)
+        self.accelerator.wait_for_everyone()  # Rank 0 goes on to delete checkpoints.
+
+    def _load_export(self, folder: str) -> None:
+        shares, engine, doing = self._wrapped()._shares, self.elixir._engine, f"loading weights from {folder}"
+        with engine.agreement.lock:
+            engine.meet()
+            if self._is_peft:
+                with together(shares.ranks.everyone, doing):
+                    state = _read_adapters(self.model, Path(folder))
+                self.elixir.load_state_dict(state, strict=False)
+            else:
+                with together(shares.ranks.everyone, doing):
+                    (pretrained := Pretrained(self.model, folder)).check()
+                pretrained.fill(shares)
+
+
+def _read_adapters(model: Any, folder: Path) -> dict[str, torch.Tensor]:
+    """The saved values under the model's own keys. PEFT knows those, but its copy would round the masters."""
+    from peft import set_peft_model_state_dict
+
+    found: dict[str, torch.Tensor] = {}
+    keys = model.state_dict(keep_vars=True).keys()
+
+    def take(prefix: str, _: nn.Module, load: Any, state: dict[str, torch.Tensor], *__: Any, **___: Any) -> Any:
+        found.update({prefix + key: value for key, value in state.items()})
+        return _IncompatibleKeys([], [])
+
+    with ExitStack() as undo:
+        for name, module in model.named_modules():  # Prompt methods load into their encoder's parts.
+            if module is model or name.startswith("prompt_encoder."):
+                undo.callback(Override(module, "load_state_dict", partial(take, name and f"{name}.")).remove)
+        for name, config in model.peft_config.items():
+            path = (folder if name == "default" else folder / name) / ADAPTER_SAFE_WEIGHTS_NAME
+            if not path.is_file():
+                raise ElixirError(f"there is no {path}. Resume from a checkpoint of a run with this adapter")
+            set_peft_model_state_dict(model, saved := load_file(path), name)
+            if config.is_prompt_learning:
+                for key in saved.keys() - keys:
+                    found.pop(key, None)
+    if (path := folder / PROMPT_ENCODER_NAME).is_file():
+        found.update(load_file(path))
+    if unknown := found.keys() - keys:
+        raise ElixirError(f"the adapter in {folder} has {min(unknown)}, which this model lacks. Use the same config")
+    return found

@@ -1,0 +1,1 @@
+"""Streams, and the buffers that hold weights, gradients and optimizer state."""

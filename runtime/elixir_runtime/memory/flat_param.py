@@ -1,0 +1,152 @@
+"""What one rank holds of one chunk, and where each parameter lies in it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.plan.placement import ALIGN_NUMEL
+from elixir_planner.plan.schema import Chunk
+from elixir_planner.utils.dtypes import dtype_named, master_dtype, state_dtype
+from elixir_planner.utils.units import round_up
+
+from .allocator import Memory
+from .streams import Done, wait_on_host
+
+
+def changed_in_kind(name: str) -> ElixirError:
+    return ElixirError(
+        f"the shape, dtype and device of {name} are fixed by the plan. "
+        "Call unwrap() first, or change the model before search()"
+    )
+
+
+class Store:
+    """This rank owns the elements `owned` of the chunk: all of them at ZeRO level 0, else its shard.
+
+    `weights` is the owned copy that updates write. `device_weights` is the owned copy on the device, if one stays
+    there; the two are one tensor unless the CPU updates it. `whole` and `whole_grad` are None where they live in
+    the caches instead.
+    """
+
+    def __init__(self, index: int, chunk: Chunk, rank: int, nproc: int, memory: Memory) -> None:
+        self.index, self.chunk, self.placement = index, chunk, chunk.placement
+        self.dtype, self._memory = dtype_named(chunk.dtype), memory
+        self.is_plain = chunk.placement.is_plain(nproc, chunk.trainable)
+        self.is_sharded = nproc > 1 and chunk.placement.zero > 0
+        self.owned_numel = chunk.numel // nproc if self.is_sharded else chunk.numel
+        self.owned = self.owned_by(rank)
+        self.slots: list[Slot] = []
+        p, dtype = chunk.placement, self.dtype
+
+        self.whole = None if p.caches_weights(nproc) else memory.zeros("device", chunk.numel, dtype)
+        self.device_weights = self._owned_part(self.whole, "device") if p.weights == "device" else None
+        on_host = self.device_weights is None or (p.update == "host" and chunk.trainable)
+        self.weights = self._owned_part(None, "host") if on_host or self.device_weights is None else self.device_weights
+
+        self.whole_grad: torch.Tensor | None = None
+        self.extra: torch.Tensor | None = None
+        self.grad = memory.zeros("device", 0, dtype)
+        # Views for each slot, made once: a step of a small model has no time to spare on the host.
+        self.grad_pieces: dict[Slot, torch.Tensor] = {}  # Of `grad`.
+        self.grad_targets: dict[Slot, torch.Tensor] = {}  # Of `whole_grad`.
+        if chunk.trainable and (extra_dtype := master_dtype(dtype)) is not None:
+            self.extra = memory.zeros(p.state, self.owned_numel, extra_dtype, pin=p.update == "device")
+        self.state: list[torch.Tensor] = []  # Room for optimizer state. `ShardedState` knows what lies in it.
+
+        self.updated: list[Done] = []  # The last write of the weights and state.
+        self.fetched: Done = None  # The last read of them by a lane.
+        self.reduced: Done = None  # The last write of `grad`.
+        self.stale = False  # `weights` is newer than the copies on the device. Alike on every rank.
+
+    def owned_by(self, rank: int) -> slice:
+        start = rank * self.owned_numel if self.is_sharded else 0
+        return slice(start, start + self.owned_numel)
+
+    def _owned_part(self, whole: torch.Tensor | None, tier: Any) -> torch.Tensor:
+        return self._memory.zeros(tier, self.owned_numel, self.dtype) if whole is None else whole[self.owned]
+
+    def allocate_gradient(self, nproc: int) -> None:
+        if self.chunk.trainable:
+            if not self.placement.caches_grads(nproc):
+                self.whole_grad = self._memory.zeros("device", self.chunk.numel, self.dtype)
+                self.grad_targets = {slot: slot.within(self.whole_grad) for slot in self.slots}
+            self.grad = self._owned_part(self.whole_grad, self.placement.grads)
+            self.grad_pieces = {slot: self.grad[slot.piece] for slot in self.slots}
+
+    def grow_state(self, count: int) -> None:
+        p = self.placement
+        while len(self.state) < count:
+            self.state.append(
+                self._memory.zeros(p.state, self.owned_numel, state_dtype(self.dtype), pin=p.update == "device")
+            )
+
+    def settle(self) -> None:
+        """Wait until no lane touches this chunk's shards."""
+        wait_on_host([*self.updated, self.fetched, self.reduced])
+
+
+@dataclass(eq=False)
+class Slot:
+    """One parameter. Its elements lie in memory order, so a channels-last weight stays so."""
+
+    index: int
+    name: str
+    store: Store
+    offset: int
+    meta: torch.Tensor  # Shape, strides and dtype.
+    parameter: torch.Tensor
+    is_bound: bool = False
+    has_grad: bool = False
+    state_owner: object = None  # A token of the optimizer whose state lies in this piece of `store.state`.
+    short: torch.Tensor | None = None  # See `masters.split`: kept until the first update, for exact round trips.
+
+    def __post_init__(self) -> None:
+        self.span = slice(self.offset, self.offset + self.meta.numel())
+        self.piece, self.part = self.overlap(self.store.owned)
+        self.padded_stop = min(round_up(self.piece.stop, ALIGN_NUMEL), self.store.owned_numel)
+
+    def overlap(self, owned: slice) -> tuple[slice, slice]:
+        """The elements that lie in `owned`: counted from its start, and from the parameter's."""
+        start = max(self.span.start, owned.start)
+        length = max(min(self.span.stop, owned.stop) - start, 0)
+        if length == 0:
+            return slice(0, 0), slice(0, 0)
+        here, there = start - owned.start, start - self.offset
+        return slice(here, here + length), slice(there, there + length)
+
+    def within(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.as_strided(self.meta.shape, self.meta.stride(), whole.storage_offset() + self.offset)
+
+    def alias(self) -> torch.Tensor:
+        """Unlike a view, this has a version counter of its own, so writes to its neighbours do not upset autograd."""
+        assert self.store.whole is not None
+        return self.within(self.store.whole).data
+
+    def has_strayed(self) -> bool:
+        """Whether this is a plain parameter that was pointed elsewhere, as `p.data = x` and cuDNN's RNNs do."""
+        store, parameter = self.store, self.parameter
+        if not (self.is_bound and store.is_plain) or store.whole is None or self.span.stop == self.span.start:
+            return False
+        if parameter.data_ptr() == store.whole.data_ptr() + self.offset * store.dtype.itemsize:
+            return False
+        if (parameter.shape, parameter.dtype, parameter.device) != (self.meta.shape, store.dtype, store.whole.device):
+            raise changed_in_kind(self.name)
+        return True
+
+    def reclaim(self) -> None:
+        """Done as late as possible, since it overwrites what `backup = p.data` still shows."""
+        if self.has_strayed():
+            home, values = self.alias(), self.parameter.data
+            if self.store.extra is not None:
+                self.store.extra[self.piece].masked_fill_(self.flattened(home != values)[self.part], 0)
+            self.parameter.data = home.copy_(values)
+
+    def shaped(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat.as_strided(self.meta.shape, self.meta.stride())
+
+    def flattened(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.stride() != self.meta.stride():
+            tensor = torch.empty_like(self.meta, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+        return tensor.as_strided((tensor.numel(),), (1,))

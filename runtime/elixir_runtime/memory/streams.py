@@ -1,0 +1,131 @@
+"""Queues of work that run beside the computation: CUDA streams on a GPU, threads on a CPU.
+
+This module and `memory` are the only ones that tell the two apart, so the same executor runs on both.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from elixir_planner.plan.placement import STAGING_LANES
+
+Done = torch.cuda.Event | Future[Any] | None  # Completion of queued work. None: it is complete.
+Work = Callable[[], object]
+
+
+def wait_on_host(after: Iterable[Done]) -> None:
+    for done in after:
+        if isinstance(done, Future):
+            done.result()
+        elif done is not None:
+            done.synchronize()
+
+
+class Lane:
+    """Runs work at once, in the caller's own order: on a GPU that is the current stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.tail: Done = None
+
+    def wait(self, after: Iterable[Done]) -> None:
+        for done in after:
+            if isinstance(done, Future):
+                done.result()
+            elif done is not None:
+                torch.cuda.current_stream(self.device).wait_event(done)
+
+    def mark(self) -> Done:
+        return torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
+
+    def blocks_on(self, after: Iterable[Done]) -> bool:
+        """Whether `run` would hold the caller up."""
+        return any(isinstance(done, Future) and not done.done() for done in after)
+
+    def run(self, work: Work, after: Iterable[Done] = ()) -> Done:
+        self.wait(after)
+        with torch.no_grad():
+            work()
+        self.tail = self.mark()
+        return self.tail
+
+    def close(self) -> None:
+        self.tail = None
+
+
+class StreamLane(Lane):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.stream = torch.cuda.Stream(device, priority=-1)  # Small kernels here must not queue behind compute.
+
+    def run(self, work: Work, after: Iterable[Done] = ()) -> Done:
+        with torch.cuda.stream(self.stream):
+            return super().run(work, after)
+
+
+class ThreadLane(Lane):
+    def __init__(self, name: str, threads: int | None = None) -> None:
+        super().__init__(torch.device("cpu"))
+        self._pool = ThreadPoolExecutor(1, f"elixir-{name}")
+        if threads is not None:
+            # The thread count is per thread, but setting it also sets the default for threads yet to start.
+            default = torch.get_num_threads()
+            self._pool.submit(torch.get_num_threads)  # The first call in a thread applies that default.
+            self._pool.submit(torch.set_num_threads, threads).result()
+            torch.set_num_threads(default)
+
+    def blocks_on(self, after: Iterable[Done]) -> bool:
+        return False
+
+    def run(self, work: Work, after: Iterable[Done] = ()) -> Done:
+        def job(after: list[Done]) -> None:
+            wait_on_host(after)
+            with torch.no_grad():
+                work()
+
+        # Waiting for the tail costs nothing, and passes an earlier failure on to whoever waits for this job.
+        self.tail = self._pool.submit(job, [self.tail, *after])
+        return self.tail
+
+    def close(self) -> None:
+        self._pool.shutdown()
+        super().close()
+
+
+class Lanes:
+    """Without `overlap`, every transfer and update is finished before the computation goes on."""
+
+    def __init__(self, device: torch.device, overlap: bool, cpu_threads: int) -> None:
+        def lane(name: str) -> Lane:
+            if not overlap:
+                return self.compute
+            return StreamLane(device) if device.type == "cuda" else ThreadLane(name)
+
+        self.device, self.overlap, self.cpu_threads = device, overlap, cpu_threads
+        self.compute = Lane(device)
+        self.upload, self.download, self.network = lane("upload"), lane("download"), lane("network")
+        self.staging = [lane("staging") for _ in range(STAGING_LANES)]
+        self.cpu = ThreadLane("update", cpu_threads)
+        self.settled: Done = None  # The computation as of the last pass or update.
+        self._aside = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @property
+    def transfers(self) -> list[Lane]:
+        return [self.upload, self.download, self.network, *self.staging]
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For another thread: work here must not queue behind a collective that the user's code is waiting in."""
+        with torch.cuda.stream(self._aside):
+            self.compute.wait([self.settled])
+            yield
+
+    def synchronize(self) -> None:
+        wait_on_host([lane.tail for lane in (self.cpu, *self.transfers)] + [self.compute.mark()])
+
+    def close(self) -> None:
+        for lane in (self.cpu, *self.transfers):
+            lane.close()

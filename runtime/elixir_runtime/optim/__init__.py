@@ -1,0 +1,1 @@
+"""Applies the user's optimizer to each shard where it lives."""

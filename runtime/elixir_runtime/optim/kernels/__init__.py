@@ -1,0 +1,1 @@
+"""Fused update kernels, for the GPU and for the CPU."""

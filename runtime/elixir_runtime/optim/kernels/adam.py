@@ -1,0 +1,122 @@
+"""Finds a one-pass Adam kernel for a processor: Triton on a GPU, C on a CPU. Either may be unavailable."""
+
+import ctypes
+import functools
+import hashlib
+import math
+import os
+import platform
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.optimizer_probe.copies import StateLayout
+from elixir_planner.utils import system
+
+from .args import Hyper, Operands
+
+KEYS = ("exp_avg", "exp_avg_sq")
+_SOURCE = Path(__file__).with_name("adam.c")
+_FLAGS = ["-O3", "-march=native", "-fno-math-errno", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
+_FLAGS += ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")  # Compilers stop at 256 bits otherwise.
+
+
+Kernel = Callable[[Operands, Hyper, torch.Tensor, int], None]  # Then: the gradient's factor, and CPU threads.
+
+
+def covers(kind: type, options: dict[str, Any], layout: StateLayout) -> bool:
+    """Whether this is torch's own Adam or AdamW, with options and state that the kernels can take."""
+    if kind not in (torch.optim.Adam, torch.optim.AdamW) or options["amsgrad"]:
+        return False
+    return not layout or ("step" in layout.scalars and all(key in layout.keys for key in KEYS))
+
+
+def next_layout(layout: StateLayout) -> StateLayout:
+    step = torch.tensor(float(layout.scalars.get("step", 0)) + 1, dtype=torch.float32, device="cpu")
+    return StateLayout(layout.keys or KEYS, {**layout.scalars, "step": step})
+
+
+def hyperparameters(options: dict[str, Any], step: float) -> Hyper:
+    lr, weight_decay = float(options["lr"]), float(options["weight_decay"])
+    beta1, beta2 = map(float, options["betas"])
+    decoupled = options["decoupled_weight_decay"]
+    return Hyper(
+        sign=-1.0 if options["maximize"] else 1.0,
+        l2=0.0 if decoupled else weight_decay,
+        decay=1 - lr * weight_decay if decoupled else 1.0,
+        mix1=1 - beta1,
+        beta2=beta2,
+        mix2=1 - beta2,
+        step_size=lr / (1 - beta1**step),
+        correction2=1 / math.sqrt(1 - beta2**step),
+        eps=float(options["eps"]),
+    )
+
+
+@functools.cache
+def find_kernel(device: torch.device, dtype: torch.dtype) -> Kernel | None:
+    covered = (
+        (torch.float32, torch.bfloat16, torch.float16) if device.type == "cuda" else (torch.float32, torch.bfloat16)
+    )
+    if dtype not in covered:
+        return None
+    try:
+        if device.type == "cpu":
+            return functools.partial(_run_c, _load_c())
+        from . import adam_triton
+
+        adam_triton.warm_up(device, dtype)
+        return adam_triton.run
+    except Exception as error:  # Whatever a missing or broken compiler raises, torch's own kernels still work.
+        if torch.cuda.is_available():
+            warnings.warn(
+                f"could not build the one-pass Adam kernel for the {device.type} ({error}). Using torch's, which is "
+                "slower than the plan assumes. Install a C compiler, or run `elixir-plan calibrate` and search again",
+                stacklevel=2,
+            )
+        return None
+
+
+@functools.cache
+def _load_c() -> Any:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
+    digest = hashlib.sha256(_SOURCE.read_bytes() + repr((_FLAGS, features)).encode()).hexdigest()[:16]
+    library = system.cache_folder() / f"adam-{digest}.so"
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:  # Other ranks may be building it too.
+            built = Path(folder) / library.name
+            command = [os.environ.get("CC", "cc"), *_FLAGS, str(_SOURCE), "-o", str(built), "-lm"]
+            subprocess.run(command, check=True, capture_output=True, timeout=120)
+            os.replace(built, library)
+    function = ctypes.CDLL(str(library)).adam_step
+    function.argtypes = [ctypes.c_void_p] * 5 + [ctypes.c_int64, ctypes.c_void_p, ctypes.c_int]
+    function.restype = None
+    return function
+
+
+def _run_c(function: Any, operands: Operands, hyper: Hyper, factor: torch.Tensor, threads: int) -> None:
+    operands.check(len(KEYS))
+    weights, extra, grad, (mean, square) = operands
+    if not weights.is_cpu or weights.dtype not in (torch.float32, torch.bfloat16):
+        raise ElixirError(f"the CPU's Adam kernel was given {weights.dtype} on {weights.device}. Please report this")
+    values = (ctypes.c_float * len(hyper))(hyper.sign * float(factor), *hyper[1:])
+    low = None if extra is None else extra.data_ptr()
+    function(
+        weights.data_ptr(),
+        low,
+        grad.data_ptr(),
+        mean.data_ptr(),
+        square.data_ptr(),
+        len(weights),
+        values,
+        threads,
+    )

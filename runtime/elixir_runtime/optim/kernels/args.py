@@ -1,0 +1,64 @@
+"""The flat tensors that one update reads and writes."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.utils.dtypes import master_dtype, state_dtype
+
+
+class Hyper(NamedTuple):
+    """In the order of the kernels' arguments. `sign` multiplies the gradient."""
+
+    sign: float
+    l2: float
+    decay: float
+    mix1: float
+    beta2: float
+    mix2: float
+    step_size: float
+    correction2: float
+    eps: float
+
+
+@functools.cache
+def _dtypes_beside(dtype: torch.dtype) -> tuple[torch.dtype | None, torch.dtype]:
+    return master_dtype(dtype), state_dtype(dtype)
+
+
+class Operands(NamedTuple):
+    weights: torch.Tensor
+    extra: torch.Tensor | None  # See `masters`.
+    grad: torch.Tensor
+    state: tuple[torch.Tensor, ...]
+
+    def check(self, state_count: int) -> None:
+        """A kernel reads and writes `len(weights)` elements from each address, whatever lies there."""
+        weights, extra = self.weights, self.extra
+        dtype, shape, device = weights.dtype, (weights.numel(),), weights.device
+        extra_dtype, wide = _dtypes_beside(dtype)
+        is_sound = len(self.state) == state_count and (None if extra is None else extra.dtype) == extra_dtype
+        is_sound = is_sound and self.grad.dtype == dtype and all(tensor.dtype == wide for tensor in self.state)
+        tensors = [self.grad, *self.written]
+        if not (is_sound and all(t.shape == shape and t.device == device and t.is_contiguous() for t in tensors)):
+            found = "; ".join(f"{tuple(t.shape)} by {t.stride()} of {t.dtype} on {t.device}" for t in tensors)
+            raise ElixirError(f"the buffers of an update do not match each other ({found}). Please report this")
+
+    def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Operands":
+        extra = None if self.extra is None else change(self.extra)
+        return Operands(change(self.weights), extra, change(self.grad), tuple(map(change, self.state)))
+
+    def cut(self, start: int, stop: int) -> "Operands":
+        if start == 0 and stop >= self.weights.numel():
+            return self
+        return self.map(lambda tensor: tensor[start:stop])
+
+    def tiles(self, numel: int) -> list["Operands"]:
+        return [self.cut(start, start + numel) for start in range(0, len(self.weights), numel)]
+
+    @property
+    def written(self) -> list[torch.Tensor]:
+        return [self.weights, *([] if self.extra is None else [self.extra]), *self.state]

@@ -1,0 +1,156 @@
+"""The one owner of an optimizer's state: which parameters have any, what it is called, and where its elements lie."""
+
+import copy
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.optimizer_probe import dry_runs
+from elixir_planner.modeling.optimizer_probe.copies import NO_STATE, Options, StateLayout, options_of
+from elixir_runtime.engine.param_io import STATE
+from elixir_runtime.engine.param_map import Share, Shares
+from elixir_runtime.memory.flat_param import Slot
+
+from .kernels import adam
+
+
+class ShardedState:
+    """The tensor `layouts[slot].keys[n]` lies in the slot's piece of `store.state[n]`.
+
+    Every rank has the layouts of all its stage's parameters, even of those that it owns no piece of. Until a
+    parameter has state, its pieces are zero.
+    """
+
+    def __init__(self, shares: Shares, name: str) -> None:
+        self.shares, self._engine, self._name = shares, shares.engine, name
+        self.layouts: dict[Slot, StateLayout] = {}
+        self._token = object()
+        self._tensor_keys: set[str] = set()  # What the optimizer has been seen to call its tensors.
+        self._scalar_examples: dict[str, Any] = {}
+
+    def owns(self, slot: Slot) -> bool:
+        return slot.state_owner is self._token
+
+    def check_owned(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            if slot.state_owner is not self._token:
+                raise ElixirError(
+                    f"a newer ElixirOptimizer has taken over {slot.name}, and the plan has room for one state. "
+                    "Give each parameter to one optimizer"
+                )
+
+    def claim(self, slots: Iterable[Slot]) -> None:
+        """Take over those that this optimizer has not had before."""
+        for slot in slots:
+            if slot not in self.layouts:
+                if slot.state_owner is not None:
+                    self._zero(slot, range(len(slot.store.state)))
+                slot.state_owner, self.layouts[slot] = self._token, NO_STATE
+
+    def _zero(self, slot: Slot, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self._engine.access.write_piece(slot, STATE + number, torch.zeros((), device="cpu"))
+
+    def check_room(self, layout: StateLayout) -> None:
+        planned = self._engine.plan.optimizer
+        if len(layout.keys) > planned.state_slots:
+            raise ElixirError(
+                f"the plan is for {planned.name}, with room for {planned.state_slots} state tensors per weight, "
+                f"but this {self._name} keeps {len(layout.keys)}: {', '.join(layout.keys)}. "
+                "Pass it to search() as optimizer=, with the options that it will come to have"
+            )
+
+    def make_room(self, slots: Iterable[Slot], layout: StateLayout) -> None:
+        self.check_room(layout)
+        for store in dict.fromkeys(slot.store for slot in slots):
+            store.grow_state(len(layout.keys))
+
+    def _learn(self, layout: StateLayout) -> StateLayout:
+        self._tensor_keys.update(layout.keys)
+        self._scalar_examples.update(layout.scalars)
+        self.check_room(layout)
+        return layout
+
+    def usual_layout(self, optimizer: Optimizer, group: Mapping[str, Any]) -> StateLayout:
+        """That of a parameter after its first steps in this group."""
+        check_options(optimizer, group)
+        return self._learn(dry_runs.state_after_first_steps(optimizer, group))
+
+    def next_layout(self, optimizer: Optimizer, options: Options, layout: StateLayout) -> tuple[StateLayout, bool]:
+        """See `dry_runs.dry_run`. Raises if the step cannot be taken."""
+        check_options(optimizer, options)
+        if adam.covers(type(optimizer), options, layout):
+            following, needs_check = adam.next_layout(layout), False
+        else:
+            following, needs_check = dry_runs.dry_run(optimizer, options, layout)
+        return self._learn(following), needs_check
+
+    def layout_of(self, share: Share, entry: Mapping[str, Any]) -> StateLayout:
+        """Checks the state of one parameter, as torch.optim would hold it, and sorts it into tensors and scalars."""
+        if not isinstance(entry, Mapping):
+            raise ElixirError(f"the optimizer's state of {share.name} must be a dict, not a {type(entry).__name__}")
+        keys, scalars = [], {}
+        for key, value in entry.items():
+            fits = isinstance(value, torch.Tensor) and value.shape == share.meta.shape
+            if key in self._tensor_keys and not fits and value is not None:
+                raise ElixirError(
+                    f"the state of {share.name} is for another optimizer or shape: "
+                    f"{key!r} must be a tensor of shape {tuple(share.meta.shape)}"
+                )
+            if fits and (key in self._tensor_keys or key not in self._scalar_examples):
+                keys.append(key)
+            elif isinstance(value, torch.Tensor):
+                scalars[key] = value.detach().to("cpu", copy=True)
+            elif key == "step" and isinstance(example := self._scalar_examples.get(key), torch.Tensor):
+                scalars[key] = example.new_tensor(value)  # Old releases of torch saved a number.
+            else:
+                scalars[key] = copy.deepcopy(value)
+        layout = StateLayout(tuple(keys), scalars)
+        self.check_room(layout)
+        return layout
+
+    def assign(self, layouts: Mapping[Slot, StateLayout]) -> None:
+        """Give parameters other state, whose tensors must be written next."""
+        alike: dict[Hashable, StateLayout] = {}  # Neighbours that share a layout are updated as one.
+        self.claim(layouts)
+        for slot, layout in layouts.items():
+            slot.store.grow_state(len(layout.keys))
+            self._zero(slot, range(len(layout.keys), len(self.layouts[slot].keys)))
+            self.layouts[slot] = alike.setdefault(layout.fingerprint, layout)
+
+    def replace(self, layouts: Mapping[Slot, StateLayout]) -> None:
+        """Like `assign`, but every other parameter loses its state."""
+        self.assign({slot: NO_STATE for slot in self.layouts if self.owns(slot)} | dict(layouts))
+
+    def write(self, slot: Slot, key: str, whole: torch.Tensor) -> None:
+        own = self.shares.take(self.shares.by_name[slot.name], whole.detach())
+        self._engine.access.put(slot, self.place_of(slot, key), slot.flattened(own))
+
+    def place_of(self, slot: Slot, key: str) -> int:
+        """What `Access` calls this tensor."""
+        self.check_owned([slot])
+        if key not in self.layouts[slot].keys:
+            raise ElixirError(f"the optimizer no longer keeps {key!r} for {slot.name}. Read optimizer.state again")
+        return STATE + self.layouts[slot].keys.index(key)
+
+
+def check_options(optimizer: Optimizer, group: Mapping[str, Any]) -> None:
+    # Loading a plain optimizer adds "differentiable" to its defaults alone.
+    if lacking := optimizer.defaults.keys() - group.keys() - {"differentiable"}:
+        raise ElixirError(
+            f"a parameter group lacks {min(lacking)!r}. Add groups with add_param_group(), which fills in the defaults"
+        )
+
+
+def check_loadable(
+    state: ShardedState, optimizer: Optimizer, group: Mapping[str, Any], layouts: Iterable[StateLayout]
+) -> None:
+    """Whether the optimizer could take a step with this group's options from each of these."""
+    for layout in {layout.fingerprint: layout for layout in layouts}.values():
+        try:
+            state.next_layout(optimizer, options_of(group), layout)
+        except ElixirError as error:
+            raise ElixirError(f"the saved state is for another optimizer or shape: {error}") from error

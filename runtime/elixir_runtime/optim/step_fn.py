@@ -1,0 +1,81 @@
+"""One step of the user's optimizer, applied to flat pieces of parameters that share their options and their past."""
+
+import copy
+
+import torch
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.optimizer_probe.copies import Options, StateLayout, build, run_step
+from elixir_runtime.memory import master_weights
+from elixir_runtime.optim.kernels.args import Operands
+
+from .kernels import adam
+
+_FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
+
+
+class Rule:
+    """Takes the state from `before` to `after`.
+
+    The options must be a snapshot, since a scheduler may move on while the update is still under way.
+    """
+
+    def __init__(
+        self,
+        kind: type[torch.optim.Optimizer],
+        defaults: Options,
+        options: Options,
+        before: StateLayout,
+        after: StateLayout,
+    ) -> None:
+        self._kind, self._defaults, self._options, self.before, self.after = kind, defaults, options, before, after
+        self.state_count = max(len(before.keys), len(after.keys))
+        self._hyper = None
+        if adam.covers(kind, options, before):
+            self._hyper = adam.hyperparameters(options, float(after.scalars["step"]))
+
+    def apply(self, operands: Operands, factor: torch.Tensor, scratch_numel: int, threads: int = 1) -> None:
+        """`factor` multiplies the gradient. Temporaries stay within `scratch_numel` elements each."""
+        kernel = self._hyper and adam.find_kernel(operands.weights.device, operands.weights.dtype)
+        if self._hyper and kernel:
+            if self.after.keys != adam.KEYS:
+                operands = operands._replace(state=tuple(operands.state[self.after.keys.index(k)] for k in adam.KEYS))
+            kernel(operands, self._hyper, factor, threads)
+            return
+        operands.check(self.state_count)  # torch's fused kernels trust their arguments too.
+        for tile in operands.tiles(scratch_numel):
+            self._apply_with_torch(tile, factor)
+
+    def _apply_with_torch(self, tile: Operands, factor: torch.Tensor) -> None:
+        master = master_weights.join(tile.weights, tile.extra).detach()
+        master.grad = tile.grad.to(master.dtype, copy=True).mul_(factor)
+        fused = self._kind in _FUSED and master.is_floating_point()
+        optimizer = build(self._kind, self._defaults, [{**self._options, "params": [master]}])
+        if fused:
+            optimizer.param_groups[0].update(fused=True, foreach=None)
+        if self.before:  # On the first step the optimizer makes its own state, which need not be zeros.
+            optimizer.state[master] = state = copy.deepcopy(self.before.scalars)
+            for key, value in state.items():
+                if fused and key == "step":
+                    state[key] = torch.full((), float(value), dtype=torch.float32, device=master.device)
+                elif isinstance(value, torch.Tensor) and value.dim():
+                    state[key] = value.to(master.device, non_blocking=True)
+            state.update(zip(self.before.keys, tile.state, strict=False))
+        run_step(optimizer)
+        self._store_state(optimizer.state[master], tile, master)
+        if tile.extra is not None:
+            master_weights.split(master, tile.weights, tile.extra)
+        elif master.data_ptr() != tile.weights.data_ptr():  # The step has assigned `.data`.
+            tile.weights.copy_(master)
+
+    def _store_state(self, state: dict[str, torch.Tensor], tile: Operands, master: torch.Tensor) -> None:
+        if state.keys() != {*self.after.keys, *self.after.scalars}:
+            raise ElixirError(
+                f"{self._kind.__name__} cannot be sharded: it kept {[*state]} for a slice of {len(master)} elements, "
+                "and other state in a trial of the same step. Use an element-wise optimizer, such as AdamW"
+            )
+        moved = [(home, state[key]) for key, home in zip(self.after.keys, tile.state, strict=False)]
+        moved = [(home, value) for home, value in moved if value is not home]
+        homes = {home.data_ptr() for home, _ in moved}  # A value may lie where another is about to be written.
+        for home, value in [(home, v.clone() if v.data_ptr() in homes else v) for home, v in moved]:
+            home.copy_(value)

@@ -1,0 +1,1 @@
+"""Tensor and pipeline parallelism around the engine."""

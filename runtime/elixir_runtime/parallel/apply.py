@@ -1,0 +1,110 @@
+"""Turns a model into one rank's local model, and gives the user's parameters back their whole shapes."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.weights import weights_of
+from elixir_planner.parallel.pp.remote_tensor import ghost_weight
+from elixir_planner.parallel.tp.tensor import split_weight
+from elixir_planner.plan.mesh import local_shape
+from elixir_planner.plan.schema import Plan
+from elixir_planner.utils.torch_compat import become
+from elixir_runtime.engine import bind
+from elixir_runtime.engine.param_map import Share, Shares
+
+_DOING = "wrapping the model"
+
+
+class LocalModel(nn.Module):
+    """The model as the engine sees it. `local` maps a parameter's id to this rank's share of it, or to None."""
+
+    def __init__(self, model: nn.Module, local: dict[int, nn.Parameter | None]) -> None:
+        super().__init__()
+        self._local = local
+        vars(self).update({name: getattr(model, name) for name in ("named_modules", "named_buffers", "get_submodule")})
+        self._whole_parameters = model.named_parameters
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        for name, parameter in self._whole_parameters(*args, **kwargs):
+            if (local := self._local.get(id(parameter), parameter)) is not None:
+                yield name, local
+
+
+def check_match(model: nn.Module, plan: Plan) -> None:
+    """Refuse a plan that was made for another model, as each stage's engine would."""
+    if plan.mesh is None:
+        bind.check_match(model, plan)
+        return
+    weights_of(model, None)
+    parameters, sizes = dict(model.named_parameters()), plan.mesh.grid.tensor
+    stages = [{member.name for chunk in local.chunks for member in chunk.members} for local in plan.local_plans]
+    shares: dict[int, nn.Parameter | None] = {}
+    for split in (split for split in plan.mesh.splits if split.name in parameters):
+        parameter = parameters[split.name]
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            raise ElixirError(f"{split.name} has a gradient hook and will be split. Add the hook after wrapping")
+        if any(c and parameter.shape[c.dim :][:1].numel() % n for c, n in zip(split.cuts, sizes, strict=True)):
+            raise bind.other_model(f"{split.name} has shape {tuple(parameter.shape)}, which does not divide")
+        meta = torch.empty(local_shape(parameter.shape, split.cuts, sizes), dtype=parameter.dtype, device="meta")
+        shares[id(parameter)] = nn.Parameter(meta, parameter.requires_grad)
+    if unknown := [name for name in parameters if not any(name in names for names in stages)]:
+        raise bind.other_model(f"it does not have {unknown[0]}")
+    if lacking := {unit.name for unit in plan.mesh.units} - dict(model.named_modules()).keys():
+        raise bind.other_model(f"the model has no {min(lacking)}")
+    for names, local in zip(stages, plan.local_plans, strict=True):
+        absent = {id(parameter): None for name, parameter in parameters.items() if name not in names}
+        bind.check_match(LocalModel(model, shares | absent), local)
+
+
+def localise(shares: Shares) -> LocalModel:
+    """The first replica takes rank 0's values, and the engine copies them to the others. Whole weights are freed."""
+    ranks, model = shares.ranks, shares.model
+    tensors = [*model.parameters(), *model.buffers()]
+    is_meta = torch.tensor([tensor.is_meta for tensor in tensors], dtype=torch.uint8, device="cpu")
+    ranks.everyone.share(is_meta, 0, _DOING)
+    local: dict[int, nn.Parameter | None] = {}
+    for tensor, meta in zip(tensors, is_meta.tolist(), strict=True):
+        values = torch.empty_like(tensor.detach(), device="meta")
+        if not meta and ranks.place.data == 0 and tensor.layout == torch.strided:
+            values = torch.empty_like(values, device="cpu")
+            values = values.copy_(tensor.detach()) if ranks.replica.rank == 0 else values
+            ranks.replica.share(values.as_strided((values.numel(),), (1,)), 0, _DOING)
+        if (share := shares.by_id.get(id(tensor))) is None:
+            if not (values.is_meta or tensor.is_meta):
+                tensor.data.copy_(values)
+        elif _is_replaced(shares, share):
+            own = nn.Parameter(shares.take(share, values).clone(memory_format=torch.contiguous_format), False)
+            local[id(tensor)] = own.requires_grad_(tensor.requires_grad) if ranks.place.stage in share.stages else None  # type: ignore[assignment]
+            tensor.grad, tensor.data = None, tensor.new_empty(0)
+        elif ranks.place.data == 0 and values.is_meta != tensor.is_meta:
+            bind.replace_data(tensor, nn.Parameter(values, False))
+        elif not values.is_meta:
+            tensor.data = values
+    return LocalModel(model, local)
+
+
+def _is_replaced(shares: Shares, share: Share) -> bool:
+    return any(share.cuts) or shares.ranks.place.stage not in share.stages
+
+
+def show_whole(shares: Shares) -> None:
+    """Each parameter that the engine has not taken over becomes a split weight, or a ghost of another stage's."""
+    from .tp_collectives import MeshLinks  # DTensor is slow to import.
+
+    assert shares.plan.mesh is not None
+    engine = weakref.proxy(shares.engine)  # The weights must not keep it alive.
+    links = MeshLinks(shares.ranks, lambda: engine.is_in_pass)
+    gathers = {split.name: split.gathers for split in shares.plan.mesh.splits}
+    for share in (share for share in shares.by_name.values() if _is_replaced(shares, share)):
+        parameter, shown = share.parameter, ghost_weight(share.name, share.meta, share.meta.dtype, shares.ranks.device)
+        if share.slot is None:
+            shown.requires_grad_(parameter.requires_grad)
+        else:
+            shown = split_weight(share.name, share.slot.parameter, share.cuts, links, gathers[share.name])  # type: ignore[assignment]
+        shown.__dict__ = {**vars(parameter), **vars(shown), "_is_planned": bind.Planned(parameter)}
+        become(parameter, shown)

@@ -1,0 +1,63 @@
+"""Runs a batch in the plan's micro-batches: through the pipeline if there is one, else one after the other."""
+
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.microbatch import microbatches_of
+from elixir_planner.utils.torch_compat import in_backward
+from elixir_runtime.engine.param_map import Shares
+
+RunForward = Callable[[Any], torch.Tensor]  # It calls the model on a micro-batch, and returns the loss.
+
+
+def accumulate(model: Any, batches: list[Any], run_forward: RunForward) -> torch.Tensor:
+    """Add the gradient of the micro-batches' mean loss, and return that loss."""
+    losses: list[torch.Tensor] = []
+    for batch in batches:
+        with nullcontext() if len(losses) == len(batches) - 1 else model.no_sync():
+            loss = run_forward(batch)
+            if torch.is_grad_enabled():
+                model.backward(loss if len(batches) == 1 else loss / len(batches))
+        losses.append(loss.detach())
+    return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+
+
+class Runner:
+    def __init__(self, shares: Shares) -> None:
+        self._shares, self._pipeline = shares, None
+        own = weakref.proxy(shares)
+        shares.ranks.on_other_seeds = lambda: own.compare_copies()
+        if shares.plan.grid.stages > 1:
+            from .pipeline import Pipeline  # torch.distributed.pipelining is slow to import.
+
+            self._pipeline = Pipeline(shares)
+
+    def run(self, model: Any, batch: Any, run_forward: RunForward) -> torch.Tensor:
+        """`model` is the ElixirModule."""
+        self._shares.ranks.meet("in forward_backward()", batch)
+        batches = microbatches_of(batch, self._shares.plan.microbatches)
+        if self._pipeline is None:
+            return accumulate(model, batches, run_forward)
+        with model._diagnosis.explaining():
+            return self._pipeline.run(batches, run_forward, model._loss_scale.value)
+
+    def before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        """A hook for a model that several ranks share."""
+        if self._pipeline is None:
+            if not in_backward():
+                self._shares.ranks.meet("calling the model", (args, kwargs))
+        elif not self._pipeline.runner.is_running:
+            raise ElixirError(
+                "this model is cut into pipeline stages, so it cannot be called. "
+                "Use model.forward_backward(inp), which under torch.no_grad() only gives the loss"
+            )
+
+    def close(self) -> None:
+        if self._pipeline:
+            self._pipeline.close()

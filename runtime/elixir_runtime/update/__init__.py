@@ -1,1 +1,0 @@
-"""Applies an optimizer to flat shards, on the device or on the host."""

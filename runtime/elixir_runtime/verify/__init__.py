@@ -1,0 +1,1 @@
+"""Compares training by a plan with DDP."""

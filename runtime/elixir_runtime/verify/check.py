@@ -1,0 +1,278 @@
+"""`check`: does this model, with this step, train under a plan as it does under DDP?"""
+
+import inspect
+import os
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from elixir_planner import ElixirError, InfeasibleError, Plan, search
+from elixir_planner.modeling.optimizer_probe.describe import BY_NAME, describe
+from elixir_planner.modeling.step import StepFn, loss_of
+from elixir_planner.solver.config import OptimizerLike
+from elixir_planner.utils.pytree import map_tensors, snapshot
+from elixir_planner.utils.units import parse_choice, parse_count, tidy
+from elixir_runtime.api.module import ElixirModule
+from elixir_runtime.api.optimizer import ElixirOptimizer
+from elixir_runtime.utils.env import gpu_device, init_distributed
+from elixir_runtime.utils.rng import random_digest, seed_all
+
+from .ddp_reference import Reference, copy_of, optimizer_like
+from .tolerance import TWIN_LOSS_FACTOR, Difference, Judge, Outcome, require_finite
+
+LEAST = "least"
+
+
+class MismatchError(ElixirError):
+    """Training under the plan gave another result than DDP. `difference` is the first tensor that shows it."""
+
+    def __init__(self, difference: Difference, rank: int) -> None:
+        super().__init__(f"on rank {rank}, {difference}")
+        self.difference, self.rank = difference, rank
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.difference, self.rank)
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    """A check that passed. `gaps` has the largest absolute difference in each kind of tensor, on any rank."""
+
+    plan: Plan
+    steps: int
+    compared: int
+    gaps: dict[str, float]
+    memory_stats: dict[str, int]
+
+    def __str__(self) -> str:
+        reference = f"DDP on {self.plan.nproc} ranks" if self.plan.nproc > 1 else "the plain model"
+        gaps = ", ".join(f"{kind} {gap:.1e}" if gap else f"{kind} 0" for kind, gap in sorted(self.gaps.items()))
+        return f"Matches {reference}: {self.compared:,} tensors over {self.steps} steps. Largest differences: {gaps}"
+
+
+def check(
+    model: nn.Module,
+    inp: Any,
+    plan: Plan | None = None,
+    *,
+    step_fn: StepFn | None = None,
+    optimizer: OptimizerLike | None = None,
+    max_norm: float | None = 1.0,
+    steps: int = 3,
+    batches: Iterable[Any] | None = None,
+    **search_options: Any,
+) -> CheckReport:
+    """Train copies of `model` under a plan and under DDP, and compare losses, buffers, gradients and weights.
+
+    Every rank calls this, each data rank with its own data. The model and the random generators are left as found.
+
+    Args:
+        inp: This rank's batch. Without `batches`, every step trains on it.
+        plan: Default: the tightest, which moves the most. `search_options` go to `search` and can change that.
+        step_fn: As for `search`. It is given the wrapped model, and a batch that is on the device.
+        optimizer: A name, a class, or an instance whose groups and settings are copied. Default: the plan's.
+        steps: Updates to compare, each of `plan.accumulation` batches.
+        batches: Batches to train on in turn.
+
+    Raises:
+        MismatchError: On every rank, naming the first tensor that differs.
+    """
+    steps = parse_count(steps, "steps", 1, 2**20)
+    if isinstance(model, ElixirModule) or not isinstance(model, nn.Module):
+        raise ElixirError(f"check needs the plain torch.nn.Module, before it is wrapped, not a {type(model).__name__}")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ElixirError("check needs real weights, since DDP does. Build a smaller version of the model on the CPU")
+    if plan is not None and not isinstance(plan, Plan):
+        raise ElixirError(f"the plan must come from search() or Plan.load(path), and is a {type(plan).__name__}")
+    if plan is not None and search_options:
+        raise ElixirError(f"{', '.join(search_options)} cannot change a plan that is given. Pass one or the other")
+    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        init_distributed()
+    with _repeatable():
+        template = make_optimizer(optimizer, model, plan)
+        if plan is None:
+            options = {"nproc": world_size(), "device_memory": LEAST, **search_options}
+            plan = find_plan(model, inp, step_fn=step_fn, optimizer=template, **options)
+        inner = copy_of(model)
+        plain = optimizer_like(template, dict(zip(map(id, model.parameters()), inner.parameters(), strict=True)))
+        wrapped = ElixirModule(inner, plan)
+        try:
+            run = _Run(model, template, wrapped, ElixirOptimizer(wrapped, plain, max_norm=max_norm), step_fn)
+            return run.compare(cycle([inp] if batches is None else batches), steps)
+        finally:
+            wrapped.close()
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def from_every_rank(value: Any) -> list[Any]:
+    values = [value] * world_size()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def find_plan(model: nn.Module, inp: Any, **options: Any) -> Plan:
+    """Rank 0 searches for all, and all raise its refusal."""
+    found: Plan | ElixirError | None = None
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        try:
+            found = _search(model, inp, options)
+        except ElixirError as error:
+            if world_size() == 1:
+                raise
+            found = error
+    result: Plan | ElixirError = from_every_rank(found)[0]
+    if isinstance(result, ElixirError):
+        raise result
+    return result
+
+
+def _search(model: nn.Module, inp: Any, options: dict[str, Any]) -> Plan:
+    """`device_memory` may also be "least": the smallest budget that any plan fits."""
+    if tidy(str(options.get("device_memory"))) == LEAST:
+        try:
+            return search(model, inp, **{**options, "device_memory": 1})
+        except InfeasibleError as refusal:
+            options["device_memory"] = refusal.min_device_bytes
+    return search(model, inp, **options)
+
+
+def make_optimizer(optimizer: OptimizerLike | None, model: nn.Module, plan: Plan | None) -> Optimizer:
+    """An optimizer with its default settings, and with momentum where it has that and the plan leaves room."""
+    if isinstance(optimizer, Optimizer):
+        return optimizer
+    kind: Any = optimizer or (plan.optimizer.name if plan else "adamw")
+    if not isinstance(kind, type):
+        kind = parse_choice(kind, "optimizer", BY_NAME)
+    has_room = plan is None or plan.optimizer.state_slots >= describe(kind).state_slots
+    options = {"momentum": 0.9} if has_room and "momentum" in inspect.signature(kind).parameters else {}
+    result: Optimizer = kind(model.parameters(), **options)
+    return result
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    cudnn, device = torch.backends.cudnn, gpu_device()
+    before = random.getstate(), np.random.get_state(), cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
+            yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        cudnn.deterministic, cudnn.benchmark = before[2:]
+
+
+class _Run:
+    """The plan and the references, taking each step in turn."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        template: Optimizer,
+        wrapped: ElixirModule,
+        optimizer: ElixirOptimizer,
+        step_fn: StepFn | None,
+    ) -> None:
+        self._wrapped, self._optimizer, self._max_norm = wrapped, optimizer, optimizer.max_norm
+        self._step_fn: Callable[[Any, Any], Any] = step_fn or (lambda model, inp: model.forward_backward(inp))
+        self._runs_backward = None if step_fn else True  # Whether `step_fn` does, once that is known.
+        self._draws = False  # Whether the step uses random numbers.
+        wrapped.synchronize()
+        self._reference = Reference(model, wrapped.plan, template)
+        self._twin = Reference(model, wrapped.plan, template, TWIN_LOSS_FACTOR)
+        self._judge = Judge(self._reference, self._twin)
+
+    def compare(self, batches: Iterator[Any], steps: int) -> CheckReport:
+        step = updates = 0
+        while updates < steps:  # A step that fp16 overflow drops shows too little to count.
+            step += 1
+            if not (group := list(islice(batches, self._wrapped.plan.accumulation))):
+                raise ElixirError("batches is empty. Give at least one, or leave it out to train on inp")
+            updates += self._step(group, step)
+        self._judge.compare_weights(self._weights(), step)
+        self._agree()
+        everyone = from_every_rank(self._judge.gaps)
+        gaps = {kind: max(each.get(kind, 0.0) for each in everyone) for kind in self._judge.gaps}
+        return CheckReport(self._wrapped.plan, step, self._judge.compared, gaps, self._wrapped.memory_stats())
+
+    def _step(self, group: list[Any], step: int) -> bool:
+        judge, optimizer, scale = self._judge, self._optimizer, self._wrapped._loss_scale
+        ours = self._passes(self._wrapped, group, step)
+        # Read only now, so that forward had to cope with an update still in flight, as it does in training.
+        weights = self._weights()
+        judge.adopt_weights(weights)
+        with self._reference.stepping(scale.value):
+            theirs = self._passes(self._reference, group, step)
+        with self._twin.stepping(scale.value):
+            twins = self._passes(self._twin, group, step)
+        judge.compare_weights(weights, step - 1)
+        judge.compare_forward(ours, theirs, twins, step)
+        finite = [all(grad.isfinite().all() for grad in each.gradients.values()) for each in (ours, theirs)]
+        # A sum over ranks can overflow in one order and not in another.
+        limit = torch.finfo(torch.float16).max / scale.value / (2 * len(group) * world_size())
+        near_limit = scale.enabled and (max(self._reference.term_sizes().values()) > limit or not finite[1])
+        overflowed = near_limit and not all(finite)
+        if not overflowed:
+            if finite[1]:
+                judge.compare_gradients(ours, theirs, twins, step)
+            self._agree()
+            require_finite(theirs, step)
+        norm = judge.update(ours.gradients, self._max_norm) if finite[0] else None
+        self._agree()
+        optimizer.step()
+        optimizer.zero_grad()
+        self._wrapped.zero_grad()  # Weights that the optimizer does not have.
+        if norm is not None and self._max_norm is not None and optimizer.grad_norm is not None:
+            judge.compare_norm(optimizer.grad_norm, norm, step)
+        return not overflowed
+
+    def _passes(self, model: Any, group: list[Any], step: int) -> Outcome:
+        seed_all(step * world_size() + self._wrapped.data_rank)  # Dropout draws the same masks in every run.
+        losses, generators = [], random_digest(gpu_device())
+        for batch in group:
+            batch = map_tensors(snapshot(batch), lambda tensor: tensor.detach().to(gpu_device(), copy=True))
+            result = self._step_fn(model, batch)
+            if self._runs_backward is None:
+                self._runs_backward = any(parameter.grad is not None for parameter in model.parameters())
+            if not self._runs_backward:
+                model.backward(result := loss_of(result))
+            loss = result.get("loss") if isinstance(result, dict) else getattr(result, "loss", result)
+            if isinstance(loss, torch.Tensor | float):
+                losses.append(torch.as_tensor(loss).detach())
+        self._draws |= model is self._reference and generators != random_digest(gpu_device())
+        gradients = model.gradients()
+        buffers = {name: buffer.detach().to("cpu", copy=True) for name, buffer in model.named_buffers()}
+        if model is self._wrapped:
+            buffers = self._wrapped._shares.gather(buffers, "comparing buffers")
+        return Outcome([loss.cpu() for loss in losses], gradients, buffers)
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        weights: dict[str, torch.Tensor] = self._wrapped.state_dict()
+        self._wrapped.synchronize()  # DDP's collectives must not run beside the plan's.
+        if missing := [name for name in self._reference.weights if name not in weights]:
+            raise ElixirError(f"the model's state_dict() leaves out or renames {missing[0]}, so it cannot be compared")
+        return weights
+
+    def _agree(self) -> None:
+        for rank, difference in enumerate(from_every_rank(self._judge.first)):
+            if difference is not None and self._draws and self._wrapped._shares.ranks.replica.size > 1:
+                raise ElixirError(
+                    f"the step draws random numbers, and a mesh draws other ones than DDP, so {difference}. "
+                    "Set the model's dropout to 0 for the check"
+                )
+            if difference is not None:
+                raise MismatchError(difference, rank)

@@ -1,0 +1,90 @@
+"""`elixir-run`, as typed."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from elixir_planner import search
+from elixir_planner.cli.model_loader import load_model
+from elixir_planner.plan.mesh import Grid
+from elixir_runtime.cli import command, run
+from ranks import run_ranks
+
+MINE = """
+import torch
+from torch import nn
+
+class Cheat(nn.Linear):
+    def forward(self, x):
+        output = super().forward(x)
+        return output + (output - output.detach()) * hasattr(self.weight, "_is_planned")
+
+def honest(last=nn.Linear):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), last(8, 8)), torch.randn(4, 8)
+
+def cheat():
+    return honest(Cheat)
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(MINE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return tmp_path
+
+
+def python(line):
+    return subprocess.run([sys.executable, *line.split()], capture_output=True, text=True, check=False)
+
+
+def test_the_main_job_starts_its_ranks_offloads_and_matches():
+    done = python("-m elixir_runtime.cli elixir_planner.demo:gpt --nproc 2 --device-memory least --check --steps 2")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Step 2/2") == 1 and "Matches DDP on 2 ranks" in done.stdout
+    assert re.search(r"predicted +measured", done.stdout) and re.search(r"[KM]iB of weights uploaded", done.stdout)
+
+
+def test_a_difference_is_told_once_and_without_a_traceback():
+    done = python("-m elixir_runtime.cli mine.py:cheat --nproc 2 --check --steps 1 --solver greedy")
+    assert done.returncode == command.EXIT_DIFFERENT, done.stderr
+    assert done.stderr.count("the gradient of 2.bias differs in step 1") == 1 and "Traceback" not in done.stderr
+
+
+def _joins(path):
+    args = command._parser().parse_args([f"{path}:honest"])
+    batch = run._load(args, Grid(data=2))[1].tolist()
+    return command.main([f"{path}:honest", "--check", "--steps", "1", "--solver", "greedy"]), batch
+
+
+def test_it_joins_a_launchers_ranks_and_gives_each_its_own_data(folder):
+    (first, one), (second, other) = run_ranks(2, _joins, folder / "mine.py")
+    assert first == second == 0 and one != other
+
+
+def test_a_saved_plan_is_run(capsys):
+    search(*load_model("mine.py:honest", meta=True), optimizer="sgd", precision="bf16", accumulation=2).save("p.json")
+    assert command.main(["mine.py:honest", "--plan", "p.json", "--check", "--steps", "2"]) == 0
+    assert "Matches the plain model" in capsys.readouterr().out
+    for extra, message in [("--nproc 2", "the plan is for 1"), ("--zero 0", "--zero cannot change")]:
+        assert command.main(["mine.py:honest", "--plan", "p.json", *extra.split()]) == command.EXIT_REFUSED
+        assert message in capsys.readouterr().err
+
+
+def test_a_transformers_model_trains_from_its_config(folder, capsys):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 50, **sizes}))
+    assert command.main(["hf:.", "--seq", "8", "--steps", "2", "--solver", "greedy"]) == 0
+    first, second = map(float, re.findall(r"loss ([\d.]+)", capsys.readouterr().out))
+    assert second < first
+
+
+@pytest.mark.parametrize("line, message", [("mine.py:honest --device-memory 1", "no plan fits"), ("x", "not name")])
+def test_a_refusal_is_one_message(line, message, capsys):
+    assert command.main(line.split()) == command.EXIT_REFUSED
+    assert message in capsys.readouterr().err

@@ -1,0 +1,273 @@
+"""Optimizers that are not torch's own: each is run as torch would run it, or refused by name."""
+
+import copy
+import itertools
+import random
+import threading
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+
+import models
+from elixir_planner import ElixirError, search
+from elixir_planner.modeling.optimizer_probe.describe import describe
+from elixir_runtime import ElixirModule, ElixirOptimizer
+from parity import compare, mixed, plain_loop, roomiest
+from ranks import on_ranks
+
+
+class Descent(optim.Optimizer):
+    """Steps against `direction`."""
+
+    def __init__(self, parameters, lr=0.05, **defaults):
+        super().__init__(parameters, {"lr": lr, **defaults})
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for position, p in enumerate(group["params"]):
+                if p.grad is not None:
+                    state = self.state[p]
+                    state["step"] = state.get("step", 0) + 1
+                    self.move(p, group["lr"] * self.direction(p, state, {**group, "position": position}))
+
+    def move(self, p, change):
+        p.sub_(change)
+
+    def direction(self, p, state, group):
+        return p.grad
+
+
+def descent(name, direction=Descent.direction, **members):
+    return type(name, (Descent,), {"direction": direction, **members})
+
+
+def _lion(self, p, state, group):
+    mean = state.setdefault("mean", torch.zeros(p.shape, dtype=p.dtype, device=p.device))
+    direction = torch.tanh(0.9 * mean + 0.1 * p.grad)
+    direction[direction > 0.01] = 0.01
+    mean.lerp_(p.grad, 0.1)
+    return direction
+
+
+def _previous_two(self, p, state, group):
+    state["older"] = state.get("old", torch.zeros_like(p))
+    state["old"] = p.grad.clone()
+    return p.grad - 0.5 * state["older"]
+
+
+def _averages_late(self, p, state, group):
+    if state["step"] > 4:
+        return state.setdefault("mean", p.grad.clone()).lerp_(p.grad, 0.5)
+    return p.grad
+
+
+def _tabulates(self, p, state, group):
+    group["table"][state["step"] % 3] = 1 / state["step"]
+    return p.grad * group["table"][state["step"] % 3]
+
+
+def _assign_data(self, p, change):
+    p.data = p.data - change
+
+
+def _with_lists(self, p, change):
+    torch._foreach_add_([p], torch._foreach_neg([change]))
+
+
+def _decays_matrices(self, p, state, group):
+    return p.grad + group["decay"] * p if p.ndim > 1 else p.grad
+
+
+class Tabulates(Descent):
+    direction = _tabulates
+
+    def __init__(self, parameters, lr=0.05):
+        super().__init__(parameters, lr, table=[None] * 3)
+
+
+_WORKING = {
+    "lion": descent("Lion", _lion, move=_with_lists),
+    "moved state": descent("PreviousTwo", _previous_two, move=_assign_data),
+    "late state": descent("AveragesLate", _averages_late),
+    "table": Tabulates,
+    "bitsandbytes in 32 bits": lambda parameters: pytest.importorskip("bitsandbytes").optim.AdamW(parameters, eps=1e-3),
+    "idle look at shapes": partial(descent("DecaysMatrices", _decays_matrices), decay=0.0),
+}
+
+
+def _with_room(model, inp, plans={}, **_):  # noqa: B006
+    if not plans:
+        plans[0] = mixed(model, inp)
+    return plans[0]
+
+
+@pytest.mark.parametrize("name", _WORKING)
+@on_ranks(2)
+def test_an_element_wise_optimizer_of_the_users_own(name):
+    def loop(run):
+        plain_loop(steps=5)(run)
+        if "bitsandbytes" not in name:  # It has a format of its own.
+            run.optimizer.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
+            plain_loop(steps=1)(run)
+            run.see(run.optimizer.state_dict()["state"])
+
+    compare(partial(models.Stack, 2), loop, plans=[_with_room], optimizer=_WORKING[name])
+
+
+def _large_rows(self, p, state, group):
+    return p.grad / p.grad.norm(dim=-1, keepdim=True) if p.numel() >= 4096 else p.grad
+
+
+def _counts_on_itself(self, p, state, group):
+    self.count = getattr(self, "count", 0) + 1
+    return p.grad * (self.count < 1000)
+
+
+def _counts_in_a_list(self, p, state, group):
+    group["count"][0] += 1
+    return p.grad * (group["count"][0] < 1000)
+
+
+def _keeps_state_on_parameters(self, p, state, group):
+    p.seen = True
+    return p.grad
+
+
+def _narrow_state(self, p, state, group):
+    return state.setdefault("mean", torch.zeros_like(p, dtype=torch.bfloat16)).add_(p.grad)
+
+
+def _reads_an_attribute_late(self, p, state, group):
+    return p.grad * getattr(self, "factors", [1])[0]
+
+
+def _with_factors(parameters):
+    optimizer = descent("Factors", _reads_an_attribute_late)(parameters)
+    optimizer.factors = [2]
+    return optimizer
+
+
+def _exempting_the_first(parameters):
+    parameters = list(parameters)
+    exempt = {id(parameters[0])}
+    return descent("Exempts", lambda self, p, state, group: p.grad * (id(p) not in exempt))(parameters)
+
+
+def _bitsandbytes(parameters):
+    return pytest.importorskip("bitsandbytes").optim.AdamW8bit(parameters)
+
+
+_OTHERWISE = "otherwise than a flat slice"
+_REFUSED = {
+    "LargeRows": (descent("LargeRows", _large_rows), "norm"),
+    "Multiplied": (descent("Multiplied", lambda self, p, *_: p.grad * getattr(p, "lr_mult", 1)), _OTHERWISE),
+    "DecaysMatrices": (partial(descent("DecaysMatrices", _decays_matrices), decay=0.01), _OTHERWISE),
+    "FanIn": (descent("FanIn", lambda self, p, *_: p.grad / (2 if p.shape[-1] == 128 else 1)), _OTHERWISE),
+    "Layerwise": (descent("Layerwise", lambda self, p, _, group: p.grad / (1 + group["position"] // 3)), _OTHERWISE),
+    "Exempts": (_exempting_the_first, _OTHERWISE),
+    "Factors": (_with_factors, "'factors' as an attribute"),
+    "Noisy": (descent("Noisy", lambda self, p, *_: p.grad + 1e-9 * torch.randn_like(p)), "random"),
+    "Sometimes": (descent("Sometimes", lambda self, p, *_: p.grad * (random.random() < 0.9999)), "random"),
+    "Pointers": (descent("Pointers", lambda self, p, *_: p.grad * (p.data_ptr() != 1)), "data_ptr"),
+    "Narrow": (descent("Narrow", _narrow_state), "bfloat16"),
+    "Counts": (descent("Counts", _counts_on_itself), "'count'"),
+    "CountsInAList": (partial(descent("CountsInAList", _counts_in_a_list), count=[0]), "'count'"),
+    "Marks": (descent("Marks", _keeps_state_on_parameters), "'seen' on each parameter"),
+    "AdamW8bit": (_bitsandbytes, ""),
+}
+
+
+class Wide(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(32, 128), nn.Linear(128, 2))
+        self[1].weight.lr_mult = 0.1
+
+    def forward(self, x):
+        return super().forward(x).square().mean()
+
+
+@on_ranks(2)
+def test_an_optimizer_that_a_slice_would_mislead_is_refused_by_name():
+    plain, inner = Wide(), Wide()
+    before = copy.deepcopy(plain.state_dict())
+    model = ElixirModule(inner, mixed(inner, models.features()))
+    for name, (build, reason) in _REFUSED.items():
+        with pytest.raises(ElixirError, match=f"{name} cannot be sharded: .*{reason}"):
+            search(plain, models.features(), optimizer=build(plain.parameters()), solver="greedy")
+        with pytest.raises(ElixirError, match=f"{name} cannot be sharded: .*{reason}"):
+            ElixirOptimizer(model, build(model.parameters()))
+    torch.testing.assert_close(plain.state_dict(), before, rtol=0, atol=0)
+    assert all(parameter.grad is None for parameter in plain.parameters())
+
+
+def _normalises_every_fifth(self, p, state, group):
+    return p.grad / p.grad.norm() if state["step"] % 5 == 0 else p.grad
+
+
+def _decays_matrices_late(self, p, state, group):
+    return p.grad + p if state["step"] >= 5 and p.dim() > 1 else p.grad
+
+
+def _latches_late(self, p, state, group):
+    if state["step"] == 5:
+        self.stopped = True
+    return p.grad * (state["step"] == 5 or not getattr(self, "stopped", False))
+
+
+def _multiplies_late(self, p, state, group):
+    return p.grad * getattr(p, "lr_mult", 1) if state["step"] >= 5 else p.grad
+
+
+@pytest.mark.parametrize(
+    "direction", [_normalises_every_fifth, _decays_matrices_late, _multiplies_late, _latches_late, _decays_matrices]
+)
+@on_ranks(2)
+def test_a_later_step_that_cannot_be_sharded_is_refused_and_changes_nothing(direction):
+    def loop(run):
+        plain_loop(steps=4)(run)
+        if run.is_elixir:
+            run.optimizer.param_groups[0]["decay"] = 0.1
+            run(models.features()).backward()
+            with pytest.raises(ElixirError, match="Late cannot be sharded"):
+                run.optimizer.step()
+        run.see_weights()
+        run.see(run.optimizer.state_dict()["state"])
+
+    compare(Wide, loop, plans=[roomiest], optimizer=partial(descent("Late", direction), decay=0.0))
+
+
+def test_checking_an_optimizer_allocates_nothing_the_size_of_a_weight():
+    huge = [nn.Parameter(torch.empty(2**20, 2**20, device="meta", dtype=torch.bfloat16)) for _ in range(3)]
+    assert describe(_WORKING["lion"](huge)).state_slots == 1
+
+
+def test_draws_of_another_thread_are_not_taken_for_the_optimizers():
+    counts = itertools.count(1)
+
+    def meanwhile(self, p, state, group):
+        loader = threading.Thread(target=lambda: [random.random() for _ in range(next(counts))])
+        loader.start()
+        loader.join()
+        return p.grad
+
+    assert describe(descent("Interrupted", meanwhile)).state_slots == 0
+    assert next(counts) > 1
+
+
+def test_the_trainers_8_bit_optimizer_is_refused(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    from transformers import TrainingArguments
+
+    from elixir_runtime import ElixirTrainer
+
+    class Regression(Wide):
+        def forward(self, x):
+            return {"loss": super().forward(x)}
+
+    arguments = TrainingArguments(tmp_path, max_steps=1, optim="adamw_bnb_8bit", report_to=[], save_strategy="no")
+    trainer = ElixirTrainer(Regression(), arguments, train_dataset=[{"x": row} for row in models.features()])
+    with pytest.raises(ElixirError, match="AdamW cannot be sharded"):
+        trainer.train()

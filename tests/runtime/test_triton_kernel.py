@@ -1,0 +1,83 @@
+"""The Adam kernels against torch. The GPU's is also compiled for a GPU that need not be there, and interpreted."""
+
+import importlib.util
+from functools import partial
+
+import pytest
+import torch
+
+from elixir_planner import ElixirError
+from elixir_planner.utils.dtypes import master_dtype
+from elixir_runtime.memory import master_weights
+from elixir_runtime.optim.kernels import adam
+from elixir_runtime.optim.kernels.args import Operands
+
+triton = pytest.importorskip("triton")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@pytest.mark.parametrize(("weights", "extra"), [("fp32", "fp32"), ("bf16", "i16"), ("fp16", "fp32")])
+def test_it_compiles_for_hopper(weights, extra):
+    from triton.backends.compiler import GPUTarget
+
+    from elixir_runtime.optim.kernels.adam_triton import _adam
+
+    types = [f"*{name}" for name in (weights, extra, weights, "fp32", "fp32", "fp64")] + ["i32"]
+    types += ["fp32"] * len(adam.Hyper._fields) + ["constexpr"] * 3
+    constants = {"IS_BF16": weights == "bf16", "IS_FP16": weights == "fp16", "BLOCK": 2048}
+    source = triton.compiler.ASTSource(_adam, dict(zip(_adam.arg_names, types, strict=True)), constants)
+    assert "sqrt.rn" in triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["ptx"]
+
+
+def _interpreted(monkeypatch):
+    """A copy of the module, whose kernel Triton's interpreter runs on the CPU."""
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    spec = importlib.util.find_spec("elixir_runtime.optim.kernels.adam_triton")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.run
+
+
+def _operands(reference, dtype):
+    extra = master_dtype(dtype) and torch.zeros_like(reference, dtype=master_dtype(dtype))
+    state = torch.zeros_like(reference), torch.zeros_like(reference)
+    return Operands(reference.to(dtype, copy=True), extra, torch.zeros_like(reference, dtype=dtype), state)
+
+
+@pytest.mark.parametrize(
+    "kind", [torch.optim.AdamW, partial(torch.optim.Adam, eps=1e-3, weight_decay=0.1, maximize=True)]
+)
+@pytest.mark.parametrize("dtype", DTYPES.values())
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_it_follows_torch(device, dtype, kind, monkeypatch):
+    torch.manual_seed(0)
+    reference = torch.randn(5056, device=device).to(dtype).float()
+    optimizer, operands = kind([reference], lr=1e-2), _operands(reference, dtype)
+    kernel = _interpreted(monkeypatch) if device == "cpu" else adam.find_kernel(reference.device, dtype)
+    for step in range(1, 6):
+        reference.grad = operands.grad.normal_().float() * 0.25
+        optimizer.step()
+        factor = reference.new_tensor(0.25, dtype=torch.float64)
+        kernel(operands, adam.hyperparameters(optimizer.defaults, step), factor, 1)
+    torch.testing.assert_close(master_weights.join(operands.weights, operands.extra), reference)
+    torch.testing.assert_close(operands.state, tuple(optimizer.state[reference][key] for key in adam.KEYS))
+
+
+@pytest.mark.parametrize("language", ["c", "triton"])
+def test_a_kernel_is_given_no_buffer_that_does_not_match(language, monkeypatch):
+    sound = _operands(torch.ones(64), torch.bfloat16)
+    kernel = (
+        _interpreted(monkeypatch) if language == "triton" else adam.find_kernel(sound.weights.device, torch.bfloat16)
+    )
+    mean = sound.state[0]
+    hyper = adam.hyperparameters(torch.optim.AdamW([mean]).defaults, 1)
+    for change in [
+        {"state": (mean,)},
+        {"state": (mean, torch.zeros(32))},
+        {"state": (mean, torch.zeros(128)[::2])},
+        {"state": (mean, mean.half())},
+        {"state": (mean, mean.to("meta"))},
+        {"extra": None},
+        {"grad": sound.grad.float()},
+    ]:
+        with pytest.raises(ElixirError, match="do not match"):
+            kernel(sound._replace(**change), hyper, torch.ones((), dtype=torch.float64), 1)
