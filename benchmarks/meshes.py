@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from elixir_planner import Hardware, Plan
-from elixir_planner.api import read_request
+from elixir_planner.api import read_config
 from elixir_planner.autoparallel.driver import MeshSearch
 from workloads import Llama
 
@@ -50,7 +50,7 @@ def main(names: list[str]) -> None:
         model, batch = llama.build(torch.device("meta"), torch.bfloat16), llama.batch(torch.device("cpu"))
         hardware = replace(Hardware.load("h100"), host_bytes=2**40)
         mesh = {"tensor": "auto", "pipeline": "auto", "microbatches": BATCH}
-        search = MeshSearch(request := read_request(model, batch, hardware=hardware, **mesh))  # One set of traces.
+        search = MeshSearch(request := read_config(model, batch, hardware=hardware, **mesh))  # One set of traces.
         for nproc in GPUS:
             networks = NETWORKS if nproc > hardware.devices_per_host else {"none": hardware.network_bandwidth}
             for network, bandwidth in networks.items():

@@ -18,8 +18,8 @@ from elixir_planner.api import prepare
 from elixir_planner.plan.placement import Placement
 from elixir_planner.solver.budget import Budget
 from elixir_planner.solver.driver import best_plan, layouts
-from elixir_planner.solver.space import Choice, Problem
-from elixir_planner.solver.workload import Job
+from elixir_planner.solver.space import Assignment, SearchSpace
+from elixir_planner.solver.workload import TracedWorkload
 from workloads import GIB, WORKLOADS, Llama
 
 
@@ -43,7 +43,7 @@ _CACHED = Placement(2, "device", "host", "host", "host")
 _UPLOADED = Placement(3)
 
 
-def elixir_rule_seconds(job: Job, budget: Budget) -> float | None:
+def elixir_rule_seconds(job: TracedWorkload, budget: Budget) -> float | None:
     """The rule of the Elixir paper, priced by our simulator.
 
     Every block is recomputed and every chunk starts on the host. Free memory then goes to keeping chunks gathered or
@@ -51,7 +51,7 @@ def elixir_rule_seconds(job: Job, budget: Budget) -> float | None:
     """
     best = None
     for problem in (
-        Problem(job, chunks, depth, lambda _: (_OFFLOADED, _CACHED, _UPLOADED))
+        SearchSpace(job, chunks, depth, lambda _: (_OFFLOADED, _CACHED, _UPLOADED))
         for chunks in layouts(job)
         for depth in (1, 2)
     ):
@@ -59,10 +59,10 @@ def elixir_rule_seconds(job: Job, budget: Budget) -> float | None:
             block: "recompute" if "recompute" in offered else "keep" for block, offered in problem.modes.items()
         }
         count = len(problem.chunks)
-        start = Choice((0,) * count, modes)
+        start = Assignment((0,) * count, modes)
 
-        def benefit(option: int, problem: Problem = problem, start: Choice = start) -> float:
-            moved = Choice((option,) * len(start.options), start.modes)
+        def benefit(option: int, problem: SearchSpace = problem, start: Assignment = start) -> float:
+            moved = Assignment((option,) * len(start.options), start.modes)
             extra_bytes = problem.memory(moved).device_bytes - problem.memory(start).device_bytes
             return (problem.seconds(start) - problem.seconds(moved)) / max(extra_bytes, 1)
 
@@ -70,9 +70,9 @@ def elixir_rule_seconds(job: Job, budget: Budget) -> float | None:
         for option in sorted((1, 2), key=benefit, reverse=True):
             for index in range(count):
                 before, options[index] = options[index], max(option, options[index])
-                if problem.memory(Choice(tuple(options), modes)).needed_bytes > budget.device_bytes:
+                if problem.memory(Assignment(tuple(options), modes)).needed_bytes > budget.device_bytes:
                     options[index] = before
-        if problem.memory(choice := Choice(tuple(options), modes)).fits(budget):
+        if problem.memory(choice := Assignment(tuple(options), modes)).fits(budget):
             best = min(best or float("inf"), problem.seconds(choice))
     return best
 

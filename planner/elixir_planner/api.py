@@ -12,10 +12,10 @@ from elixir_planner.modeling.step import StepFn
 from elixir_planner.plan.placement import Placement
 from elixir_planner.plan.schema import Plan
 from elixir_planner.solver.budget import Budget, HardwareLike, Size
-from elixir_planner.solver.config import OptimizerLike, Request
+from elixir_planner.solver.config import OptimizerLike, SearchConfig
 from elixir_planner.solver.driver import fit, layouts, pinned
-from elixir_planner.solver.space import Problem
-from elixir_planner.solver.workload import Job
+from elixir_planner.solver.space import SearchSpace
+from elixir_planner.solver.workload import TracedWorkload
 from elixir_planner.utils.units import parse_choice
 
 from .errors import ElixirError
@@ -68,22 +68,22 @@ def search(
     Raises:
         InfeasibleError: No plan fits. It tells the least budget that would.
     """
-    request = Request(locals())
+    request = SearchConfig(locals())
     if inp is None and step_fn is None:
         raise ElixirError("search needs a sample batch as inp, to know the size of the activations")
     return MeshSearch(request).best_plan(request.nproc, request.budget, request.use_ilp)
 
 
-def read_request(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> Request:
+def read_config(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> SearchConfig:
     """What `search` would read from these arguments."""
     arguments = inspect.signature(search).bind(model, inp, nproc, **options)
     arguments.apply_defaults()
-    return Request(arguments.arguments)
+    return SearchConfig(arguments.arguments)
 
 
-def prepare(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> tuple[Job, Budget]:
+def prepare(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> tuple[TracedWorkload, Budget]:
     """The data-parallel job for the arguments of `search`, to be solved in other ways."""
-    request = read_request(model, inp, nproc, **options)
+    request = read_config(model, inp, nproc, **options)
     return request.job(request.nproc), request.budget
 
 
@@ -107,14 +107,14 @@ def simple_search(
     """
     where = "device" if shard_device is None else str(shard_device).partition(":")[0]
     where = parse_choice(where, "shard_device", {name: name for name in ("device", "cuda", "host", "cpu")})
-    request = read_request(
+    request = read_config(
         model, inp, nproc, step_fn=step_fn, optimizer=optimizer, precision=precision, hardware=hardware
     )
     request.modes = ("keep",)
     job, budget = request.job(request.nproc), request.budget
     on_host = where == "host" or (where == "cpu" and job.cluster.hardware.kind == "cuda")
     placement = Placement(3, "host", "host", "host", "host") if on_host else Placement(3)
-    _, problem, choice = fit([Problem(job, next(layouts(job)), int(prefetch), pinned(placement))], budget, 3)
+    _, problem, choice = fit([SearchSpace(job, next(layouts(job)), int(prefetch), pinned(placement))], budget, 3)
     plan = problem.plan(choice, budget)
     if verbose:
         print(plan)

@@ -22,7 +22,7 @@ from elixir_runtime import ElixirModule, load_checkpoint, save_checkpoint
 from elixir_runtime.checkpoint import manifest
 from parity import placed
 from ranks import on_ranks, run_ranks
-from resumable import Job, assert_same
+from resumable import TracedWorkload, assert_same
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def file_size_limit(size_bytes):
 
 @on_ranks(2)
 def test_a_full_disk_is_an_error_on_every_rank_and_loses_nothing(tmp_path):
-    job = Job(width=48).train([0])
+    job = TracedWorkload(width=48).train([0])
     job.save(tmp_path, step=1)
     saved, files, running = job.state(), sorted(tmp_path.rglob("*")), job.train([1]).state()
     with file_size_limit(30_000 * models.rank()), pytest.raises(ElixirError, match="on rank 1.*Free some space"):
@@ -76,7 +76,7 @@ def replace(old, new):
 
 @on_ranks(2)
 def test_a_damaged_checkpoint_is_an_error_on_every_rank_and_changes_nothing(tmp_path):
-    job = Job().train([0])
+    job = TracedWorkload().train([0])
     job.save(tmp_path / "good")
     running, generator = job.train([1]).state(), torch.get_rng_state()
     damages = [
@@ -101,11 +101,11 @@ def test_a_damaged_checkpoint_is_an_error_on_every_rank_and_changes_nothing(tmp_
 
 @on_ranks(2)
 def test_another_jobs_checkpoint_is_refused_and_changes_nothing(tmp_path):
-    Job(width=16).save(tmp_path / "wider")
-    Job(kind="SGD").save(tmp_path / "sgd")
+    TracedWorkload(width=16).save(tmp_path / "wider")
+    TracedWorkload(kind="SGD").save(tmp_path / "sgd")
     stack = models.Stack(1)
     save_checkpoint(tmp_path / "stack", ElixirModule(stack, placed()(stack, models.features())))
-    job = Job()
+    job = TracedWorkload()
     save_checkpoint(tmp_path / "weights", job.model)
     save_checkpoint(tmp_path / "no_extra", job.model, job.optimizer)
     job.save(tmp_path / "fussy", fussy=1)
@@ -154,7 +154,7 @@ def save_twice(folder):
         if models.rank() == 0 and (name != "write" or count % 8 == 1):
             shutil.copytree(folder / "second", folder / f"killed-{name}-{count}")
 
-    job = Job().train([0])
+    job = TracedWorkload().train([0])
     for name in ("first", "second"):
         job.save(folder / name, step=1)
     states = {1: job.state(), 2: job.train([1]).state()}
@@ -165,7 +165,7 @@ def save_twice(folder):
 
 
 def save_and_die(folder, victim, point):
-    job = Job().train(range(2))
+    job = TracedWorkload().train(range(2))
     with before_each_file_change(
         lambda *now: (now, models.rank()) == (point, victim) and os.kill(os.getpid(), signal.SIGKILL)
     ):
@@ -175,7 +175,7 @@ def save_and_die(folder, victim, point):
 
 @on_ranks(1)
 def load_what_is_left(folder):
-    job, states, steps = Job(seed=5), torch.load(folder / "states.pt"), []
+    job, states, steps = TracedWorkload(seed=5), torch.load(folder / "states.pt"), []
     for path in sorted(folder.glob("killed-*")):
         steps.append(job.load(path)["step"])
         assert_same(job.state(), states[steps[-1]])

@@ -23,7 +23,7 @@ from elixir_runtime.checkpoint import dcp as backend
 from elixir_runtime.checkpoint import shard_io
 from parity import placed
 from ranks import on_ranks
-from resumable import PLACEMENTS, Job, assert_same
+from resumable import PLACEMENTS, TracedWorkload, assert_same
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1"
 
@@ -36,7 +36,7 @@ def small_tiles():
 def save_after_three_steps(folder):
     with small_tiles():
         for kind in ("AdamW", "NAdam"):
-            job = Job("zero3", kind=kind).train(range(3))
+            job = TracedWorkload("zero3", kind=kind).train(range(3))
             job.save(folder / kind, step=3)
             saved, final = job.state(), job.train(range(3, 6)).state()
             if models.rank() == 0:
@@ -48,7 +48,7 @@ def resume_for_three_steps(folder):
     for kind, placements in (("AdamW", PLACEMENTS), ("NAdam", ["offloaded"])):
         saved, final = torch.load(folder / f"{kind}.pt")
         for number, placement in enumerate(placements):
-            job = Job(placement, seed=5, kind=kind, channels_last=number % 2 == 0).train([9])
+            job = TracedWorkload(placement, seed=5, kind=kind, channels_last=number % 2 == 0).train([9])
             with mock.patch.object(shard_io, "TILE_NUMEL", 37 + 100 * number):
                 assert job.load(folder / kind) == {"step": 3}
             assert_same(job.state(), saved)
@@ -71,12 +71,12 @@ def test_resuming_under_another_plan_and_world_size_gives_the_unbroken_run(tmp_p
 )
 @on_ranks(2)
 def test_resuming_under_the_same_plan_gives_the_same_bits_with_dropout(tmp_path, placement, options):
-    job = Job(placement, dropout=0.3, **options)
+    job = TracedWorkload(placement, dropout=0.3, **options)
     job.model._loss_scale.scale = 64.0
     with small_tiles():
         job.train(range(2)).save(tmp_path)
     expected = job.train(range(2, 4)).state(), random.random(), np.random.rand()
-    resumed = Job(placement, seed=5, dropout=0.3, **options)
+    resumed = TracedWorkload(placement, seed=5, dropout=0.3, **options)
     resumed.load(tmp_path)
     assert_same((resumed.train(range(2, 4)).state(), random.random(), np.random.rand()), expected)
     assert resumed.model._loss_scale.value == job.model._loss_scale.value
@@ -84,13 +84,13 @@ def test_resuming_under_the_same_plan_gives_the_same_bits_with_dropout(tmp_path,
 
 @on_ranks(2)
 def test_masters_survive_a_change_of_precision(tmp_path):
-    job = Job()
+    job = TracedWorkload()
     weights = job.model.state_dict()
     weights["first.weight"].view(torch.int32).bitwise_and_(-0x20000).bitwise_or_(0x8000)  # Halfway between two bf16s.
     job.model.load_state_dict(weights)
     with small_tiles():
         job.save(tmp_path / "fp32")
-        half = Job("zero3", seed=5, precision="bf16").train([0])
+        half = TracedWorkload("zero3", seed=5, precision="bf16").train([0])
         half.load(tmp_path / "fp32")
         half.save(tmp_path / "bf16")
         job.train([0]).load(tmp_path / "bf16")
@@ -107,7 +107,7 @@ def test_extras_keep_their_types_and_may_belong_to_one_rank(tmp_path):
         "torch": [torch.bfloat16, torch.device("cpu"), Path("a/b"), {"tensor": "not one"}],
     }
     tensors = {"a": torch.arange(6).view(2, 3).T, "b": torch.zeros(0, 3), 1: torch.tensor(True), "1": np.arange(3.0)}
-    job = Job()
+    job = TracedWorkload()
     job.save(tmp_path, **plain, tensors=tensors, rank=models.rank(), **{f"only{models.rank()}": models.rank()})
     loaded = job.load(tmp_path)
     assert_same(loaded.pop("tensors"), tensors)
@@ -119,7 +119,7 @@ def test_extras_keep_their_types_and_may_belong_to_one_rank(tmp_path):
 
 @on_ranks(1, 2)
 def test_a_background_save_holds_the_state_at_its_call(tmp_path):
-    job, release, write = Job().train(range(2)), threading.Event(), backend.write_file
+    job, release, write = TracedWorkload().train(range(2)), threading.Event(), backend.write_file
     expected, counter = job.state(), torch.zeros(1)
     with mock.patch.object(backend, "write_file", lambda *args: release.wait(60) and write(*args)):
         handle = job.save(tmp_path, background=True, counter=counter)
@@ -139,7 +139,7 @@ def test_a_background_save_holds_the_state_at_its_call(tmp_path):
 def test_files_are_json_and_safetensors_and_loading_unpickles_nothing(tmp_path):
     import torch.distributed.checkpoint as dcp
 
-    job = Job().train([0])
+    job = TracedWorkload().train([0])
     job.save(tmp_path)
     for path in (path for path in tmp_path.rglob("*") if path.is_file()):
         assert json.loads(path.read_text()) if path.suffix == ".json" else load_file(path)
@@ -173,7 +173,7 @@ def test_a_checkpoint_of_format_version_1_still_loads():
 
 @on_ranks(1)
 def test_wrong_arguments_are_refused(tmp_path):
-    job = Job()
+    job = TracedWorkload()
     (tmp_path / "file").touch()
     for arguments, options, message in [
         ((tmp_path, job.model.module), {}, "must be the ElixirModule"),

@@ -28,12 +28,12 @@ def assert_offloads_from_a_gpu(model):
 def test_a_checkpoint_resumes_exactly(tmp_path):
     for placement, background in [("offloaded", False), ("streamed", True)]:
         options = {"placement": placement, "precision": "bf16", "dropout": 0.1}
-        whole = resumable.Job(**options).train(range(2))
+        whole = resumable.TracedWorkload(**options).train(range(2))
         saving = whole.save(tmp_path / placement, background)
         whole.train(range(2, 4))
         if background:
             saving.result()
-        rest = resumable.Job(seed=1, **options)
+        rest = resumable.TracedWorkload(seed=1, **options)
         rest.load(tmp_path / placement)
         resumable.assert_same(rest.train(range(2, 4)).state(), whole.state())
         assert_offloads_from_a_gpu(rest.model)

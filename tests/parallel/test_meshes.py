@@ -28,8 +28,8 @@ def held_numel(model):
 
 def assert_offloads(model):
     """The least budget is that of the stage that needs most, and the others may have room."""
-    everyone = from_every_rank(model.memory_stats())
-    assert any(stats["uploaded_weight_bytes"] and stats["offloaded_gradient_bytes"] for stats in everyone)
+    world = from_every_rank(model.memory_stats())
+    assert any(stats["uploaded_weight_bytes"] and stats["offloaded_gradient_bytes"] for stats in world)
 
 
 def plain_loop(model, inp, target, loss_fn):
@@ -71,9 +71,12 @@ def test_vision_transformer_on_a_2d_mesh_holds_a_quarter_of_each_linear_weight()
 def test_vision_transformer_on_a_2d_mesh_with_zero(zero):
     model = compare(VIT, tensor="2x2", zero=zero)
     assert model.data_world_size == 2
-    for store in model._engine.stores:
-        assert store.placement.zero == zero and len(store.grad) == len(store.state[0]) == store.chunk.numel // 2
-        assert (store.whole is None) == (zero == 3)
+    for flat_param in model._engine.flat_params:
+        assert (
+            flat_param.placement.zero == zero
+            and len(flat_param.grad) == len(flat_param.state[0]) == flat_param.chunk.numel // 2
+        )
+        assert (flat_param.whole is None) == (zero == 3)
 
 
 def check_fp16(task, **options):
@@ -87,9 +90,9 @@ def check_fp16(task, **options):
 
     before, scale = model.state_dict(), model._loss_scale.scale
     if is_first():  # One element overflows, on one rank.
-        store = next(slot for slot in model._engine.slots if slot.piece.stop and slot.meta.dim() == 2).store
-        store.settle()
-        store.grad[next(slot for slot in store.slots if slot.meta.dim() == 2).piece.start] = torch.inf
+        flat_param = next(slot for slot in model._engine.slots if slot.piece.stop and slot.meta.dim() == 2).flat_param
+        flat_param.settle()
+        flat_param.grad[next(slot for slot in flat_param.slots if slot.meta.dim() == 2).piece.start] = torch.inf
         model._engine.gradients.norms.clear()
     optimizer.step()
     optimizer.zero_grad()

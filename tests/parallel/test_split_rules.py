@@ -5,12 +5,12 @@ import random
 import torch
 from torch.nn import functional
 
-from elixir_planner.parallel.tp.tensor import RULES, Split, share, whole, wrap
+from elixir_planner.parallel.tp.tensor import RULES, SplitTensor, full_tensor, share, wrap
 from elixir_planner.plan.mesh import UNCUT, Cut, Grid
 from elixir_runtime import gpu_device
-from elixir_runtime.comm.groups import Peers
-from elixir_runtime.comm.mesh_groups import Ranks
-from elixir_runtime.parallel.tp_collectives import MeshLinks
+from elixir_runtime.comm.groups import Communicator
+from elixir_runtime.comm.mesh_groups import MeshGroups
+from elixir_runtime.parallel.tp_collectives import MeshCollectives
 from ranks import on_ranks
 
 
@@ -59,7 +59,7 @@ def operator(draw, shape, leaf):
     )
 
 
-def run_chain(seed, links):
+def run_chain(seed, collectives):
     """Returns how many results stayed split."""
     draw, generator, leaves = random.Random(seed), torch.Generator().manual_seed(seed), []
 
@@ -69,17 +69,17 @@ def run_chain(seed, links):
 
     expected = leaf((4, 12, 6)) * 1
     cuts = draw.choice([(Cut(1), None), (Cut(1, 3), None), (Cut(0), Cut(1, 2)), (Cut(2, 3), Cut(0))])
-    ours, kept = wrap(share(expected, links, cuts), cuts, links), 0
+    ours, kept = wrap(share(expected, collectives, cuts), cuts, collectives), 0
     for _ in range(4):
         if expected.dim():
             function = operator(draw, list(expected.shape), leaf)
             ours, expected = function(ours), function(expected)
             assert ours.shape == expected.shape, seed
-            kept += isinstance(ours, Split) and ours.cuts != UNCUT
+            kept += isinstance(ours, SplitTensor) and ours.cuts != UNCUT
     weights = torch.randn(expected.shape, generator=generator, dtype=torch.float64).to(gpu_device())
     found = [
         (result, torch.autograd.grad(result, leaves, weights, retain_graph=True, materialize_grads=True))
-        for result in (whole(ours), expected)
+        for result in (full_tensor(ours), expected)
     ]
     torch.testing.assert_close(*found, msg=lambda text: f"seed {seed}: {text}")
     return kept
@@ -87,7 +87,7 @@ def run_chain(seed, links):
 
 @on_ranks(4)
 def test_random_chains_of_operators():
-    ranks = Ranks(Peers(None, gpu_device(), 60), Grid(rows=2, columns=2), gpu_device())
-    links, count = MeshLinks(ranks), 60
-    assert "linear" in RULES and sum(run_chain(seed, links) for seed in range(count)) > count
+    ranks = MeshGroups(Communicator(None, gpu_device(), 60), Grid(rows=2, columns=2), gpu_device())
+    collectives, count = MeshCollectives(ranks), 60
+    assert "linear" in RULES and sum(run_chain(seed, collectives) for seed in range(count)) > count
     ranks.close()

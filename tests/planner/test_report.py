@@ -78,9 +78,9 @@ def test_rows_match_a_count_by_hand():
         (offloaded, {"host_bandwidth": 1e8}, "shared", "host memory and link"),
     ],
 )
-def test_the_slowed_resource_is_the_bottleneck(make, slowed, lane, words):
+def test_the_slowed_resource_is_the_bottleneck(make, slowed, resource, words):
     plan = make(profile=replace(PROFILE, **slowed))
-    assert timing_of(plan).bottleneck == lane
+    assert timing_of(plan).bottleneck == resource
     assert f"Bottleneck: {words}" in explain(plan)
 
 

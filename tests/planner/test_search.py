@@ -18,7 +18,7 @@ from elixir_planner.solver.candidates import candidates
 from elixir_planner.solver.driver import layouts
 from elixir_planner.solver.greedy import solve_greedy
 from elixir_planner.solver.ilp import FastestProgram, solve_smallest
-from elixir_planner.solver.space import Choice, Problem
+from elixir_planner.solver.space import Assignment, SearchSpace
 from parity import least_bytes, placed, thorough, traced_once
 from plan_checker import check_plan
 
@@ -81,7 +81,7 @@ def test_the_ilps_own_answer_is_never_worse_than_greedys_and_sometimes_better():
     for seed in range(30, 36):
         _, (model, inp, nproc), options = random_job(seed, depth=2)
         job, _ = prepare(model, inp, nproc, **options)
-        problem = Problem(job, next(layouts(job)), 1, lambda chunk, nproc=nproc: candidates(chunk.trainable, nproc))
+        problem = SearchSpace(job, next(layouts(job)), 1, lambda chunk, nproc=nproc: candidates(chunk.trainable, nproc))
         least = problem.memory(solve_smallest(problem, PLENTY)).needed_bytes
         most = problem.memory(solve_greedy(problem, Budget(PLENTY, PLENTY))).needed_bytes
         budget = Budget((least + 3 * most) // 4, PLENTY)
@@ -116,12 +116,12 @@ def test_the_ilp_equals_brute_force(seed):
         offered = candidates(chunk.trainable, nproc)
         return rng.sample(offered, min(2, len(offered)))
 
-    problem = Problem(job, next(layouts(job)), rng.choice([0, 1, 2]), placements)
+    problem = SearchSpace(job, next(layouts(job)), rng.choice([0, 1, 2]), placements)
     everything = [
         (problem.memory(choice), problem.seconds(choice))
         for numbers in itertools.product(*(range(len(offered)) for offered in problem.options))
         for modes in itertools.product(*problem.modes.values())
-        if (choice := Choice(numbers, dict(zip(problem.modes, modes, strict=True))))
+        if (choice := Assignment(numbers, dict(zip(problem.modes, modes, strict=True))))
     ]
     assert len(everything) >= 27
     for memory, _ in rng.sample(everything, 3):
@@ -137,7 +137,7 @@ def test_the_ilp_equals_brute_force(seed):
 def test_a_narrowed_program_gives_a_fitting_choice_near_the_best(seed, monkeypatch):
     _, (model, inp, nproc), options = random_job(seed, depth=4)
     job, _ = prepare(model, inp, nproc, **options)
-    problem = Problem(job, next(layouts(job)), 1, lambda chunk: candidates(chunk.trainable, nproc))
+    problem = SearchSpace(job, next(layouts(job)), 1, lambda chunk: candidates(chunk.trainable, nproc))
     least = problem.memory(solve_smallest(problem, PLENTY)).needed_bytes
     most = problem.memory(solve_greedy(problem, Budget(PLENTY, PLENTY))).needed_bytes
     budget = Budget((least + most) // 2, PLENTY)
@@ -158,9 +158,9 @@ def test_the_host_issues_nothing_while_it_waits_for_the_cpus_update():
     hardware = dataclasses.replace(Hardware.load("h100"), **rates)
     plan = simple_search(models.Stack(), inp=models.features(), shard_device="host", hardware=hardware)
     seconds, spans = simulate(plan)
-    updated = max(span.stop for span in spans if span.lane == "cpu")
+    updated = max(span.stop for span in spans if span.resource == "cpu")
     backward = sum(stage.launch_seconds for stage in plan.passes[-1].stages)
-    assert 0 < backward < seconds - updated < sum(s.stop - s.start for s in spans if s.lane == "launch")
+    assert 0 < backward < seconds - updated < sum(s.stop - s.start for s in spans if s.resource == "launch")
     assert plan.predicted.launch_seconds == pytest.approx(sum(s.launch_seconds for p in plan.passes for s in p.stages))
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import models
 from elixir_planner import ElixirError, Plan, search
 from elixir_runtime import ElixirModule, ElixirOptimizer
-from elixir_runtime.memory.allocator import Memory
+from elixir_runtime.memory.allocator import Allocator
 from parity import PLANS, Averaged, compare, mixed, placed, roomiest, wrap
 from ranks import on_ranks, run_ranks
 
@@ -83,13 +83,16 @@ def test_a_plan_for_something_else_is_refused_before_anything_is_allocated():
         (models.Stack(2 + models.rank()), plan, "on rank 1, the plan is for another model"),
         (models.Stack(2), alone, "nproc=1, but the world size is 2"),
     ]
-    with mock.patch.object(Memory, "zeros", _fail):
+    with mock.patch.object(Allocator, "zeros", _fail):
         for model, given, message in wrong:
             with pytest.raises(ElixirError, match=message):
                 ElixirModule(model, given)
             assert all(type(parameter) is torch.nn.Parameter for parameter in model.parameters())
     model = ElixirModule(models.Stack(2), plan)
-    with mock.patch.object(Memory, "zeros", _fail), pytest.raises(ElixirError, match="plan is for SGD.*AdamW keeps 2"):
+    with (
+        mock.patch.object(Allocator, "zeros", _fail),
+        pytest.raises(ElixirError, match="plan is for SGD.*AdamW keeps 2"),
+    ):
         ElixirOptimizer(model, torch.optim.AdamW(model.parameters()))
     dist.barrier()
 

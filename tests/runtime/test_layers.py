@@ -148,11 +148,11 @@ class _Adapters(nn.Module):
 @on_ranks(2)
 def test_frozen_weights_of_mixed_dtypes_shard_and_get_no_state(reentrant):
     *_, model = compare(partial(_Adapters, reentrant), plans=(tightest, placed()), find_unused=False)
-    frozen = [store for store in model._engine.stores if not store.chunk.trainable]
-    assert {store.dtype for store in frozen} == {torch.bfloat16, torch.uint8}
-    for store in frozen:
-        assert store.placement.weights == "host" and 2 * len(store.weights) == store.chunk.numel
-        assert store.extra is None and not store.state and not len(store.grad)
+    frozen = [flat_param for flat_param in model._engine.flat_params if not flat_param.chunk.trainable]
+    assert {flat_param.dtype for flat_param in frozen} == {torch.bfloat16, torch.uint8}
+    for flat_param in frozen:
+        assert flat_param.placement.weights == "host" and 2 * len(flat_param.weights) == flat_param.chunk.numel
+        assert flat_param.extra is None and not flat_param.state and not len(flat_param.grad)
 
 
 @dataclass

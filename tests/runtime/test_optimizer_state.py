@@ -312,6 +312,6 @@ def test_state_on_a_mesh(mesh):
     expected = reference.weights(), reference.optimizer.state_dict()["state"]
     torch.testing.assert_close((model.state_dict(), optimizer.state_dict()["state"]), expected, check_device=False)
     if "tensor" in mesh:
-        split = next(share.parameter for share in model._shares.held if any(share.cuts))
+        split = next(share.parameter for share in model._param_map.held if any(share.cuts))
         with pytest.raises(ElixirError, match="split over the tensor ranks"):
             optimizer.state[split]["exp_avg"].zero_()

@@ -32,9 +32,9 @@ def _slow_down(model, name):
         for layer in (layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)):
             layer.register_forward_pre_hook(lambda *_: _stall(True))
             layer.weight.register_hook(lambda _: _stall(True))
-    lanes = getattr(model._engine.lanes, name)
-    for lane in lanes if isinstance(lanes, list) else [lanes]:
-        lane.run = lambda work, after=(), run=lane.run: run(lambda: (_stall(name != "cpu"), work()), after)
+    streams = getattr(model._engine.streams, name)
+    for stream in streams if isinstance(streams, list) else [streams]:
+        stream.run = lambda work, after=(), run=stream.run: run(lambda: (_stall(name != "cpu"), work()), after)
 
 
 def _train(plan, precision, prefetch, slow=None):
@@ -108,7 +108,7 @@ def test_200_steps_of_varying_length_match_and_do_not_grow():
 
 @on_ranks(1, 2)
 def test_pinning_that_fails_halfway_warns_once_and_trains_on():
-    on_gpu, register, start, pinned = gpu_device().type == "cuda", allocator.register, allocator.Memory.__init__, []
+    on_gpu, register, start, pinned = gpu_device().type == "cuda", allocator.register, allocator.Allocator.__init__, []
 
     def failing_register(address, size_bytes):
         if len(pinned) == 3:
@@ -122,7 +122,7 @@ def test_pinning_that_fails_halfway_warns_once_and_trains_on():
 
     with (
         mock.patch.object(allocator, "register", failing_register),
-        mock.patch.object(allocator.Memory, "__init__", start_pinning),
+        mock.patch.object(allocator.Allocator, "__init__", start_pinning),
         mock.patch.object(allocator, "_unpin", allocator._unpin if on_gpu else lambda *_: None),
         warnings.catch_warnings(record=True) as caught,
     ):

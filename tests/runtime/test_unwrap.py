@@ -18,7 +18,7 @@ from elixir_planner import ElixirError
 from elixir_planner.utils import system
 from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, seed_all
 from elixir_runtime.api import unwrap
-from elixir_runtime.memory.flat_param import Store
+from elixir_runtime.memory.flat_param import FlatParam
 from elixir_runtime.verify.check import find_plan
 from parity import adamw, mixed, placed, roomiest, thorough, wrap
 from ranks import on_ranks
@@ -137,9 +137,17 @@ def test_one_rank_unwraps_alone_and_the_other_later():
 def test_host_memory_is_freed_on_the_way():
     model, optimizer = wrap(models.Stack, placed(), precision="bf16")
     train(model, optimizer, models.features())
-    stores = model._engine.stores
-    states = [weakref.ref(tensor.untyped_storage()) for store in stores for tensor in (store.grad, *store.state)]
-    weights = [weakref.ref(tensor.untyped_storage()) for store in stores for tensor in (store.weights, store.extra)]
+    flat_params = model._engine.flat_params
+    states = [
+        weakref.ref(tensor.untyped_storage())
+        for flat_param in flat_params
+        for tensor in (flat_param.grad, *flat_param.state)
+    ]
+    weights = [
+        weakref.ref(tensor.untyped_storage())
+        for flat_param in flat_params
+        for tensor in (flat_param.weights, flat_param.extra)
+    ]
     held, read = [], unwrap.read_weights
 
     def counting(*args):
@@ -149,7 +157,7 @@ def test_host_memory_is_freed_on_the_way():
 
     with mock.patch.object(unwrap, "read_weights", counting):
         model.unwrap()
-    assert len(stores) > 2 and held == [[0, 2 * left] for left in range(len(stores), 0, -1)]
+    assert len(flat_params) > 2 and held == [[0, 2 * left] for left in range(len(flat_params), 0, -1)]
 
 
 @on_ranks(2)
@@ -180,9 +188,9 @@ def test_refusals_and_interruptions_lose_no_weight():
     assert_same({name: p.detach().to("cpu", copy=True) for name, p in model.named_parameters()}, trained)
     assert_same(dict(model.unwrap().state_dict()), trained)
 
-    inner, allocate = model.module, Store.allocate_gradient
+    inner, allocate = model.module, FlatParam.allocate_gradient
     no_room = mock.Mock(side_effect=torch.OutOfMemoryError("no room"))
-    with mock.patch.object(Store, "allocate_gradient", no_room if models.rank() else allocate):
+    with mock.patch.object(FlatParam, "allocate_gradient", no_room if models.rank() else allocate):
         with pytest.raises(torch.OutOfMemoryError if models.rank() else ElixirError, match="no room"):
             ElixirModule(inner, model.plan)
     inner.extra = nn.Parameter(torch.empty(3, device="meta"))

@@ -226,7 +226,11 @@ def test_closed_models_give_their_memory_back():
         model, optimizer = wrap(models.Stack, mixed, optimizer=adamw)
         model(models.features()).backward()
         optimizer.step()
-        tensors = [tensor for store in model._engine.stores for tensor in (store.weights, store.grad, *store.state)]
+        tensors = [
+            tensor
+            for flat_param in model._engine.flat_params
+            for tensor in (flat_param.weights, flat_param.grad, *flat_param.state)
+        ]
         storages = [weakref.ref(tensor.untyped_storage()) for tensor in tensors]
         del tensors
         model.close()

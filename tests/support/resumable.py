@@ -42,7 +42,7 @@ def batch(step):
     return torch.randn(6, 3, 3, 3, generator=torch.Generator().manual_seed(step)).chunk(world())[models.rank()]
 
 
-class Job:
+class TracedWorkload:
     def __init__(self, placement="offloaded", seed=0, kind="AdamW", precision=None, dtype=torch.float32, **options):
         seed_all(seed)
         inner = Mixed(**options).to(dtype)

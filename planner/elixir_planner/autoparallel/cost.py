@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from elixir_planner.cost.chunk_cost import Cluster
-from elixir_planner.cost.simulator import Stopwatch, step_seconds, workload_of
+from elixir_planner.cost.simulator import Stopwatch, step_costs_of, step_seconds
 from elixir_planner.parallel.pp import p2p_buffer
 from elixir_planner.plan.mesh import TENSOR_AXES, Dimension, Mesh
 from elixir_planner.plan.placement import ALIGN_BYTES
 from elixir_planner.plan.schema import Plan
 from elixir_planner.solver.budget import Budget, ranks_per_host
-from elixir_planner.solver.config import Request
-from elixir_planner.solver.workload import Job
+from elixir_planner.solver.config import SearchConfig
+from elixir_planner.solver.workload import TracedWorkload
 from elixir_planner.tracing.blocks import find_blocks
 from elixir_planner.tracing.ir import Trace
 from elixir_planner.utils.pytree import tensors_in
@@ -24,10 +24,10 @@ from .local_trace import LocalTrace
 _COMMUNICATOR_BYTES = 512 * MIB  # NCCL's buffers for each further dimension, which PyTorch's allocator does not see.
 
 
-class Pricing:
+class MeshCostModel:
     """A local plan sees its own slice of a host, and the data dimension's link as its only one."""
 
-    def __init__(self, request: Request, mesh: Mesh, budget: Budget) -> None:
+    def __init__(self, request: SearchConfig, mesh: Mesh, budget: Budget) -> None:
         self._request, self.mesh, self._budget, grid = request, mesh, budget, mesh.grid
         self._ranks_per_host = ranks = ranks_per_host(request.hardware, grid.nproc)
         capacity = budget.capacity_bytes
@@ -73,14 +73,14 @@ class Pricing:
         ]
         return [0, *sizes, 0][stage : stage + 2]
 
-    def job(self, local: LocalTrace, stage: int) -> Job:
+    def job(self, local: LocalTrace, stage: int) -> TracedWorkload:
         request, mesh, trace = self._request, self.mesh, local.trace
         self.add_waits(local, stage)
         in_flight, count = mesh.in_flight(stage), mesh.microbatches
         # A block has one place on the host, which serves one micro-batch at a time.
         modes = tuple(mode for mode in request.modes if in_flight == 1 or "offload" not in mode)
         turn = _mark_turn(trace) if in_flight > 1 else 0
-        job = Job(
+        job = TracedWorkload(
             trace, self.cluster("data"), request.optimizer, request.precision, request.accumulation * count, modes
         )
         # torch keeps a buffer for each micro-batch's message from either side. Those that are sent wait for the
@@ -143,7 +143,7 @@ class Pricing:
 
 def _microbatch_seconds(plan: Plan) -> float:
     """What one more adds to a step."""
-    one, two = (step_seconds(replace(workload_of(plan), accumulation=count), Stopwatch()) for count in (1, 2))
+    one, two = (step_seconds(replace(step_costs_of(plan), accumulation=count), Stopwatch()) for count in (1, 2))
     return float(two - one)
 
 

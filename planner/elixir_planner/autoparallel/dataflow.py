@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from elixir_planner.parallel.pp.remote_tensor import Form, NotPlain, form_of, outline
+from elixir_planner.parallel.pp.remote_tensor import NotPlain, TensorMeta, meta_of, output_spec
 from elixir_planner.parallel.pp.stage import arguments_of, in_custom_function
 from elixir_planner.tracing.ir import Op, Trace
 from elixir_planner.tracing.patching import overridden
@@ -29,7 +29,7 @@ class Node:
     born: int
     size_bytes: int
     last_read: int = -1
-    entry: tuple[Form, bool] = ([], False)  # As a message would list it, if a submodule takes or returns it.
+    entry: tuple[TensorMeta, bool] = ([], False)  # As a message would list it, if a submodule takes or returns it.
 
 
 @dataclass
@@ -45,19 +45,19 @@ class Event:
 
 
 @dataclass(eq=False)
-class Visit:
+class UnitCall:
     """One call of a submodule. `checkpoint` identifies the model's own checkpoint around it, if there is one."""
 
     name: str
-    parent: "Visit | None"
+    parent: "UnitCall | None"
     start: int
     inputs: list[Node | None]
     checkpoint: object
     is_reentrant: bool
     stop: int = 0
     outputs: list[Node | None] = field(default_factory=list)
-    outline: Any = None
-    is_plain: bool = False  # Whether `outline` could describe the output.
+    output_spec: Any = None
+    is_plain: bool = False  # Whether `output_spec` could describe the output.
 
 
 class Flow(TorchDispatchMode):
@@ -65,7 +65,7 @@ class Flow(TorchDispatchMode):
         super().__init__()
         self.trace: Trace = recorder.trace
         self.events: list[Event] = []
-        self.visits: list[Visit] = []
+        self.visits: list[UnitCall] = []
         self.nodes: list[Node] = []
         self.model_calls = 0
         self.edited_weights: set[int] = set()
@@ -77,7 +77,7 @@ class Flow(TorchDispatchMode):
         self._buffers = {id(buffer) for buffer in model.buffers()}
         self._nodes: Any = WeakIdKeyDictionary()
         self._storages: Any = WeakIdKeyDictionary()
-        self._current: Visit | None = None
+        self._current: UnitCall | None = None
         model.register_forward_pre_hook(lambda *_: setattr(self, "model_calls", self.model_calls + 1))
         for name, module in model.named_modules():
             if name:  # Around `forward` and inside the hooks, which is where a stage steps in.
@@ -139,14 +139,14 @@ class Flow(TorchDispatchMode):
         nodes = list(map(self._node, tensors := tensors_in(values)))
         for node, tensor in zip(nodes, tensors, strict=True):
             if node:
-                node.entry = form_of(tensor), tensor.requires_grad
+                node.entry = meta_of(tensor), tensor.requires_grad
         return nodes
 
     def _visit(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
         checkpoint = hooks[0] if hooks and hooks[0] != self._pack else None
         inputs = self._named((args, kwargs))
-        visit = Visit(name, self._current, len(self.events), inputs, checkpoint, in_custom_function())
+        visit = UnitCall(name, self._current, len(self.events), inputs, checkpoint, in_custom_function())
         self.visits.append(visit)
         self._current = visit
         try:
@@ -155,7 +155,7 @@ class Flow(TorchDispatchMode):
             self._current, visit.stop = visit.parent, len(self.events)
         visit.outputs = self._named(output)
         try:
-            visit.outline, visit.is_plain = outline(output, arguments_of(args, kwargs)), True
+            visit.output_spec, visit.is_plain = output_spec(output, arguments_of(args, kwargs)), True
         except NotPlain:
             pass
         return output

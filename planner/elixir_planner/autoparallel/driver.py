@@ -12,16 +12,16 @@ from elixir_planner.modeling.weights import weights_of
 from elixir_planner.plan.mesh import Candidate, Grid, Mesh, Replica, WeightSplit
 from elixir_planner.plan.schema import Plan
 from elixir_planner.solver.budget import Budget, ranks_per_host
-from elixir_planner.solver.config import Request
+from elixir_planner.solver.config import SearchConfig
 from elixir_planner.solver.driver import best_plan
 from elixir_planner.tracing.op_cost import seconds_of
 from elixir_planner.utils.pytree import tensors_in
 
-from .cost import Pricing
+from .cost import MeshCostModel
 from .dataflow import record_flow
 from .local_trace import LocalTrace, trace_local
 from .observe import Step
-from .pp_partition import Cutter, Cutting
+from .pp_partition import Partition, Partitioner
 from .tp_plan import choose_splits, match_pins
 
 _Layout = tuple[tuple[WeightSplit, ...], tuple[Replica, ...]]
@@ -37,7 +37,7 @@ class _Slower(Exception):
 class MeshSearch:
     """It keeps its traces, which serve for any number of ranks and any budget."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: SearchConfig) -> None:
         self.request = request
         self._pins = request.mesh.pins
         self._layouts: dict[tuple[int, int], _Layout] = {(1, 1): ((), ())}
@@ -54,8 +54,8 @@ class MeshSearch:
         return Step(request.model, inp, request.step_fn, request.precision, request.hardware.kind == "cuda", casts)
 
     @functools.cached_property
-    def _cutter(self) -> Cutter:
-        return Cutter(self.request.model, record_flow(self._step), self.request.hardware)
+    def _cutter(self) -> Partitioner:
+        return Partitioner(self.request.model, record_flow(self._step), self.request.hardware)
 
     def best_plan(self, nproc: int, budget: Budget, use_ilp: bool) -> Plan:
         request = self.request
@@ -110,20 +110,20 @@ class MeshSearch:
         """A step of even stages, from the uncut trace for `tensor`. One micro-batch hides the data ranks' traffic."""
         request, count = self.request, self.request.mesh.microbatches
         mesh, local = self._trace(Grid(1, grid.nproc // math.prod(tensor), *tensor), None, 0)
-        Pricing(request, mesh, budget).add_waits(local)
+        MeshCostModel(request, mesh, budget).add_waits(local)
         parts = grid.stages * math.prod(grid.tensor) / math.prod(tensor)
         compute = sum(seconds_of(op, request.hardware) for op in local.trace.ops) / parts
         trained_bytes = int(sum(weight.size_bytes for weight in local.trace.weights if weight.trainable) / parts)
-        network = 2 * Pricing(request, Mesh(grid), budget).cluster("data").collective_seconds(trained_bytes)
+        network = 2 * MeshCostModel(request, Mesh(grid), budget).cluster("data").collective_seconds(trained_bytes)
         return request.accumulation * (count + grid.stages - 1) * compute + max(network - compute, 0.0)
 
-    def _trace(self, grid: Grid, cutting: Cutting | None, stage: int) -> tuple[Mesh, LocalTrace]:
+    def _trace(self, grid: Grid, cutting: Partition | None, stage: int) -> tuple[Mesh, LocalTrace]:
         mesh, key = self._mesh(grid, cutting), (grid.tensor, cutting, stage)
         if key not in self._traces:
             self._traces[key] = trace_local(self._step, mesh, cutting, stage)
         return mesh, self._traces[key]
 
-    def _mesh(self, grid: Grid, cutting: Cutting | None) -> Mesh:
+    def _mesh(self, grid: Grid, cutting: Partition | None) -> Mesh:
         options = self.request.mesh
         if grid.tensor not in self._layouts:
             self._layouts[grid.tensor] = choose_splits(self._step, grid.tensor, self._pins)
@@ -135,7 +135,7 @@ class MeshSearch:
         request = self.request
         if grid.data == grid.nproc and request.mesh.microbatches == 1:
             return best_plan(request.job(grid.nproc), budget, request.zero, use_ilp, request.time_limit)
-        cuttings: list[Cutting | None] = [None]
+        cuttings: list[Partition | None] = [None]
         if grid.stages > 1:
             uncut = Mesh(grid, request.mesh.microbatches, request.mesh.schedule_for(grid.stages))
             in_flight = [uncut.in_flight(stage) for stage in range(grid.stages)]
@@ -153,12 +153,12 @@ class MeshSearch:
             raise min(refusals, key=lambda refusal: getattr(refusal, "min_device_bytes", 0))
         return min(plans, key=lambda plan: plan.predicted.step_seconds)
 
-    def _plan_stages(self, grid: Grid, cutting: Cutting | None, budget: Budget, use_ilp: bool, limit: float) -> Plan:
+    def _plan_stages(self, grid: Grid, cutting: Partition | None, budget: Budget, use_ilp: bool, limit: float) -> Plan:
         """The two ends go first: with the most activations and with the loss, they soonest show that a mesh loses."""
         request, plans, refusals = self.request, dict[int, Plan](), dict[int, InfeasibleError]()
         for stage in dict.fromkeys((0, *reversed(range(grid.stages)))):
             mesh, local = self._trace(grid, cutting, stage)
-            pricing = Pricing(request, mesh, budget)
+            pricing = MeshCostModel(request, mesh, budget)
             job, time_limit = pricing.job(local, stage), request.time_limit / grid.stages
             try:
                 plans[stage] = best_plan(job, pricing.local_budget, request.zero, use_ilp and not refusals, time_limit)

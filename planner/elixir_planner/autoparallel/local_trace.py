@@ -10,12 +10,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.step import cast_dtype
-from elixir_planner.parallel.pp.p2p_buffer import Message, message_numel
-from elixir_planner.parallel.pp.remote_tensor import ghost_weight
+from elixir_planner.parallel.pp.p2p_buffer import BufferLayout, buffer_numel
+from elixir_planner.parallel.pp.remote_tensor import remote_weight
 from elixir_planner.parallel.pp.stage import StageRunner
 from elixir_planner.parallel.tp import matmul_rules  # noqa: F401  It registers its rules.
-from elixir_planner.parallel.tp.redistribute import Links
-from elixir_planner.parallel.tp.tensor import Split, split_weight, whole_outputs
+from elixir_planner.parallel.tp.redistribute import TensorCollectives
+from elixir_planner.parallel.tp.tensor import SplitTensor, full_outputs, split_weight
 from elixir_planner.plan.mesh import Mesh, local_shape
 from elixir_planner.tracing.ir import Op, Trace
 from elixir_planner.tracing.recorder import Recorder
@@ -23,7 +23,7 @@ from elixir_planner.utils.module_state import ModuleState
 from elixir_planner.utils.pytree import tensors_in
 
 from .observe import Step
-from .pp_partition import Cutting
+from .pp_partition import Partition
 
 _CPU = torch.device("cpu")
 # The host's work, in operator launches.
@@ -40,7 +40,7 @@ class LocalTrace:
     collectives: list[tuple[Op, int, int]] = field(default_factory=list)
 
 
-class _TracedLinks(Links):
+class _TracedCollectives(TensorCollectives):
     def __init__(self, mesh: Mesh, found: LocalTrace) -> None:
         super().__init__(mesh.grid.tensor)
         self._found = found
@@ -55,14 +55,14 @@ class _TracedLinks(Links):
         for op in self._found.trace.ops[-1:]:
             op.extra_launches += _SPLIT_LAUNCHES
 
-    def add_up(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
-        return self._note(super().add_up(tensor, axis), axis, 2)
+    def all_reduce(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+        return self._note(super().all_reduce(tensor, axis), axis, 2)
 
-    def stack(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
-        return self._note(super().stack(tensor, axis), axis, 1)
+    def all_gather(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+        return self._note(super().all_gather(tensor, axis), axis, 1)
 
 
-def trace_local(step: Step, mesh: Mesh, cutting: Cutting | None, stage: int) -> LocalTrace:
+def trace_local(step: Step, mesh: Mesh, cutting: Partition | None, stage: int) -> LocalTrace:
     model, splits = step.model, {split.name: split for split in mesh.splits}
     originals = dict(model.named_parameters())
     names = {id(parameter): name for name, parameter in originals.items()}
@@ -81,17 +81,17 @@ def trace_local(step: Step, mesh: Mesh, cutting: Cutting | None, stage: int) -> 
 
     def run(recorder: Recorder, inp: Any) -> tuple[Any, LocalTrace]:
         found = LocalTrace(recorder.trace)
-        links, seen = _TracedLinks(mesh, found), dict[str, Any]()
+        collectives, seen = _TracedCollectives(mesh, found), dict[str, Any]()
         for registry, key, name in entries:
             if name not in seen:
                 seen[name] = fake = registry[key]
                 if fake is None:
                     dtype = cast_dtype(originals[name], step.precision)
-                    seen[name] = ghost_weight(name, originals[name], dtype, _CPU)
+                    seen[name] = remote_weight(name, originals[name], dtype, _CPU)
                 elif name in splits:
-                    seen[name] = split_weight(name, fake, splits[name].cuts, links, splits[name].gathers)
+                    seen[name] = split_weight(name, fake, splits[name].cuts, collectives, splits[name].gathers)
             registry[key] = seen[name]
-        model.register_forward_hook(whole_outputs)
+        model.register_forward_hook(full_outputs)
         for module in model.modules() if splits else ():
             module.register_forward_pre_hook(functools.partial(_see_arguments, recorder), with_kwargs=True)
         if cutting is None:
@@ -109,17 +109,17 @@ def trace_local(step: Step, mesh: Mesh, cutting: Cutting | None, stage: int) -> 
 
 def _see_arguments(recorder: Recorder, module: nn.Module, args: Any, kwargs: Any) -> None:
     """A checkpoint would save a split argument's wrapper, and lose its share's history."""
-    if any(isinstance(tensor, Split) for tensor in tensors_in((args, kwargs))):
+    if any(isinstance(tensor, SplitTensor) for tensor in tensors_in((args, kwargs))):
         recorder.forbid_replay(innermost=True)
 
 
-def _run_stage(step: Step, mesh: Mesh, cutting: Cutting, stage: int, recorder: Recorder, inp: Any) -> Any:
-    runner, message = StageRunner(step.model, mesh, stage, _CPU), cutting.messages[stage]
-    runner.outlines, runner.on_edge = cutting.outlines, recorder.forbid_replay
-    received = _buffer(recorder, message)
+def _run_stage(step: Step, mesh: Mesh, cutting: Partition, stage: int, recorder: Recorder, inp: Any) -> Any:
+    runner, layout = StageRunner(step.model, mesh, stage, _CPU), cutting.messages[stage]
+    runner.output_specs, runner.on_edge = cutting.output_specs, recorder.forbid_replay
+    received = _buffer(recorder, layout)
     received.requires_grad_().register_post_accumulate_grad_hook(lambda tensor: setattr(tensor, "grad", None))
     try:
-        result = runner.run(lambda: step.call(inp), received, message)
+        result = runner.run(lambda: step.call(inp), received, layout)
     except ElixirError as error:
         raise ElixirError(f"the model cannot be cut into {mesh.grid.stages} pipeline stages: {error}") from error
     recorder.trace.ops[0].extra_launches += _SKIP_LAUNCHES * runner.skipped
@@ -129,9 +129,9 @@ def _run_stage(step: Step, mesh: Mesh, cutting: Cutting, stage: int, recorder: R
     return torch.zeros((), requires_grad=True)
 
 
-def _buffer(recorder: Recorder, message: Message) -> torch.Tensor:
+def _buffer(recorder: Recorder, layout: BufferLayout) -> torch.Tensor:
     """The pipeline's buffers are counted apart from the trace."""
     with _disable_current_modes():
-        buffer = recorder.fakes.empty([message_numel(message)], [1], torch.float32)
+        buffer = recorder.fakes.empty([buffer_numel(layout)], [1], torch.float32)
     recorder.add_buffer(buffer)
     return buffer

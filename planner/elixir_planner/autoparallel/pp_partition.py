@@ -10,14 +10,14 @@ import numpy as np
 from torch import nn
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.parallel.pp.p2p_buffer import Message
-from elixir_planner.parallel.pp.stage import Outlines, call_key
+from elixir_planner.parallel.pp.p2p_buffer import BufferLayout
+from elixir_planner.parallel.pp.stage import OutputSpecs, call_key
 from elixir_planner.plan.hardware import Hardware
 from elixir_planner.plan.mesh import Boundary, Crossing, Unit
 from elixir_planner.tracing.blocks import find_blocks
 from elixir_planner.tracing.op_cost import seconds_of
 
-from .dataflow import Flow, Node, Visit
+from .dataflow import Flow, Node, UnitCall
 
 _UNITS_PER_STAGE = 4  # A mere container of submodules is opened if it is more than such a part of a stage.
 _STATE_BYTES = 16  # For each trained element: its weight, its gradient and Adam's moments.
@@ -25,12 +25,12 @@ _NORM = 8  # Minimising the sum of this power minimises the largest stage, and e
 
 
 @dataclass(frozen=True)
-class Cutting:
+class Partition:
     units: tuple[Unit, ...]
     boundaries: tuple[Boundary, ...]
     weights: tuple[frozenset[str], ...]  # Those of each stage.
-    messages: tuple[Message, ...] = field(compare=False)  # What each stage receives.
-    outlines: Outlines = field(compare=False)
+    messages: tuple[BufferLayout, ...] = field(compare=False)  # What each stage receives.
+    output_specs: OutputSpecs = field(compare=False)
 
 
 class _Units:
@@ -41,8 +41,8 @@ class _Units:
         derived = self._derived({})
         busy = [0, *itertools.accumulate(self._is_derived(event, derived) for event in range(len(flow.events)))]
         names = {visit.name for visit in flow.visits if busy[visit.stop] > busy[visit.start]} - opened
-        inside: set[Visit | None] = set()
-        self.calls: list[tuple[Visit, int]] = []
+        inside: set[UnitCall | None] = set()
+        self.calls: list[tuple[UnitCall, int]] = []
         counts = Counter[str]()
         for visit in flow.visits:
             if visit.parent not in inside and visit.name in names:
@@ -50,7 +50,7 @@ class _Units:
                 counts[visit.name] += 1
             if visit.parent in inside or visit.name in names:
                 inside.add(visit)
-        self.obstacle, self.messages = "", dict[int, Message]()
+        self.obstacle, self.messages = "", dict[int, BufferLayout]()
         self.boundaries = self._boundaries()
 
     def _is_derived(self, time: int, since: dict[int, int]) -> bool:
@@ -137,7 +137,7 @@ class _Units:
         return found
 
 
-class Cutter:
+class Partitioner:
     def __init__(self, model: nn.Module, flow: Flow, hardware: Hardware) -> None:
         if flow.model_calls != 1:
             raise ElixirError(
@@ -155,7 +155,7 @@ class Cutter:
 
     def _units(self, stages: int) -> _Units:
         """The blocks, or what is inside them if they leave too few boundaries."""
-        flow, inner = self._flow, dict[Visit | None, float]()
+        flow, inner = self._flow, dict[UnitCall | None, float]()
         for visit in flow.visits:
             inner[visit.parent] = inner.get(visit.parent, 0.0) + self._spent(visit)
         opened = {call.name for call, block in zip(flow.trace.calls, find_blocks(flow.trace), strict=True) if not block}
@@ -180,13 +180,13 @@ class Cutter:
                 )
             opened = opened | closed
 
-    def _spent(self, visit: Visit) -> float:
+    def _spent(self, visit: UnitCall) -> float:
         return float(self._seconds[visit.stop] - self._seconds[visit.start])
 
     def _most_stages(self, units: _Units) -> int:
         return max(len(set(self._state_bytes[[0, *units.boundaries, -1]])) - 1, 1)
 
-    def cuttings(self, in_flight: list[int], weight_share: float) -> list[Cutting]:
+    def cuttings(self, in_flight: list[int], weight_share: float) -> list[Partition]:
         """The one that evens out time, then the one that weighs memory as much, if it is another.
 
         `in_flight` has each stage's micro-batches, and a rank holds `weight_share` of its stage's state.
@@ -212,7 +212,7 @@ class Cutter:
             found.append(self._cutting(units, [int(times[index]) for index in _cheapest_path(costs)]))
         return list(dict.fromkeys(found))
 
-    def _cutting(self, units: _Units, starts: list[int]) -> Cutting:
+    def _cutting(self, units: _Units, starts: list[int]) -> Partition:
         flow, first_names = self._flow, {id(p): name for name, p in self._model.named_parameters()}
         held: list[set[str]] = [set() for _ in range(len(starts) + 1)]
         for time, event in enumerate(flow.events):
@@ -224,12 +224,12 @@ class Cutter:
         neighbour = held[0]
         for name in first_names.values():  # A weight that the step never met goes with the one before it.
             (neighbour := next((names for names in reversed(held) if name in names), neighbour)).add(name)
-        return Cutting(
+        return Partition(
             tuple(itertools.starmap(Unit, stages.items())),
             tuple(units.boundaries[start] for start in starts),
             tuple(map(frozenset, held)),
             ([], *(units.messages[start] for start in starts)),
-            {call_key(visit.name, call): visit.outline for visit, call in units.calls},
+            {call_key(visit.name, call): visit.output_spec for visit, call in units.calls},
         )
 
 

@@ -20,8 +20,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.parallel.tp.matmul_rules import PRODUCTS, Linear, as_linear, multi_head_attention
-from elixir_planner.parallel.tp.redistribute import Links
-from elixir_planner.parallel.tp.tensor import Split, cuts_of, name_of, share, whole, wrap
+from elixir_planner.parallel.tp.redistribute import TensorCollectives
+from elixir_planner.parallel.tp.tensor import SplitTensor, cuts_of, full_tensor, local_shard, name_of, wrap
 from elixir_planner.plan.mesh import Cut, Cuts, Replica, WeightSplit
 from elixir_planner.solver.mesh_config import Pin, Pins
 from elixir_planner.tracing.recorder import Recorder
@@ -74,12 +74,12 @@ def _checkpoint() -> object:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-class _CountingLinks(Links):
+class _CountingCollectives(TensorCollectives):
     gatherings = 0
 
-    def stack(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    def all_gather(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
         self.gatherings += 1
-        return super().stack(tensor, axis)
+        return super().all_gather(tensor, axis)
 
 
 class _Probe(TorchFunctionMode):
@@ -87,7 +87,7 @@ class _Probe(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, sizes: tuple[int, int], pins: dict[str, Pin], groups: dict[str, int]) -> None:
         super().__init__()
-        self._sizes, self._pins, self._groups, self._links = sizes, pins, groups, _CountingLinks(sizes)
+        self._sizes, self._pins, self._groups, self._collectives = sizes, pins, groups, _CountingCollectives(sizes)
         self._weights = {p.untyped_storage()._cdata: (name, p) for name, p in model.named_parameters()}
         self._sources: Any = WeakIdKeyDictionary()  # For each split tensor, the layers that it comes from.
         self._checkpoints: Any = WeakIdKeyDictionary()  # And the checkpoint in which it was made.
@@ -96,7 +96,7 @@ class _Probe(TorchFunctionMode):
         self.other_uses: dict[str, str] = {}
 
     def _weight(self, tensor: Any, dims: int) -> tuple[str, Any] | None:
-        if not isinstance(tensor, torch.Tensor) or isinstance(tensor, Split) or tensor.layout != torch.strided:
+        if not isinstance(tensor, torch.Tensor) or isinstance(tensor, SplitTensor) or tensor.layout != torch.strided:
             return None
         found = self._weights.get(tensor.untyped_storage()._cdata)
         return found if found and found[1].dim() == dims else None
@@ -118,7 +118,7 @@ class _Probe(TorchFunctionMode):
             self._note_gathering(self._sources[tensor], "a checkpoint")  # It would save the tensor whole.
         if func is not torch.autograd.grad and any(map(self._is_gathered, tensors)):
             args, kwargs = pytree.tree_map_only(
-                Split, lambda t: whole(t) if self._is_gathered(t) else t, (args, kwargs)
+                SplitTensor, lambda t: full_tensor(t) if self._is_gathered(t) else t, (args, kwargs)
             )
         if func is functional.multi_head_attention_forward:
             with self:
@@ -142,15 +142,15 @@ class _Probe(TorchFunctionMode):
             layer.gathered_by = layer.gathered_by or ("" if layer.is_paired else cause)
 
     def _follow(self, func: Any, args: Any, kwargs: Any) -> Any:
-        before, result = self._links.gatherings, func(*args, **kwargs)
+        before, result = self._collectives.gatherings, func(*args, **kwargs)
         if not (sources := {name for t in tensors_of(*args, *kwargs.values()) for name in self._sources.get(t, ())}):
             return result
-        if self._links.gatherings > before:
+        if self._collectives.gatherings > before:
             self._note_gathering(sources, name_of(func))
         for tensor in (tensor for tensor in tensors_of(result) if any(cuts_of(tensor))):
             self._sources[tensor], self._checkpoints[tensor] = sources, _checkpoint()
-        has_copy = any(isinstance(tensor, Split) and not any(tensor.cuts) for tensor in tensors_of(result))
-        return pytree.tree_map_only(Split, lambda tensor: tensor.local.clone(), result) if has_copy else result
+        has_copy = any(isinstance(tensor, SplitTensor) and not any(tensor.cuts) for tensor in tensors_of(result))
+        return pytree.tree_map_only(SplitTensor, lambda tensor: tensor.local.clone(), result) if has_copy else result
 
     def _multiply(self, linear: Linear, name: str, stored: torch.Tensor) -> torch.Tensor:
         x, weight, bias = linear
@@ -163,11 +163,11 @@ class _Probe(TorchFunctionMode):
         if arriving and layer.kind != "column":
             for source in self._sources.get(x, ()):
                 self.layers[source].is_paired = True
-        result = functional.linear(whole(x), weight, bias)
+        result = functional.linear(full_tensor(x), weight, bias)
         groups, rest = divmod(layer.groups * len(weight), layer.shape[layer.outputs])
         if layer.kind == "column" and not rest:
             cuts = (Cut(x.dim() - 1, groups), None)
-            result = wrap(share(result, self._links, cuts), cuts, self._links)
+            result = wrap(local_shard(result, self._collectives, cuts), cuts, self._collectives)
             self._sources[result], self._checkpoints[result] = {name}, _checkpoint()
         return result
 
@@ -202,7 +202,7 @@ def _given_to_custom_functions(losses: list[torch.Tensor]) -> set[int]:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += (following := [each for each, _ in node.next_functions])
-            if isinstance(node, BackwardCFunction) and node._forward_cls.__module__ != Links.__module__:  # type: ignore[attr-defined]
+            if isinstance(node, BackwardCFunction) and node._forward_cls.__module__ != TensorCollectives.__module__:  # type: ignore[attr-defined]
                 found.update(id(each.variable) for each in following if hasattr(each, "variable"))
     return found
 

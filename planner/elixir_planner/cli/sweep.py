@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from elixir_planner.api import read_request
+from elixir_planner.api import read_config
 from elixir_planner.autoparallel.driver import MeshSearch
 from elixir_planner.errors import ElixirError, InfeasibleError
 from elixir_planner.plan.hardware import Hardware
@@ -39,7 +39,7 @@ def sweep(
     model: nn.Module, inp: Any, nprocs: Sequence[int], device_memories: Sequence[Size], options: dict[str, Any]
 ) -> Iterator[Trial]:
     """Every device count under every budget, from the same traces: a rank's step does not depend on either."""
-    search = MeshSearch(request := read_request(model, inp, nprocs[0], **options))
+    search = MeshSearch(request := read_config(model, inp, nprocs[0], **options))
     # All are read before the first is solved, so that a slip in the last costs no time.
     budgets = {nproc: dict.fromkeys(request.budget_for(nproc, size) for size in device_memories) for nproc in nprocs}
     for nproc in budgets:
@@ -73,7 +73,7 @@ def max_batch(
     fitting, failing, batch, limit = 0, most + 1, min(start, most), None
     while failing - fitting > 1:
         model, inp = load(batch * unit)
-        search = MeshSearch(request := read_request(model, inp, **options))
+        search = MeshSearch(request := read_config(model, inp, **options))
         if best and best[0].request.input_shapes == request.input_shapes:
             raise ElixirError("the model's input has the same shapes for every batch. Make its function use `batch`")
         on_trial(batch * unit, trial := _try(search, request.nproc, request.budget, quickly=True))

@@ -13,7 +13,7 @@ from elixir_planner.plan.schema import Action, Pass, Plan, Stage
 from .chunk_cost import Cluster, Costs
 
 Time = Any  # A float or a linear expression.
-_LANES = ("compute", "launch", "upload", "download", "network", "cpu", "shared")
+_RESOURCES = ("compute", "launch", "upload", "download", "network", "cpu", "shared")
 # The share of the host's work that comes in pauses, such as garbage collections, long enough to starve the device.
 _PAUSE_SHARE = 0.04
 
@@ -21,14 +21,14 @@ _PAUSE_SHARE = 0.04
 class Clock(Protocol):
     def latest(self, *times: Time) -> Time: ...
 
-    def spend(self, lane: str, action: Action | None, start: Time, seconds: Time) -> Time: ...
+    def spend(self, resource: str, action: Action | None, start: Time, seconds: Time) -> Time: ...
 
 
 @dataclass(frozen=True)
 class Span:
     """`action` is None for the optimizer's update."""
 
-    lane: str
+    resource: str
     action: Action | None
     start: float
     stop: float
@@ -44,9 +44,9 @@ class Stopwatch:
     def latest(self, *times: float) -> float:
         return max(times)
 
-    def spend(self, lane: str, action: Action | None, start: float, seconds: float) -> float:
+    def spend(self, resource: str, action: Action | None, start: float, seconds: float) -> float:
         if self.keep and seconds:
-            self.spans.append(Span(lane, action, start, start + seconds))
+            self.spans.append(Span(resource, action, start, start + seconds))
         return start + seconds
 
 
@@ -59,7 +59,7 @@ class StageTimes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Workload:
+class StepCosts:
     """`stages` has a row for each pass."""
 
     passes: Sequence[Pass]
@@ -68,7 +68,7 @@ class Workload:
     stages: Sequence[Sequence[StageTimes]]
     accumulation: int
 
-    def scaled(self, factor: float) -> "Workload":
+    def scaled(self, factor: float) -> "StepCosts":
         """The same work in another unit of time."""
         return replace(
             self,
@@ -76,7 +76,7 @@ class Workload:
             stages=[[StageTimes(*(seconds * factor for seconds in times)) for times in row] for row in self.stages],
         )
 
-    def with_slower_host(self, factor: float) -> "Workload":
+    def with_slower_host(self, factor: float) -> "StepCosts":
         """The same work where launches and the CPU's update take `factor` times as long."""
 
         def slowed(costs: Costs) -> Costs:
@@ -88,7 +88,7 @@ class Workload:
         return replace(self, costs=list(map(slowed, self.costs)), stages=stages)
 
 
-def step_seconds(work: Workload, clock: Clock) -> Time:
+def step_seconds(work: StepCosts, clock: Clock) -> Time:
     """From the start of one update to the start of the next."""
     total = _MicroBatch(work, clock, first=True).run()
     if work.accumulation > 1:
@@ -103,20 +103,22 @@ def _is_free(seconds: Time) -> bool:
 class _MicroBatch:
     """The first micro-batch of a step overlaps the update; the others add to gradients that already exist."""
 
-    def __init__(self, work: Workload, clock: Clock, first: bool) -> None:
+    def __init__(self, work: StepCosts, clock: Clock, first: bool) -> None:
         self.work, self.clock, self.first = work, clock, first
-        self.lanes: dict[str, Time] = dict.fromkeys(_LANES, 0.0)
+        self.resources: dict[str, Time] = dict.fromkeys(_RESOURCES, 0.0)
         self.stale = set(range(len(work.costs))) if first else set()
         self.arriving: dict[tuple[str, int], Time] = {}
         self.updating: dict[int, Time] = {}  # When the CPU is done with each chunk that is yet to be used.
         self.opened: dict[int, int] = {}
         self.draining: list[tuple[int, int, Time]] = []  # Ranges of the gradient cache, and when each is free.
 
-    def _queue(self, lane: str, action: Action | None, ready: Time, seconds: Time) -> Time:
+    def _queue(self, resource: str, action: Action | None, ready: Time, seconds: Time) -> Time:
         if _is_free(seconds):
             return ready
-        self.lanes[lane] = self.clock.spend(lane, action, self.clock.latest(self.lanes[lane], ready), seconds)
-        return self.lanes[lane]
+        self.resources[resource] = self.clock.spend(
+            resource, action, self.clock.latest(self.resources[resource], ready), seconds
+        )
+        return self.resources[resource]
 
     def _share(self, action: Action | None, seconds: Time) -> Time:
         """Work on the shared path interleaves, so it only has to add up."""
@@ -128,7 +130,7 @@ class _MicroBatch:
             self._queue("launch", None, 0.0, sum(costs.update_launch for costs in self.work.costs))
         for index, each in enumerate(self.work.passes):
             if index:
-                self.lanes["shared"] = self.clock.latest(self.lanes["shared"], self.lanes["compute"])
+                self.resources["shared"] = self.clock.latest(self.resources["shared"], self.resources["compute"])
             used: set[int] = set()
             for action in each.actions:
                 if action.kind == "compute":
@@ -138,22 +140,22 @@ class _MicroBatch:
                     self._compute(action, stage, self.work.stages[index][action.index], watching)
                 elif action.kind != "release":
                     getattr(self, f"_{action.kind}")(action, self.work.costs[action.index])
-        return self.clock.latest(*self.lanes.values())
+        return self.clock.latest(*self.resources.values())
 
     def _compute(self, action: Action, stage: Stage, times: StageTimes, watching: Time) -> None:
         """The device can wait for a transfer on its own. For the CPU's update the host waits, and so loses its lead."""
         updates = [self.updating.pop(chunk) for chunk in stage.uses if chunk in self.updating]
-        issued = self.clock.latest(self.lanes["launch"], *updates)
+        issued = self.clock.latest(self.resources["launch"], *updates)
         launch = times.launch + watching
-        self.lanes["launch"] = self.clock.spend("launch", action, issued, launch)
+        self.resources["launch"] = self.clock.spend("launch", action, issued, launch)
         needs = [("fetch", chunk) for chunk in stage.uses] + [("open", chunk) for chunk in stage.grads]
         waits = [self.arriving.pop(need) for need in needs if need in self.arriving]
         self._share(action, times.shared)
-        start = self.clock.latest(self.lanes["compute"], issued, *waits) + _PAUSE_SHARE * launch
-        self.lanes["compute"] = self.clock.spend("compute", action, start, times.compute)
+        start = self.clock.latest(self.resources["compute"], issued, *waits) + _PAUSE_SHARE * launch
+        self.resources["compute"] = self.clock.spend("compute", action, start, times.compute)
 
     def _fetch(self, action: Action, costs: Costs) -> None:
-        ready = self.lanes["compute"]
+        ready = self.resources["compute"]
         upload, network, shared = costs.fetch_upload, costs.fetch_network, costs.fetch_shared
         if action.index in self.stale:
             self.stale.remove(action.index)
@@ -168,7 +170,7 @@ class _MicroBatch:
         stop = start + self.work.chunk_bytes[action.index]
         waits = [free for low, high, free in self.draining if low < stop and start < high]
         self.draining = [entry for entry in self.draining if not start <= entry[0] < entry[1] <= stop]
-        ready = self.clock.latest(self.lanes["compute"], *waits)
+        ready = self.clock.latest(self.resources["compute"], *waits)
         if not self.first:
             ready = self._queue("upload", action, ready, costs.grad_upload)
             ready = self.clock.latest(ready, self._share(action, costs.grad_shared))
@@ -177,16 +179,16 @@ class _MicroBatch:
     def _reduce(self, action: Action, costs: Costs) -> None:
         self._queue("launch", action, 0.0, costs.grad_launch)
         network = costs.reduce_network if self.first else costs.accumulate_network
-        done = self._queue("network", action, self.lanes["compute"], network)
+        done = self._queue("network", action, self.resources["compute"], network)
         done = self._queue("download", action, done, costs.grad_download)
         self._share(action, costs.grad_shared)
         start = self.opened.pop(action.index)
         self.draining.append((start, start + self.work.chunk_bytes[action.index], done))
 
 
-def workload_of(plan: Plan) -> Workload:
+def step_costs_of(plan: Plan) -> StepCosts:
     cluster = Cluster(plan.hardware, plan.nproc, plan.ranks_per_host, plan.optimizer.state_slots)
-    return Workload(
+    return StepCosts(
         plan.passes,
         [chunk.size_bytes for chunk in plan.chunks],
         [cluster.costs(chunk, plan.tile_numel) for chunk in plan.chunks],
@@ -200,6 +202,6 @@ def workload_of(plan: Plan) -> Workload:
 
 def simulate(plan: Plan) -> tuple[float, list[Span]]:
     """The step time of a finished plan, and what runs on each lane during its first micro-batch."""
-    work, watch = workload_of(plan), Stopwatch(keep=True)
+    work, watch = step_costs_of(plan), Stopwatch(keep=True)
     _MicroBatch(work, watch, first=True).run()
     return step_seconds(work, Stopwatch()), watch.spans

@@ -27,7 +27,7 @@ def loss_of(output: Any) -> torch.Tensor:
     floats = [tensor for tensor in tensors_in(output) if tensor.is_floating_point() or tensor.requires_grad]
     # Without gradients, as in evaluation, a loss can be told from other outputs only if it is the one candidate.
     lone = floats[:1] if floats and floats[0].dim() == 0 and all(other.dim() for other in floats[1:]) else floats
-    is_clear = len(lone) == 1 and (not torch.is_grad_enabled() or getattr(lone[0], "holds_nothing", False))
+    is_clear = len(lone) == 1 and (not torch.is_grad_enabled() or getattr(lone[0], "is_remote", False))
     terms = lone if is_clear else [tensor for tensor in floats if tensor.requires_grad]
     if not terms:
         raise ElixirError(

@@ -10,7 +10,7 @@ Dimension = Literal["stage", "data", "row", "column"]
 TENSOR_AXES: tuple[Dimension, ...] = ("row", "column")
 
 
-class Place(NamedTuple):
+class Coordinate(NamedTuple):
     """Where a rank is in the grid."""
 
     stage: int
@@ -29,8 +29,8 @@ class Grid:
     columns: int = 1
 
     @property
-    def sizes(self) -> Place:
-        return Place(self.stages, self.data, self.rows, self.columns)
+    def sizes(self) -> Coordinate:
+        return Coordinate(self.stages, self.data, self.rows, self.columns)
 
     @property
     def nproc(self) -> int:
@@ -41,10 +41,10 @@ class Grid:
         return self.rows, self.columns
 
     def stride(self, dimension: Dimension) -> int:
-        return math.prod(self.sizes[Place._fields.index(dimension) + 1 :])
+        return math.prod(self.sizes[Coordinate._fields.index(dimension) + 1 :])
 
-    def place(self, rank: int) -> Place:
-        return Place(*(rank // self.stride(name) % size for name, size in self.sizes._asdict().items()))  # type: ignore[arg-type]
+    def place(self, rank: int) -> Coordinate:
+        return Coordinate(*(rank // self.stride(name) % size for name, size in self.sizes._asdict().items()))  # type: ignore[arg-type]
 
     def along(self, rank: int, *dimensions: Dimension) -> list[int]:
         """The ranks that differ from `rank` in these dimensions only."""
@@ -76,7 +76,7 @@ def local_shape(shape: Sequence[int], cuts: Cuts, sizes: Sequence[int]) -> tuple
     return tuple(length // parts.get(dim, 1) for dim, length in enumerate(shape))
 
 
-def whole_shape(shape: Sequence[int], cuts: Cuts, sizes: Sequence[int]) -> tuple[int, ...]:
+def full_shape(shape: Sequence[int], cuts: Cuts, sizes: Sequence[int]) -> tuple[int, ...]:
     parts = {cut.dim: size for cut, size in zip(cuts, sizes, strict=True) if cut}
     return tuple(length * parts.get(dim, 1) for dim, length in enumerate(shape))
 

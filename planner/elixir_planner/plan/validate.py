@@ -9,7 +9,7 @@ from elixir_planner.utils.dtypes import dtype_named
 from elixir_planner.utils.units import format_bytes
 
 from .limits import MAX_ACCUMULATION, MAX_CHUNK_NUMEL, MAX_CHUNKS, MAX_DIMENSIONS, MAX_NPROC, MAX_STATE_SLOTS
-from .placement import ALIGN_BYTES, ALIGN_NUMEL, STAGING_LANES
+from .placement import ALIGN_BYTES, ALIGN_NUMEL, STAGING_STREAMS
 from .schema import Action, Chunk, Pass, Plan
 
 _TRAINABLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128)
@@ -90,7 +90,7 @@ def _check_chunk(plan: Plan, index: int, chunk: Chunk) -> None:
         end = member.offset + member.numel
     _require(end <= chunk.numel, f"chunk {index} is too small for its parameters")
     staged = chunk.footprint(plan.nproc, plan.optimizer.state_slots).staged_element_bytes
-    _require(staged * plan.tile_numel * STAGING_LANES <= plan.staging_bytes, f"chunk {index} needs more staging")
+    _require(staged * plan.tile_numel * STAGING_STREAMS <= plan.staging_bytes, f"chunk {index} needs more staging")
     # A gradient that comes outside the schedule is given the start of the cache, so every one must fit there.
     if chunk.trainable and chunk.placement.caches_grads(plan.nproc):
         _require(chunk.size_bytes <= plan.grad_cache_bytes, f"chunk {index} does not fit the gradient cache")

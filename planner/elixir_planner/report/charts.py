@@ -12,7 +12,7 @@ from elixir_planner.utils.units import GIB, KIB, MIB, format_bytes, format_secon
 
 from .memory import memory_rows
 from .svg import LEFT, RIGHT, bar, figure, label, tag, ticks, track
-from .timing import LANES, Timing
+from .timing import RESOURCES, Timing
 
 _WORK_COLOURS = {
     "forward": "teal",
@@ -80,7 +80,9 @@ def _work(span: Span, phases: dict[int, str]) -> tuple[str, str]:
     if span.action is None:
         return "update", ""
     if span.action.kind == "compute":
-        return "activations" if span.lane == "shared" else phases[id(span.action)], f" of segment {span.action.index}"
+        return "activations" if span.resource == "shared" else phases[
+            id(span.action)
+        ], f" of segment {span.action.index}"
     return "weights" if span.action.kind == "fetch" else "gradients", f" of chunk {span.action.index}"
 
 
@@ -88,14 +90,16 @@ def timeline(plan: Plan, timing: Timing) -> Markup:
     """One row for each lane that has work in the first micro-batch."""
     # Equal actions recur in forward and in backward, so only identity tells their pass.
     phases: dict[int, str] = {id(action): each.phase for each in plan.passes for action in each.actions}
-    lanes = [lane for lane in LANES if any(span.lane == lane for span in timing.spans)]
+    resources = [resource for resource in RESOURCES if any(span.resource == resource for span in timing.spans)]
     most = max([span.stop for span in timing.spans] + [1e-6])
-    bottom, pitch = 26 * len(lanes), 26
+    bottom, pitch = 26 * len(resources), 26
 
     def x(seconds: float) -> float:
         return LEFT + (RIGHT - LEFT) * seconds / most
 
-    shapes = [shape for row, lane in enumerate(lanes) for shape in track(LANES[lane], row * pitch, pitch - 5)]
+    shapes = [
+        shape for row, resource in enumerate(resources) for shape in track(RESOURCES[resource], row * pitch, pitch - 5)
+    ]
     for value in ticks(most):
         shapes.append(tag("line", x1=x(value), x2=x(value), y1=bottom - 5, y2=bottom, class_="axis"))
         text = f"{value:g} s" if most >= 1 else f"{value * 1e3:g} ms"
@@ -105,7 +109,9 @@ def timeline(plan: Plan, timing: Timing) -> Markup:
         work, subject = _work(span, phases)
         shown.add(work)
         tip = f"{work}{subject}: {format_seconds(span.stop - span.start)}"
-        shapes.append(bar(x(span.start), x(span.stop), lanes.index(span.lane) * pitch, 21, _WORK_COLOURS[work], tip))
+        shapes.append(
+            bar(x(span.start), x(span.stop), resources.index(span.resource) * pitch, 21, _WORK_COLOURS[work], tip)
+        )
     legend = {work: colour for work, colour in _WORK_COLOURS.items() if work in shown}
     return figure("What runs on each resource", bottom + 19, shapes, legend)
 

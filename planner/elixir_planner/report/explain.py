@@ -4,7 +4,7 @@ import dataclasses
 import math
 import textwrap
 
-from elixir_planner.cost.simulator import Stopwatch, step_seconds, workload_of
+from elixir_planner.cost.simulator import Stopwatch, step_costs_of, step_seconds
 from elixir_planner.plan.hardware import Hardware
 from elixir_planner.plan.schema import Baseline, Plan
 from elixir_planner.plan.summary import NEGLIGIBLE_SECONDS, Section, printable, share, summarize, table
@@ -12,7 +12,7 @@ from elixir_planner.utils.units import format_bytes, format_seconds
 
 from .memory import memory_rows
 from .mesh import mesh_sections, slowest_stage
-from .timing import LANES, Timing, timing_of
+from .timing import RESOURCES, Timing, timing_of
 
 _REMEDIES = {
     "launch": "A larger batch gives each operator more work.",
@@ -45,17 +45,17 @@ def memory_section(plan: Plan) -> Section:
 def _bottleneck(timing: Timing) -> str:
     step, waiting = timing.step_seconds, share(timing.waiting_seconds, timing.step_seconds)
     if timing.bottleneck != "compute":
-        lane = timing.bottleneck
-        return f"Bottleneck: {LANES[lane]}. The device waits for {waiting} of the step. {_REMEDIES[lane]}"
+        resource = timing.bottleneck
+        return f"Bottleneck: {RESOURCES[resource]}. The device waits for {waiting} of the step. {_REMEDIES[resource]}"
     text = f"Bottleneck: device compute, busy for {share(timing.busy_seconds['compute'], step)} of the step."
     if timing.awaited and waiting != "0%":
-        text += f" In the rest it waits, mostly for {LANES[timing.awaited]}."
+        text += f" In the rest it waits, mostly for {RESOURCES[timing.awaited]}."
     return text
 
 
 def _other_hosts(plan: Plan) -> str:
     """Hosts with the same card differ by about this much, so it is the range to expect of a rented machine."""
-    work = workload_of(plan)
+    work = step_costs_of(plan)
     faster, slower = (format_seconds(step_seconds(work.with_slower_host(f), Stopwatch())) for f in (2 / 3, 3 / 2))
     return f"With a CPU 1.5 times as fast the step takes {faster}, and with one 1.5 times as slow, {slower}."
 
@@ -75,7 +75,7 @@ def time_section(plan: Plan, timing: Timing) -> Section:
             f"The plan records {format_seconds(predicted.step_seconds)} but simulates at {format_seconds(step)}: "
             "it was edited, or made by another release."
         )
-    busy = [(LANES[lane], seconds) for lane, seconds in timing.busy_seconds.items()]
+    busy = [(RESOURCES[resource], seconds) for resource, seconds in timing.busy_seconds.items()]
     busy.insert(1, ("  of which the update", timing.update_seconds))
     rows = [(name, format_seconds(seconds), share(seconds, step)) for name, seconds in busy if seconds]
     return Section("Time", sentences, [("resources, side by side", "busy", "of the step"), *rows])

@@ -12,7 +12,7 @@ from .charts import chunk_map, memory_curve, timeline
 from .explain import baseline_section, memory_section, time_section
 from .mesh import mesh_sections, slowest_stage
 from .svg import as_markup
-from .timing import LANES, Timing, timing_of
+from .timing import RESOURCES, Timing, timing_of
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FunctionLoader(lambda name: resources.files(__package__).joinpath(name).read_text(encoding="utf-8")),
@@ -64,5 +64,5 @@ def _figures(plan: Plan, timing: Timing) -> list[tuple[str, str, str]]:
         ("Step", format_seconds(predicted.step_seconds), f"lower bound {format_seconds(predicted.bound_seconds)}"),
         ("Device peak", format_bytes(predicted.device_bytes), f"budget {format_bytes(plan.device_budget_bytes)}"),
         ("Host peak", format_bytes(predicted.host_bytes), f"budget {format_bytes(plan.host_budget_bytes)}"),
-        ("Bottleneck", LANES[timing.bottleneck], f"device busy {busy} of the step"),
+        ("Bottleneck", RESOURCES[timing.bottleneck], f"device busy {busy} of the step"),
     ]

@@ -4,10 +4,10 @@ import bisect
 import itertools
 from dataclasses import dataclass
 
-from elixir_planner.cost.simulator import Span, Stopwatch, simulate, step_seconds, workload_of
+from elixir_planner.cost.simulator import Span, Stopwatch, simulate, step_costs_of, step_seconds
 from elixir_planner.plan.schema import Plan
 
-LANES = {
+RESOURCES = {
     "compute": "device compute",
     "launch": "the host's launch rate",
     "upload": "uploads",
@@ -41,23 +41,23 @@ class Timing:
 
 
 def timing_of(plan: Plan) -> Timing:
-    work, watch = workload_of(plan), Stopwatch(keep=True)
+    work, watch = step_costs_of(plan), Stopwatch(keep=True)
     seconds, first = simulate(plan)
     step_seconds(work, watch)  # Replays the first micro-batch, then one that stands for all the others.
-    busy, exposed = dict.fromkeys(LANES, 0.0), dict.fromkeys(LANES, 0.0)
+    busy, exposed = dict.fromkeys(RESOURCES, 0.0), dict.fromkeys(RESOURCES, 0.0)
     for spans, repeats in ((first, 1), (watch.spans[len(first) :], plan.accumulation - 1)):
         computing = _Computing(spans)
         for span in spans:
-            busy[span.lane] += repeats * (span.stop - span.start)
+            busy[span.resource] += repeats * (span.stop - span.start)
             hidden = computing.until(span.stop) - computing.until(span.start)
-            exposed[span.lane] += repeats * (span.stop - span.start - hidden)
+            exposed[span.resource] += repeats * (span.stop - span.start - hidden)
     # The shared lane also carries the others' work, so it is blamed only where none of them explains the wait.
     exposed["shared"] *= 0.9
     awaited = max(exposed, key=exposed.__getitem__)
     return Timing(
         step_seconds=seconds,
         busy_seconds=busy,
-        update_seconds=sum(span.stop - span.start for span in first if span.lane == "compute" and not span.action),
+        update_seconds=sum(span.stop - span.start for span in first if span.resource == "compute" and not span.action),
         awaited=awaited if awaited != "compute" and exposed[awaited] > 1e-6 * seconds else None,
         spans=first,
     )
@@ -67,7 +67,7 @@ class _Computing:
     """How long the device has computed by a given moment."""
 
     def __init__(self, spans: list[Span]) -> None:
-        self.spans = [span for span in spans if span.lane == "compute"]
+        self.spans = [span for span in spans if span.resource == "compute"]
         self.totals = [0.0, *itertools.accumulate(span.stop - span.start for span in self.spans)]
 
     def until(self, moment: float) -> float:

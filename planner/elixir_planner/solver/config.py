@@ -19,14 +19,14 @@ from elixir_planner.utils.units import parse_choice, parse_count
 
 from .budget import Budget, Size, ranks_per_host, resolve_budget, resolve_hardware
 from .mesh_config import read_mesh_options
-from .workload import Job
+from .workload import TracedWorkload
 
 _PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
 _PRECISIONS |= {"fp32": "fp32", "float32": "fp32"}
 OptimizerLike = str | type[Optimizer] | Optimizer
 
 
-class Request:
+class SearchConfig:
     def __init__(self, given: Mapping[str, Any]) -> None:
         """`given` has every parameter of `search`."""
         self.model, self.inp, self.step_fn = given["model"], given["inp"], given["step_fn"]
@@ -65,7 +65,7 @@ class Request:
         trace.notes += self.notes
         return trace
 
-    def job(self, nproc: int) -> Job:
+    def job(self, nproc: int) -> TracedWorkload:
         """With no mesh: every rank is data-parallel."""
         cluster = Cluster(self.hardware, nproc, ranks_per_host(self.hardware, nproc), self.optimizer.state_slots)
-        return Job(self.trace, cluster, self.optimizer, self.precision, self.accumulation, self.modes)
+        return TracedWorkload(self.trace, cluster, self.optimizer, self.precision, self.accumulation, self.modes)

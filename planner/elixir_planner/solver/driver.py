@@ -15,8 +15,8 @@ from .candidates import candidates
 from .chunking import cut_chunks
 from .greedy import solve_greedy
 from .ilp import FastestProgram, is_small, solve_smallest
-from .space import Choice, Options, Problem
-from .workload import Job
+from .space import Assignment, Options, SearchSpace
+from .workload import TracedWorkload
 
 _CHUNK_COUNTS = (8, 32, 128)
 _RESIDENT_CHUNK_BYTES = 256 * MIB
@@ -33,11 +33,11 @@ _CLASSICS = {
 
 class Proposal(NamedTuple):
     seconds: float
-    problem: Problem
-    choice: Choice
+    problem: SearchSpace
+    choice: Assignment
 
 
-def layouts(job: Job) -> Iterator[list[Chunk]]:
+def layouts(job: TracedWorkload) -> Iterator[list[Chunk]]:
     seen: list[list[Chunk]] = []
     for count in _CHUNK_COUNTS:
         chunks = cut_chunks(job.trace.weights, job.segments, job.cluster.nproc, job.weight_bytes // count)
@@ -51,7 +51,7 @@ def pinned(placement: Placement) -> Options:
     return lambda chunk: [placement if chunk.trainable else Placement(placement.zero, placement.weights)]
 
 
-def _propose(problem: Problem, choice: Choice | None) -> list[Proposal]:
+def _propose(problem: SearchSpace, choice: Assignment | None) -> list[Proposal]:
     return [Proposal(problem.seconds(choice), problem, choice)] if choice else []
 
 
@@ -59,14 +59,14 @@ def _fastest(proposals: list[Proposal]) -> Proposal:
     return min(proposals, key=lambda proposal: proposal.seconds)
 
 
-def _smallest(problems: list[Problem], host_bytes: int) -> Proposal | None:
+def _smallest(problems: list[SearchSpace], host_bytes: int) -> Proposal | None:
     """Prefetching only ever adds memory, so the least is found without it."""
     least = min(problem.depth for problem in problems)
     found = [p for each in problems if each.depth == least for p in _propose(each, solve_smallest(each, host_bytes))]
     return min(found, key=lambda p: p.problem.memory(p.choice).needed_bytes, default=None)
 
 
-def _improve(problems: list[Problem], budget: Budget, best: Proposal, time_limit: float) -> Proposal:
+def _improve(problems: list[SearchSpace], budget: Budget, best: Proposal, time_limit: float) -> Proposal:
     """Solve the ILPs in the order of their bounds, while one could still win."""
     deadline = time.monotonic() + time_limit
     programs = []
@@ -85,16 +85,18 @@ def _improve(problems: list[Problem], budget: Budget, best: Proposal, time_limit
     return best
 
 
-def best_plan(job: Job, budget: Budget, zero: int | None, use_ilp: bool, time_limit: float) -> Plan:
+def best_plan(job: TracedWorkload, budget: Budget, zero: int | None, use_ilp: bool, time_limit: float) -> Plan:
     nproc = job.cluster.nproc
 
     def options(chunk: Chunk) -> list[Placement]:
         return candidates(chunk.trainable, nproc, zero)
 
-    problems = [Problem(job, chunks, depth, options) for chunks in layouts(job) for depth in _DEPTHS]
+    problems = [SearchSpace(job, chunks, depth, options) for chunks in layouts(job) for depth in _DEPTHS]
     if nproc == 1 and job.weight_bytes // _CHUNK_COUNTS[0] < _RESIDENT_CHUNK_BYTES:
         # Where nothing moves, chunks only cost launches, so a small model may want fewer still.
-        problems.append(Problem(job, cut_chunks(job.trace.weights, job.segments, 1, _RESIDENT_CHUNK_BYTES), 1, options))
+        problems.append(
+            SearchSpace(job, cut_chunks(job.trace.weights, job.segments, 1, _RESIDENT_CHUNK_BYTES), 1, options)
+        )
     best = fit(problems, budget, zero)
     if nproc == 1 and not any(best.choice.options) and set(best.choice.modes.values()) <= {"keep"}:
         # All that is left to gain is a part of the device's update, which is not worth a large program's seconds.
@@ -104,7 +106,7 @@ def best_plan(job: Job, budget: Budget, zero: int | None, use_ilp: bool, time_li
     return replace(best.problem.plan(best.choice, budget), baselines=_baselines(job, budget))
 
 
-def fit(problems: list[Problem], budget: Budget, zero: int | None) -> Proposal:
+def fit(problems: list[SearchSpace], budget: Budget, zero: int | None) -> Proposal:
     """The greedy search's best, or else the smallest plan there is, or else the reason that there is none."""
     proposals = [proposal for problem in problems for proposal in _propose(problem, solve_greedy(problem, budget))]
     if proposals:
@@ -115,7 +117,9 @@ def fit(problems: list[Problem], budget: Budget, zero: int | None) -> Proposal:
     return smallest
 
 
-def _infeasible(problems: list[Problem], budget: Budget, within: Proposal | None, zero: int | None) -> InfeasibleError:
+def _infeasible(
+    problems: list[SearchSpace], budget: Budget, within: Proposal | None, zero: int | None
+) -> InfeasibleError:
     free = _smallest(problems, _UNLIMITED)
     assert free is not None, "without a host limit every choice is allowed"
     problem, choice = (within or free)[1:]
@@ -155,15 +159,15 @@ def _infeasible(problems: list[Problem], budget: Budget, within: Proposal | None
     return InfeasibleError("\n".join(lines), least.needed_bytes)
 
 
-def _baselines(job: Job, budget: Budget) -> tuple[Baseline, ...]:
+def _baselines(job: TracedWorkload, budget: Budget) -> tuple[Baseline, ...]:
     """The classic placements, each with recomputation added as far as it needs."""
     chunks = list(layouts(job))[-1]
     baselines = []
     for name, placement in _CLASSICS.items():
-        problem = Problem(job, chunks, 1, pinned(placement))
+        problem = SearchSpace(job, chunks, 1, pinned(placement))
         choice = solve_greedy(problem, budget)
         modes = {block: "recompute" if "recompute" in modes else "keep" for block, modes in problem.modes.items()}
-        shown = choice or Choice((0,) * len(chunks), modes)  # type: ignore[arg-type]
+        shown = choice or Assignment((0,) * len(chunks), modes)  # type: ignore[arg-type]
         memory = problem.memory(shown)
         baselines.append(
             Baseline(name, memory.fits(budget), memory.needed_bytes, memory.host_bytes, problem.seconds(shown))

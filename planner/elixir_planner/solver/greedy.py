@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from elixir_planner.cost.chunk_cost import Costs
 
 from .budget import Budget
-from .space import Choice, Problem
+from .space import Assignment, SearchSpace
 
 
 class _Exposure(NamedTuple):
@@ -38,7 +38,7 @@ def _rough_seconds(costs: Costs, accumulation: int, exposure: _Exposure) -> floa
     return update + exposure.transfers * transfers + exposure.launches * launch
 
 
-def _points(problem: Problem, exposure: _Exposure) -> dict[int | str, list[_Point]]:
+def _points(problem: SearchSpace, exposure: _Exposure) -> dict[int | str, list[_Point]]:
     accumulation, cluster = problem.job.accumulation, problem.job.cluster
     points: dict[int | str, list[_Point]] = {}
     for index, options in reversed(list(enumerate(problem.options))):  # On a tie, the first layers stay resident.
@@ -75,13 +75,13 @@ def _ladder(points: list[_Point]) -> Iterator[tuple[float, _Point]]:
         yield float(f"{min(prices):.3g}"), current
 
 
-def _descend(problem: Problem, budget: Budget, exposure: _Exposure) -> Choice | None:
+def _descend(problem: SearchSpace, budget: Budget, exposure: _Exposure) -> Assignment | None:
     moves = [(price, item, point) for item, ps in _points(problem, exposure).items() for price, point in _ladder(ps)]
     moves.sort(key=lambda move: move[0])
     at = {item: point for price, item, point in moves if price == -1.0}
     pending = itertools.dropwhile(lambda move: move[0] == -1.0, moves)
     while True:
-        choice = Choice(
+        choice = Assignment(
             tuple(at[index].value for index in range(len(problem.options))),
             {b: at[b].value for b in problem.modes},
         )
@@ -102,6 +102,6 @@ def _descend(problem: Problem, budget: Budget, exposure: _Exposure) -> Choice | 
             return None
 
 
-def solve_greedy(problem: Problem, budget: Budget) -> Choice | None:
+def solve_greedy(problem: SearchSpace, budget: Budget) -> Assignment | None:
     found = [_descend(problem, budget, exposure) for exposure in _EXPOSURES]
     return min((choice for choice in found if choice), key=problem.seconds, default=None)

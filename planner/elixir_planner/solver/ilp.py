@@ -15,7 +15,7 @@ from elixir_planner.cost.simulator import step_seconds
 from elixir_planner.plan.schema import Action
 
 from .budget import Budget
-from .space import BUFFERS, Choice, Problem
+from .space import BUFFERS, Assignment, SearchSpace
 
 # A node limit, unlike a time limit, ends the search at the same point on every machine.
 _MAX_NODES = 30
@@ -34,11 +34,11 @@ _HUGE_BINARIES, _NARROWED_BINARIES = 1000, 400
 _FIXED_SHARE = 0.05  # Of the open decisions, in each round of narrowing.
 
 
-def _binaries(problem: Problem) -> int:
+def _binaries(problem: SearchSpace) -> int:
     return sum(map(len, problem.options)) + sum(map(len, problem.modes.values()))
 
 
-def is_small(problem: Problem) -> bool:
+def is_small(problem: SearchSpace) -> bool:
     """Whether even the least gain is cheap to search for."""
     return _binaries(problem) <= _GAPLESS_BINARIES
 
@@ -46,7 +46,7 @@ def is_small(problem: Problem) -> bool:
 class _Program:
     """One binary for each chunk's placement and each block's mode, and the memory that follows from them."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: SearchSpace) -> None:
         self.problem = problem
         self.lp = pulp.LpProblem("plan", pulp.LpMinimize)
         self._names = (f"v{number:07d}" for number in itertools.count())
@@ -136,12 +136,12 @@ class _Program:
             for number in fixed:
                 variables[number].lowBound = 1
 
-    def choice(self) -> Choice:
+    def choice(self) -> Assignment:
         def best(binaries: list[Any]) -> int:
             return max(range(len(binaries)), key=lambda number: binaries[number].varValue or 0)
 
         modes = {block: list(xs)[best(list(xs.values()))] for block, xs in self.moded.items()}
-        return Choice(tuple(map(best, self.placed)), modes)
+        return Assignment(tuple(map(best, self.placed)), modes)
 
 
 class _LinearClock:
@@ -164,7 +164,7 @@ class _LinearClock:
         self._follows[id(result)] = result, list(terms.values())
         return result
 
-    def spend(self, lane: str, action: Action | None, start: Any, seconds: Any) -> Any:
+    def spend(self, resource: str, action: Action | None, start: Any, seconds: Any) -> Any:
         result = start + seconds
         if isinstance(result, pulp.LpAffineExpression) and len(result) > 24:  # Keep the rows short.
             total, result = result, self.program.variable()
@@ -176,10 +176,10 @@ class _LinearClock:
 class FastestProgram:
     """Minimises the simulated step time within the budgets."""
 
-    def __init__(self, problem: Problem, budget: Budget) -> None:
+    def __init__(self, problem: SearchSpace, budget: Budget) -> None:
         self.problem, self.budget = problem, budget
         self._program = program = _Program(problem)
-        start = Choice((0,) * len(problem.options), dict.fromkeys(problem.modes, "keep"))
+        start = Assignment((0,) * len(problem.options), dict.fromkeys(problem.modes, "keep"))
         self._unit_seconds = unit = problem.seconds(start) / 256 or 1.0
         costs = [
             Costs(*(program.per_chunk(index, list(values)) for values in zip(*(o.costs for o in options), strict=True)))
@@ -205,7 +205,7 @@ class FastestProgram:
             return float("inf")
         return float(self._time.varValue * self._unit_seconds)
 
-    def solve(self, time_limit: float, below_seconds: float = float("inf")) -> Choice | None:
+    def solve(self, time_limit: float, below_seconds: float = float("inf")) -> Assignment | None:
         """The best choice, if one is faster than `below_seconds`."""
         options: dict[str, Any] = {"mip_allow_restart": False}
         deadline = time.monotonic() + time_limit
@@ -227,7 +227,7 @@ class FastestProgram:
         return None
 
 
-def solve_smallest(problem: Problem, host_bytes: int) -> Choice | None:
+def solve_smallest(problem: SearchSpace, host_bytes: int) -> Assignment | None:
     """The choice that needs the least device memory, within the host budget."""
     program = _Program(problem)
     program.lp.setObjective(program.device)

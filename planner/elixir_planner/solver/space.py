@@ -5,15 +5,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from elixir_planner.cost.chunk_cost import Costs
-from elixir_planner.cost.simulator import StageTimes, Stopwatch, Workload, step_seconds
-from elixir_planner.plan.placement import ALIGN_BYTES, STAGING_LANES, Placement
+from elixir_planner.cost.simulator import StageTimes, StepCosts, Stopwatch, step_seconds
+from elixir_planner.plan.placement import ALIGN_BYTES, STAGING_STREAMS, Placement
 from elixir_planner.plan.schema import Block, Chunk, Mode, Plan, Prediction
 from elixir_planner.utils.units import round_up
 
 from .budget import Budget
 from .chunking import cut_stages
 from .scheduling import build_schedule
-from .workload import Job
+from .workload import TracedWorkload
 
 Options = Callable[[Chunk], Sequence[Placement]]
 BUFFERS = ("weight_cache_bytes", "grad_cache_bytes", "staging_bytes")
@@ -32,7 +32,7 @@ class Option:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Assignment:
     """An option number for each chunk, and a mode for each block."""
 
     options: tuple[int, ...]
@@ -40,7 +40,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryUse:
     device_bytes: int
     reserve_bytes: int
     host_bytes: int
@@ -53,8 +53,8 @@ class Memory:
         return self.needed_bytes <= budget.device_bytes and self.host_bytes <= budget.host_bytes
 
 
-class Problem:
-    def __init__(self, job: Job, chunks: list[Chunk], depth: int, placements: Options) -> None:
+class SearchSpace:
+    def __init__(self, job: TracedWorkload, chunks: list[Chunk], depth: int, placements: Options) -> None:
         self.job, self.chunks, self.depth = job, chunks, depth
         self._stages = cut_stages(job.trace, job.segments, chunks)
         self.passes = build_schedule(self._stages, chunks, depth)
@@ -74,7 +74,7 @@ class Problem:
         reach = (
             weight_top * placement.caches_weights(cluster.nproc),
             grad_top * placement.caches_grads(cluster.nproc),
-            STAGING_LANES * self.job.tile_numel * size.staged_element_bytes,
+            STAGING_STREAMS * self.job.tile_numel * size.staged_element_bytes,
         )
         costs, is_plain = cluster.costs(chunk, self.job.tile_numel), placement.is_plain(cluster.nproc, chunk.trainable)
         return Option(chunk, size.device_bytes, size.host_bytes, reach, costs, not is_plain)
@@ -82,21 +82,21 @@ class Problem:
     def offloaded_bytes(self, block: str, mode: Mode) -> int:
         return sum(self.modes[block][mode].moved_bytes.values())
 
-    def _picked(self, choice: Choice) -> list[Option]:
+    def _picked(self, choice: Assignment) -> list[Option]:
         return [options[index] for options, index in zip(self.options, choice.options, strict=True)]
 
-    def memory(self, choice: Choice) -> Memory:
+    def memory(self, choice: Assignment) -> MemoryUse:
         picked, job = self._picked(choice), self.job
         activations = max(job.activations.curve(choice.modes))
         device = sum(option.device_bytes for option in picked) + job.trace.buffer_bytes + activations
         device += sum(map(max, zip(*(option.reach for option in picked), strict=True)))
         host = sum(option.host_bytes for option in picked)
         host += sum(self.offloaded_bytes(block, mode) for block, mode in choice.modes.items())
-        return Memory(device, job.reserve_bytes(activations), host * job.cluster.ranks_per_host)
+        return MemoryUse(device, job.reserve_bytes(activations), host * job.cluster.ranks_per_host)
 
     def workload(
         self, costs: Sequence[Costs], share: Callable[[str, Mode], Any], replayed: Callable[[str, int], Any]
-    ) -> Workload:
+    ) -> StepCosts:
         """`share(block, mode)` is 1 or 0 for a finished choice, and a variable for the ILP.
 
         So is `replayed(block, chunk)`, for a block that is recomputed while the chunk is watched.
@@ -118,9 +118,9 @@ class Problem:
                 row.append(StageTimes(seconds, shared, launch))
             stages.append(row)
         sizes = [chunk.size_bytes for chunk in self.chunks]
-        return Workload(self.passes, sizes, costs, stages, self.job.accumulation)
+        return StepCosts(self.passes, sizes, costs, stages, self.job.accumulation)
 
-    def _chosen_workload(self, choice: Choice) -> Workload:
+    def _chosen_workload(self, choice: Assignment) -> StepCosts:
         picked = self._picked(choice)
         return self.workload(
             [option.costs for option in picked],
@@ -128,10 +128,10 @@ class Problem:
             lambda block, chunk: "recompute" in choice.modes[block] and picked[chunk].is_watched,
         )
 
-    def seconds(self, choice: Choice) -> float:
+    def seconds(self, choice: Assignment) -> float:
         return float(step_seconds(self._chosen_workload(choice), Stopwatch()))
 
-    def plan(self, choice: Choice, budget: Budget) -> Plan:
+    def plan(self, choice: Assignment, budget: Budget) -> Plan:
         job, picked, memory, work = (
             self.job,
             self._picked(choice),

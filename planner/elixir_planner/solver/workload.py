@@ -5,7 +5,7 @@ from typing import Any
 from elixir_planner.cost.activation_memory import model_activations
 from elixir_planner.cost.chunk_cost import UPDATE_BYTES, Cluster
 from elixir_planner.errors import ElixirError
-from elixir_planner.plan.placement import SCRATCH_BYTES_PER_ELEMENT, SCRATCH_TILE_NUMEL, STAGING_LANES
+from elixir_planner.plan.placement import SCRATCH_BYTES_PER_ELEMENT, SCRATCH_TILE_NUMEL, STAGING_STREAMS
 from elixir_planner.plan.schema import Mode, OptimizerSpec
 from elixir_planner.tracing.blocks import find_blocks
 from elixir_planner.tracing.ir import Trace
@@ -21,7 +21,7 @@ _GPU_SLACK_SHARE = 1 / 16  # Holes between activations.
 _MAX_TILE_NUMEL = 2**23
 
 
-class Job:
+class TracedWorkload:
     def __init__(
         self,
         trace: Trace,
@@ -52,7 +52,7 @@ class Job:
         on_gpu = cluster.hardware.kind == "cuda"
         self.library_bytes = _LIBRARY_BYTES * on_gpu
         self.activations.base = [peak + self.library_bytes for peak in self.activations.base]
-        scratch_bytes = (STAGING_LANES + 1) * min(self.tile_numel, SCRATCH_TILE_NUMEL) * SCRATCH_BYTES_PER_ELEMENT
+        scratch_bytes = (STAGING_STREAMS + 1) * min(self.tile_numel, SCRATCH_TILE_NUMEL) * SCRATCH_BYTES_PER_ELEMENT
         self.fixed_reserve_bytes = scratch_bytes + _GPU_SLACK_BYTES * on_gpu
         self.reserve_share = _GPU_SLACK_SHARE * on_gpu
 

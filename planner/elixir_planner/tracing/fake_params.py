@@ -26,7 +26,7 @@ class KeepsOwnDtype(Exception):
         self.names = names
 
 
-def stand_in(tensor: torch.Tensor, dtype: torch.dtype, fakes: Fakes) -> torch.Tensor:
+def traced_copy(tensor: torch.Tensor, dtype: torch.dtype, fakes: Fakes) -> torch.Tensor:
     """A private copy on the CPU if its values may matter, else a fake."""
     if tensor.is_meta or (tensor.is_floating_point() and tensor.numel() > MAX_REAL_NUMEL // 16):
         if tensor.is_floating_point() or tensor.is_complex():
@@ -46,7 +46,7 @@ def swap_tensors(model: nn.Module, recorder: Recorder, precision: str | None) ->
     for name, buffer in model.named_buffers():
         wanted = cast_dtype(buffer, precision)
         dtype = wanted if name in trace.cast_buffers else buffer.dtype
-        swapped[id(buffer)] = copy = stand_in(buffer, dtype, recorder.fakes)
+        swapped[id(buffer)] = copy = traced_copy(buffer, dtype, recorder.fakes)
         recorder.add_buffer(copy)
         trace.buffer_bytes += round_up(copy.numel() * copy.element_size(), ALIGN_BYTES)
         if copy.dtype != wanted:
@@ -57,7 +57,7 @@ def swap_tensors(model: nn.Module, recorder: Recorder, precision: str | None) ->
             if id(tensor._base) in swapped:
                 base = swapped[id(tensor._base)]
                 return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-            swapped[id(tensor)] = stand_in(tensor, tensor.dtype, recorder.fakes)
+            swapped[id(tensor)] = traced_copy(tensor, tensor.dtype, recorder.fakes)
         return swapped[id(tensor)]
 
     for module in model.modules():

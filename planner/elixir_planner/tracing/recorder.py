@@ -97,7 +97,7 @@ class Recorder(TorchDispatchMode):
 
     def track(self, tensor: torch.Tensor) -> int | None:
         """The number of an activation's storage, which is counted from the first time that it is seen."""
-        if getattr(tensor, "holds_nothing", False):  # It stands for a tensor on another pipeline stage.
+        if getattr(tensor, "is_remote", False):  # It stands for a tensor on another pipeline stage.
             return None
         if tensor.layout != torch.strided or (storage := tensor.untyped_storage()) in self._persistent:
             return None

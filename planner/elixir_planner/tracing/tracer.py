@@ -20,7 +20,7 @@ from elixir_planner.utils.pytree import map_tensors, snapshot, tensors_in
 from .cuda_ops import gpu_kernels
 from .data_dependent import Guesses
 from .fake_mode import Fakes, holds_fakes, quiet_fakes
-from .fake_params import KeepsOwnDtype, stand_in, swap_tensors
+from .fake_params import KeepsOwnDtype, swap_tensors, traced_copy
 from .input_dtypes import InputDtypes, MustBeCast
 from .ir import Op, Trace
 from .isolation import left_as_found, repeatable
@@ -169,7 +169,7 @@ def _record(recorder: Recorder, setup: _Setup) -> None:
             stack.enter_context(gpu_kernels())
         swap_tensors(model, recorder, precision)
         recorder.watch(model)
-        inp = map_tensors(snapshot(inp), lambda tensor: stand_in(tensor, tensor.dtype, fakes))
+        inp = map_tensors(snapshot(inp), lambda tensor: traced_copy(tensor, tensor.dtype, fakes))
         fakes.guesses.mark(tensors_in(inp), "input")
         for tensor in tensors_in(inp):
             recorder.track(tensor)

@@ -54,7 +54,7 @@ def write_targets(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     return targets
 
 
-def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+def swap_identity(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Exchange two tensors, so that whoever holds the one now holds the other."""
     torch._C._swap_tensor_impl(tensor, other)
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__

@@ -11,13 +11,13 @@ from elixir_planner.utils.pytree import tensors_in
 from elixir_planner.utils.torch_compat import in_backward
 from elixir_runtime.engine.engine import Engine
 
-from .offload import Shelf, Visit
+from .offload import HostBuffer, OffloadContext
 from .recompute import Recomputed
 
 
 class _Forward:
-    def __init__(self, blocks: "Blocks", module: nn.Module, block: Block, shelf: Shelf | None) -> None:
-        self._blocks, self.module, self.shelf = blocks, module, shelf
+    def __init__(self, blocks: "Blocks", module: nn.Module, block: Block, host_buffer: HostBuffer | None) -> None:
+        self._blocks, self.module, self.host_buffer = blocks, module, host_buffer
         self.own = vars(module).get("forward")
         self.__wrapped__ = module.forward  # For `inspect.signature`.
         self._run = Recomputed(block.name, module, module.forward) if "recompute" in block.mode else module.forward
@@ -31,13 +31,17 @@ class _Forward:
         blocks = self._blocks
         if not torch.is_grad_enabled() or in_backward():
             return self.__wrapped__(*args, **kwargs)
-        previous = blocks.last_visit
-        visit = Visit(self.shelf, previous) if self.shelf else None
-        with torch.autograd.graph.saved_tensors_hooks(visit.pack, visit.unpack) if visit else contextlib.nullcontext():
+        previous = blocks.last_context
+        context = OffloadContext(self.host_buffer, previous) if self.host_buffer else None
+        with (
+            torch.autograd.graph.saved_tensors_hooks(context.pack, context.unpack)
+            if context
+            else contextlib.nullcontext()
+        ):
             output = self._run(*args, **kwargs)
         blocks.let_go()  # The previous block's downloads had this block's time to finish.
-        blocks.last_visit = visit
-        if previous and not visit:
+        blocks.last_context = context
+        if previous and not context:
             for tensor in [tensor for tensor in tensors_in(output) if tensor.grad_fn is not None][:1]:
                 tensor.register_hook(lambda _: previous.prefetch())
         return output
@@ -49,28 +53,28 @@ def _ordinary_forward(kind: type[nn.Module], module: nn.Module, own: Any) -> Any
 
 class Blocks:
     def __init__(self, engine: Engine) -> None:
-        self.last_visit: Visit | None = None
+        self.last_context: OffloadContext | None = None
         self._forwards: list[_Forward] = []
         offloads = any("offload" in block.mode for block in engine.plan.blocks)
         for block in engine.plan.blocks:
             if block.mode != "keep" or offloads:  # Offloading is paced by the blocks in between.
                 module = engine.module.get_submodule(block.name)
-                shelf = Shelf(engine, block.host_bytes) if "offload" in block.mode else None
-                self._forwards.append(_Forward(self, module, block, shelf))
+                host_buffer = HostBuffer(engine, block.host_bytes) if "offload" in block.mode else None
+                self._forwards.append(_Forward(self, module, block, host_buffer))
                 vars(module)["forward"] = self._forwards[-1]
 
     @property
     def moved_bytes(self) -> int:
-        return sum(forward.shelf.moved_bytes for forward in self._forwards if forward.shelf)
+        return sum(forward.host_buffer.moved_bytes for forward in self._forwards if forward.host_buffer)
 
     def let_go(self) -> None:
-        if self.last_visit is not None:
-            self.last_visit.let_go()
-        self.last_visit = None
+        if self.last_context is not None:
+            self.last_context.let_go()
+        self.last_context = None
 
     def close(self) -> None:
         for forward in self._forwards:
             vars(forward.module).pop("forward")
             if forward.own is not None:
                 vars(forward.module)["forward"] = forward.own
-            forward.shelf = None
+            forward.host_buffer = None

@@ -19,9 +19,9 @@ from elixir_planner.utils.units import format_bytes
 from elixir_runtime.checkpoint import contents, manifest
 from elixir_runtime.checkpoint.paths import folder_named
 from elixir_runtime.checkpoint.shard_io import Part
-from elixir_runtime.comm.errors import together
-from elixir_runtime.comm.groups import Peers
-from elixir_runtime.engine.param_map import Shares
+from elixir_runtime.comm.errors import errors_on_all_ranks
+from elixir_runtime.comm.groups import Communicator
+from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.memory.allocator import trim_heap
 
 from .module import ElixirModule
@@ -58,15 +58,15 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _meet(shares: Shares, optimizer: ElixirOptimizer | None, doing: str) -> None:
+def _barrier(param_map: ParamMap, optimizer: ElixirOptimizer | None, doing: str) -> None:
     """Background saves finish first: a later save would delete their files, and a load should see them."""
     for thread in threading.enumerate():
         if thread.name == _THREAD and thread is not threading.current_thread():
             thread.join()
-    shares.meet(doing)
+    param_map.barrier(doing)
     if optimizer is not None:
         optimizer._owned_slots()
-    shares.engine.lanes.synchronize()
+    param_map.engine.streams.synchronize()
 
 
 def save_checkpoint(
@@ -88,27 +88,27 @@ def save_checkpoint(
     from elixir_runtime.checkpoint.dcp import Writer  # torch.distributed.checkpoint is slow to import.
 
     extra = _check_arguments(model, optimizer, extra)
-    folder, engine, peers = folder_named(path), model._engine, model._shares.ranks.everyone
+    folder, engine, comm = folder_named(path), model._engine, model._param_map.ranks.world
     doing = f"saving a checkpoint to {folder}"
-    with engine.agreement.lock, torch.no_grad(), _collector_paused():
-        _meet(model._shares, optimizer, "in save_checkpoint()")
-        data = peers.share_text(manifest.new_data_name(), 0, doing)
-        earlier = peers.gather_values(list(extra), doing)[: peers.rank]
+    with engine.negotiator.lock, torch.no_grad(), _collector_paused():
+        _barrier(model._param_map, optimizer, "in save_checkpoint()")
+        data = comm.broadcast_text(manifest.new_data_name(), 0, doing)
+        earlier = comm.gather_values(list(extra), doing)[: comm.rank]
         taken = {key for keys in earlier for key in keys}
-        with together(peers, doing):
+        with errors_on_all_ranks(comm, doing):
             parts, values = contents.collect(model, optimizer, {k: v for k, v in extra.items() if k not in taken})
             writer = Writer(parts)
-            if peers.rank == 0:
+            if comm.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 manifest.sweep(folder)
         listed = {key: {"dtype": dtype_name(part.meta.dtype), "shape": part.shape} for key, part in parts.items()}
         listing = {"tensors": listed, "values": values}
-        if background and _has_room(model._shares, parts, doing):
-            with together(peers, doing):
+        if background and _has_room(model._param_map, parts, doing):
+            with errors_on_all_ranks(comm, doing):
                 writer.copy_all()
-            side = peers.side_channel(data)
+            side = comm.side_channel(data)
             return _in_background(lambda: _write(side, folder, data, writer, listing, doing))
-        _write(peers, folder, data, writer, listing, doing)
+        _write(comm, folder, data, writer, listing, doing)
     if not background:
         return None
     finished: Future[None] = Future()
@@ -116,10 +116,10 @@ def save_checkpoint(
     return finished
 
 
-def _has_room(shares: Shares, parts: Mapping[str, Part], doing: str) -> bool:
+def _has_room(param_map: ParamMap, parts: Mapping[str, Part], doing: str) -> bool:
     size_bytes = sum((part.span.stop - part.span.start) * part.meta.itemsize for part in parts.values())
-    mine = torch.tensor([size_bytes * shares.plan.ranks_per_host, system.host_memory()[0]], device="cpu")
-    for needed_bytes, free_bytes in shares.ranks.everyone.exchange(mine, doing).tolist():
+    mine = torch.tensor([size_bytes * param_map.plan.ranks_per_host, system.host_memory()[0]], device="cpu")
+    for needed_bytes, free_bytes in param_map.ranks.world.all_gather_cpu(mine, doing).tolist():
         if needed_bytes > free_bytes:
             warnings.warn(
                 f"a background save needs {format_bytes(needed_bytes)} of host memory for its copy, and "
@@ -147,18 +147,18 @@ def _in_background(work: Callable[[], None]) -> Future[None]:
     return future
 
 
-def _write(peers: Peers, folder: Path, data: str, writer: "Writer", listing: dict[str, Any], doing: str) -> None:
+def _write(comm: Communicator, folder: Path, data: str, writer: "Writer", listing: dict[str, Any], doing: str) -> None:
     try:
-        with together(peers, doing):
-            boxes = writer.save(folder / data, peers.rank)
+        with errors_on_all_ranks(comm, doing):
+            boxes = writer.save(folder / data, comm.rank)
         own = {**listing, "boxes": boxes}
-        listings = peers.gather_values(own, doing) if peers.size > 1 else [own]
-        with together(peers, doing):
-            if peers.rank == 0:
-                manifest.commit(folder, {"data": data, "world_size": peers.size, **_merge(listings)})
+        listings = comm.gather_values(own, doing) if comm.size > 1 else [own]
+        with errors_on_all_ranks(comm, doing):
+            if comm.rank == 0:
+                manifest.commit(folder, {"data": data, "world_size": comm.size, **_merge(listings)})
                 manifest.sweep(folder, data)
     except BaseException:
-        if peers.rank == 0:
+        if comm.rank == 0:
             manifest.sweep(folder)
         raise
     finally:
@@ -190,29 +190,29 @@ def load_checkpoint(
     from elixir_runtime.checkpoint.dcp import CheckpointReader
 
     extra = _check_arguments(model, optimizer, extra)
-    folder, engine, peers = folder_named(path), model._engine, model._shares.ranks.everyone
+    folder, engine, comm = folder_named(path), model._engine, model._param_map.ranks.world
     doing = f"loading the checkpoint at {folder}"
-    with engine.agreement.lock, torch.no_grad(), _collector_paused(), contextlib.ExitStack() as cleanup:
-        _meet(model._shares, optimizer, "in load_checkpoint()")
-        with together(peers, doing):
+    with engine.negotiator.lock, torch.no_grad(), _collector_paused(), contextlib.ExitStack() as cleanup:
+        _barrier(model._param_map, optimizer, "in load_checkpoint()")
+        with errors_on_all_ranks(comm, doing):
             reader = cleanup.enter_context(contextlib.closing(CheckpointReader(folder)))
             restoration = contents.Restoration(reader.manifest, model, optimizer, extra)
             reader.load(reader.verify(restoration.loose))
             restoration.check_scalars()
             reads = reader.verify(restoration.sharded)
-        if len(set(peers.gather_values(reader.manifest["data"], doing))) > 1:
+        if len(set(comm.gather_values(reader.manifest["data"], doing))) > 1:
             raise ElixirError(f"the ranks found different checkpoints at {folder}. Give all of them one shared folder")
         with contextlib.ExitStack() as undo:
-            with together(peers, doing):
+            with errors_on_all_ranks(comm, doing):
                 restoration.restore_objects(undo)
             undo.pop_all()
         if optimizer is not None:
             optimizer._view.detach()
         try:
-            with together(peers, doing):
+            with errors_on_all_ranks(comm, doing):
                 restoration.restore_values()
                 reader.load(reads)
-                engine.lanes.synchronize()
+                engine.streams.synchronize()
         except ElixirError as error:
             raise ElixirError(f"{error}. The model is now partly overwritten: load a checkpoint again") from error
     trim_heap()

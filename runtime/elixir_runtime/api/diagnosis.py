@@ -42,7 +42,9 @@ class Diagnosis:
         self._larger: list[tuple[int, ...]] | None = None
         self._forwards_in_flight = 0
         self._updated_at = engine.executor.backward_passes  # The count at the last update.
-        self._sums_in_16_bits = any(store.chunk.trainable and store.dtype.itemsize == 2 for store in engine.stores)
+        self._sums_in_16_bits = any(
+            flat_param.chunk.trainable and flat_param.dtype.itemsize == 2 for flat_param in engine.flat_params
+        )
         self._backward_passes = engine.executor.backward_passes  # As of the last forward pass.
         self.baseline_bytes = 0  # What the process held on the device apart from the engine, when it was made.
         if engine.device.type == "cuda":

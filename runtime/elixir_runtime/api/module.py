@@ -16,7 +16,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.input_casts import InputCaster
 from elixir_planner.modeling.step import call_model, loss_of
-from elixir_planner.parallel.tp.tensor import whole_outputs
+from elixir_planner.parallel.tp.tensor import full_outputs
 from elixir_planner.plan.schema import Plan
 from elixir_planner.utils.pytree import map_tensors
 from elixir_runtime.activations.blocks import Blocks
@@ -58,13 +58,13 @@ class ElixirModule(nn.Module):
     ) -> None:
         super().__init__()
         with torch.inference_mode(False):
-            self._shares = shares = start(model, plan, group, prefetch, timeout, Pretrained(model, weights))
-            self._engine = engine = shares.engine
-            self.module, self.plan, self.training = model, shares.plan, model.training
-            self._unwrapper, self._last_stats = Unwrapper(shares), dict[str, int]()
+            self._param_map = param_map = start(model, plan, group, prefetch, timeout, Pretrained(model, weights))
+            self._engine = engine = param_map.engine
+            self.module, self.plan, self.training = model, param_map.plan, model.training
+            self._unwrapper, self._last_stats = Unwrapper(param_map), dict[str, int]()
             engine.executor.counts.clear()  # Initialisation is outside the schedule, and says nothing about it.
             self._blocks = Blocks(engine)
-            self._runner = Runner(shares)
+            self._runner = Runner(param_map)
         chunks = (chunk for local in self.plan.rank_plans for chunk in local.chunks)
         self._loss_scale = LossScale(any(chunk.trainable and chunk.dtype == "float16" for chunk in chunks))
         self._parameter_ids = {id(slot.parameter) for slot in engine.slots}
@@ -73,17 +73,17 @@ class ElixirModule(nn.Module):
         self._edits = state_dicts.EditWatch()
         self._on_moved: Callable[[], None] = lambda: None  # For a trainer that keeps track of the weights' device.
         self._hooks: list[Any] = [
-            *override_all(model, "save_pretrained", partial(plain_save.save_pretrained, shares)),
+            *override_all(model, "save_pretrained", partial(plain_save.save_pretrained, param_map)),
             model.register_load_state_dict_post_hook(Hook(self._edits.forget)),
             model.register_forward_pre_hook(Hook(self._before_forward), prepend=True, with_kwargs=True),
             model.register_forward_hook(Hook(self._after_forward), always_call=True),
         ]
-        if shares.ranks.replica.size > 1:
+        if param_map.ranks.replica.size > 1:
             self._hooks += [
                 model.register_forward_pre_hook(Hook(self._runner.before_forward), prepend=True, with_kwargs=True),
-                model.register_forward_hook(Hook(whole_outputs), prepend=True),
+                model.register_forward_hook(Hook(full_outputs), prepend=True),
             ]
-        engine.lanes.synchronize()
+        engine.streams.synchronize()
 
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self._edits.check_now_and_then()
@@ -143,11 +143,11 @@ class ElixirModule(nn.Module):
     @property
     def data_rank(self) -> int:
         """Which of the `data_world_size` parts of the data this rank should load."""
-        return self._engine.peers.rank
+        return self._engine.comm.rank
 
     @property
     def data_world_size(self) -> int:
-        return self._engine.peers.size
+        return self._engine.comm.size
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -161,7 +161,7 @@ class ElixirModule(nn.Module):
 
     def synchronize(self) -> None:
         """Wait for the updates and transfers that are still under way. Needed only for timing."""
-        self._engine.lanes.synchronize()
+        self._engine.streams.synchronize()
 
     def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False, from_param: bool = False
@@ -170,7 +170,7 @@ class ElixirModule(nn.Module):
 
         They are copies. To change the model, edit them and call `load_state_dict()`.
         """
-        values = self.gradients() if from_param else self._edits.watch(state_dicts.gather_weights(self._shares))
+        values = self.gradients() if from_param else self._edits.watch(state_dicts.gather_weights(self._param_map))
         if destination is None and not prefix:
             return values
         destination = OrderedDict() if destination is None else destination
@@ -181,7 +181,7 @@ class ElixirModule(nn.Module):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> _IncompatibleKeys:
         """Every rank calls this with the same whole tensors. Values are always copied, whatever `assign` says."""
-        return state_dicts.load_weights(self._shares, state_dict, strict)
+        return state_dicts.load_weights(self._param_map, state_dict, strict)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """Inside another module: give the keys from `state_dict()` back the level that it left out."""
@@ -200,11 +200,11 @@ class ElixirModule(nn.Module):
         Without `dtype`, weights are written as `state_dict()` gives them. A failure leaves the folder as it was.
         """
         self._edits.check()
-        export.save_pretrained(self._shares, directory, max_shard_size, dtype)
+        export.save_pretrained(self._param_map, directory, max_shard_size, dtype)
 
     def gradients(self) -> dict[str, torch.Tensor]:
         """The whole, averaged, unscaled gradient of each parameter that has one, on the CPU."""
-        return state_dicts.gather_gradients(self._shares)
+        return state_dicts.gather_gradients(self._param_map)
 
     def memory_stats(self) -> dict[str, int]:
         """Measured bytes beside the plan's, and counts of what has moved. See docs/reference.md."""
@@ -226,7 +226,7 @@ class ElixirModule(nn.Module):
             "uploaded_weight_bytes": engine.weights.uploaded_bytes,
             "offloaded_gradient_bytes": engine.gradients.downloaded_bytes,
             "offloaded_activation_bytes": self._blocks.moved_bytes,
-            "evictions": engine.weights.cache.evictions,
+            "evictions": engine.weights.pool.evictions,
             **{key: engine.executor.counts[key] for key in ("fetches", "prefetches", "misses", "late_reductions")},
         }
 
@@ -244,7 +244,7 @@ class ElixirModule(nn.Module):
 
     def _unwrap(self, is_joint: bool) -> nn.Module:
         """See Note [Unwrapping alone]."""
-        with self._engine.agreement.lock, torch.inference_mode(False), torch.no_grad():
+        with self._engine.negotiator.lock, torch.inference_mode(False), torch.no_grad():
             self._unwrapper.check(is_joint)
             self._edits.check()
             self._last_stats = self.memory_stats()
@@ -267,7 +267,7 @@ class ElixirModule(nn.Module):
         if not self._engine.closed:
             self._unhook()
             self._engine.close()
-            self._shares.ranks.close()
+            self._param_map.ranks.close()
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         return self.module.named_parameters(*args, **kwargs)
@@ -304,7 +304,7 @@ class ElixirModule(nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "ElixirModule":
         self._engine.check_open()
-        for dtype in {store.dtype for store in self._engine.stores}:
+        for dtype in {flat_param.dtype for flat_param in self._engine.flat_params}:
             probe = torch.empty(0, dtype=dtype, device=self._engine.device)
             if ((moved := fn(probe)).dtype, moved.device) != (probe.dtype, probe.device):
                 raise ElixirError("the plan decides devices and dtypes. Pass precision= to search(), or call unwrap()")

@@ -14,7 +14,7 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.optimizer_probe import dry_runs
 from elixir_planner.modeling.optimizer_probe.copies import StateLayout, options_of
 from elixir_runtime.checkpoint import optimizer_state_dict
-from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.memory.flat_param import ParamSlot
 from elixir_runtime.optim import hooks
 from elixir_runtime.optim.kernels import adam
 from elixir_runtime.optim.state_view import StateView
@@ -49,20 +49,20 @@ class ElixirOptimizer(Optimizer):
         self.optimizer, self.max_norm = optimizer, max_norm
         self.grad_norm: torch.Tensor | None = None
         self.step_was_skipped = False
-        self._model, self._engine, self._shares = model, model._engine, model._shares
+        self._model, self._engine, self._param_map = model, model._engine, model._param_map
         # This sets up the hooks, as the base class's constructor would, but makes no groups or state of its own.
         super().__setstate__({"defaults": {}})
         self.defaults = optimizer.defaults
         self._updater = Updater(self._engine)
         self._member_ids: list[list[int]] | None = None  # The groups as they were when they were last checked.
-        self._member_slots: list[list[Slot]] = []
-        with self._engine.agreement.lock, torch.no_grad(), model._diagnosis.explaining():
+        self._member_slots: list[list[ParamSlot]] = []
+        with self._engine.negotiator.lock, torch.no_grad(), model._diagnosis.explaining():
             self._engine.rest()
-            self._view = StateView.of(optimizer, self._shares)
+            self._view = StateView.of(optimizer, self._param_map)
             self._sharded = self._view.state
             self._members()
             self._view.take_over(optimizer)
-            self._engine.lanes.synchronize()
+            self._engine.streams.synchronize()
         self._engine.gradients.wants_norms |= max_norm is not None or model._loss_scale.enabled
         hooks.refuse_direct_calls(optimizer)
 
@@ -88,7 +88,7 @@ class ElixirOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         raise ElixirError("an ElixirOptimizer cannot be copied or pickled. Use its state_dict(), or save_checkpoint()")
 
-    def _members(self) -> list[list[Slot]]:
+    def _members(self) -> list[list[ParamSlot]]:
         """This rank's trainable parameters in each group. The groups may have been edited in any way."""
         if not all(isinstance(group.get("params"), list | tuple) for group in self.param_groups):
             raise ElixirError("each parameter group needs a list as its 'params'. Add groups with add_param_group()")
@@ -96,13 +96,13 @@ class ElixirOptimizer(Optimizer):
             ids = [list(map(id, group["params"])) for group in self.param_groups]
             if ids == self._member_ids:
                 return self._member_slots
-            groups = [[self._shares.by_id[id(p)] for p in group["params"]] for group in self.param_groups]
+            groups = [[self._param_map.by_id[id(p)] for p in group["params"]] for group in self.param_groups]
         except KeyError:
             raise self._unknown_parameter() from None
-        if len({share for shares in groups for share in shares}) != sum(map(len, groups)):
-            ((twice, _),) = Counter(share.name for shares in groups for share in shares).most_common(1)
+        if len({info for param_map in groups for info in param_map}) != sum(map(len, groups)):
+            ((twice, _),) = Counter(info.name for param_map in groups for info in param_map).most_common(1)
             raise ElixirError(f"{twice} is in the optimizer's parameter groups twice. List it once")
-        members = [[share.slot for share in shares if share.slot and share.chunk.trainable] for shares in groups]
+        members = [[info.slot for info in param_map if info.slot and info.chunk.trainable] for param_map in groups]
         known = self._sharded.layouts
         if self._member_ids is None or not all(slot in known for slots in members for slot in slots):
             self._adopt(members)
@@ -110,14 +110,14 @@ class ElixirOptimizer(Optimizer):
         return members
 
     def _unknown_parameter(self) -> ElixirError:
-        unknown = next(p for group in self.param_groups for p in group["params"] if id(p) not in self._shares.by_id)
+        unknown = next(p for group in self.param_groups for p in group["params"] if id(p) not in self._param_map.by_id)
         what = f"a tensor of shape {tuple(unknown.shape)}" if torch.is_tensor(unknown) else type(unknown).__name__
         return ElixirError(
             f"the optimizer has {what} that is not a parameter of the wrapped model. "
             "Build it from model.parameters(), and give other tensors an optimizer of their own"
         )
 
-    def _adopt(self, members: list[list[Slot]]) -> None:
+    def _adopt(self, members: list[list[ParamSlot]]) -> None:
         """Check the optimizer on the parameters that it has, and make room for their state."""
         dry_runs.check_optimizer(self.optimizer)
         layouts = [self._sharded.usual_layout(self.optimizer, group) for group in self.param_groups]
@@ -125,18 +125,18 @@ class ElixirOptimizer(Optimizer):
             self._sharded.claim(slots)
             self._sharded.make_room(slots, layout)
             if adam.covers(type(self.optimizer), group, layout):
-                for store in {slot.store for slot in slots}:
-                    on_host = store.placement.update == "host"
-                    adam.find_kernel(torch.device("cpu") if on_host else self._engine.device, store.dtype)
+                for flat_param in {slot.flat_param for slot in slots}:
+                    on_host = flat_param.placement.update == "host"
+                    adam.find_kernel(torch.device("cpu") if on_host else self._engine.device, flat_param.dtype)
 
-    def _apply_edits(self) -> list[list[Slot]]:
+    def _apply_edits(self) -> list[list[ParamSlot]]:
         """Take in what the user has done to the groups and the state. Returns `_members`."""
         members = self._members()
         self._view.follow(self.optimizer)
         self._view.apply_edits()
         return members
 
-    def _owned_slots(self) -> list[Slot]:
+    def _owned_slots(self) -> list[ParamSlot]:
         """Before all of the state is read or replaced."""
         slots = [slot for slots in self._apply_edits() for slot in slots]
         self._sharded.check_owned(slots)
@@ -145,7 +145,7 @@ class ElixirOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
         try:
-            with self._engine.agreement.lock, torch.no_grad():
+            with self._engine.negotiator.lock, torch.no_grad():
                 self._members()
         except ElixirError:
             self.param_groups.pop()
@@ -159,8 +159,8 @@ class ElixirOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler on it would warn otherwise.
-        with self._engine.agreement.lock, torch.no_grad(), self._model._diagnosis.explaining():
-            self._shares.ranks.meet("in optimizer.step()")
+        with self._engine.negotiator.lock, torch.no_grad(), self._model._diagnosis.explaining():
+            self._param_map.ranks.barrier("in optimizer.step()")
             members = self._apply_edits()
             self._engine.prepare_update()
             self._model._diagnosis.see_update()
@@ -169,12 +169,12 @@ class ElixirOptimizer(Optimizer):
         hooks.after_step(self.optimizer, closure)
         return loss
 
-    def _rules(self, members: list[list[Slot]]) -> dict[Slot, Rule]:
+    def _rules(self, members: list[list[ParamSlot]]) -> dict[ParamSlot, Rule]:
         """What this step does to each parameter that has a gradient. Refuses a step that cannot be taken rightly."""
         optimizer, sharded = self.optimizer, self._sharded
         defaults, rules, needs_check = options_of(optimizer.defaults), {}, False
         for group, slots in zip(self.param_groups, members, strict=True):
-            by_layout: dict[StateLayout, list[Slot]] = defaultdict(list)
+            by_layout: dict[StateLayout, list[ParamSlot]] = defaultdict(list)
             for slot in slots:
                 if slot.has_grad:
                     by_layout[sharded.layouts[slot]].append(slot)
@@ -190,11 +190,11 @@ class ElixirOptimizer(Optimizer):
                     sharded.make_room(chosen, rule.after)
                 rules.update(dict.fromkeys(chosen, rule))
         if needs_check:
-            by_name = self._shares.by_name
+            by_name = self._param_map.by_name
             dry_runs.check_next_step(optimizer, {by_name[s.name].parameter: rule.before for s, rule in rules.items()})
         return rules
 
-    def _update(self, rules: dict[Slot, Rule]) -> None:
+    def _update(self, rules: dict[ParamSlot, Rule]) -> None:
         gradients, scale = self._engine.gradients, self._model._loss_scale
         self._updater.fence()
         gradients.apply_clipping(rules)
@@ -213,36 +213,36 @@ class ElixirOptimizer(Optimizer):
             self._updater.update(rules, factor)
             self._sharded.layouts.update({slot: rule.after for slot, rule in rules.items()})
 
-    def _grad_norm(self, slots: set[Slot]) -> torch.Tensor:
+    def _grad_norm(self, slots: set[ParamSlot]) -> torch.Tensor:
         """Over the whole mesh, with each element counted once. It tells every rank of an overflow too."""
-        shares = self._shares
-        if shares.ranks.replica.size == 1:
+        param_map = self._param_map
+        if param_map.ranks.replica.size == 1:
             return self._updater.grad_norm(slots)
-        own = self._updater.grad_norm({slot for slot in slots if shares.is_first_copy(slot.name)})
-        return shares.ranks.add_up(own.square()).sqrt()
+        own = self._updater.grad_norm({slot for slot in slots if param_map.is_first_copy(slot.name)})
+        return param_map.ranks.all_reduce(own.square()).sqrt()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        with self._engine.agreement.lock:
+        with self._engine.negotiator.lock:
             self._engine.backward.recover()
         super().zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """The state as the plain optimizer would give it, in whole tensors on the CPU. Every rank calls this."""
         hooks.before_saving(self, self.optimizer)
-        with self._engine.agreement.lock, torch.no_grad():
-            self._shares.meet("in optimizer.state_dict()")
+        with self._engine.negotiator.lock, torch.no_grad():
+            self._param_map.barrier("in optimizer.state_dict()")
             slots = self._owned_slots()
-            self._engine.lanes.synchronize()
+            self._engine.streams.synchronize()
             state_dict = optimizer_state_dict.gather(self._sharded, self.optimizer, slots)
         return hooks.after_saving(state_dict, self.optimizer, self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank calls this with the same state, from this class or from the plain optimizer."""
         state_dict = hooks.before_loading(dict(state_dict), self, self.optimizer)
-        with self._engine.agreement.lock, torch.no_grad():
-            self._shares.meet("in optimizer.load_state_dict()")
+        with self._engine.negotiator.lock, torch.no_grad():
+            self._param_map.barrier("in optimizer.load_state_dict()")
             self._owned_slots()
-            self._engine.lanes.synchronize()
+            self._engine.streams.synchronize()
             optimizer_state_dict.load(self._view, self.optimizer, state_dict)
-            self._engine.meet()
+            self._engine.barrier()
         hooks.after_loading(self.optimizer, self)

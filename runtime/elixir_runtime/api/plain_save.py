@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from elixir_planner.parallel.pp.remote_tensor import Ghost
-from elixir_planner.parallel.tp.tensor import Split
+from elixir_planner.parallel.pp.remote_tensor import RemoteTensor
+from elixir_planner.parallel.tp.tensor import SplitTensor
 from elixir_runtime.checkpoint.hf import peft
-from elixir_runtime.engine.lazy_tensor import StandIn
-from elixir_runtime.engine.param_map import Shares
+from elixir_runtime.engine.lazy_tensor import LazyTensor
+from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.utils.overrides import substituting
 
 from .unwrap import by_chunk, read_buffers, read_weights
@@ -20,37 +20,37 @@ _DOING = "in the model's own save_pretrained()"
 
 
 def _has_storage(value: Any) -> bool:
-    return not isinstance(value, StandIn | Split | Ghost)
+    return not isinstance(value, LazyTensor | SplitTensor | RemoteTensor)
 
 
-def save_pretrained(shares: Shares, module: nn.Module, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def save_pretrained(param_map: ParamMap, module: nn.Module, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runs `save` while `module`, the model or a part of it, holds whole copies on the CPU of all that it writes."""
     options = {**inspect.signature(save).bind(*args, **kwargs).arguments, **kwargs}
     if (state := options.get("state_dict")) is not None:
         if not all(map(_has_storage, state.values())):
             kwargs["state_dict"] = {k: v if _has_storage(v) else v.to("cpu", copy=True) for k, v in state.items()}
         return save(*args, **kwargs)
-    with shares.engine.agreement.lock, torch.no_grad():
-        shares.engine.rest()
-        buffers = read_buffers(shares, _DOING)
+    with param_map.engine.negotiator.lock, torch.no_grad():
+        param_map.engine.rest()
+        buffers = read_buffers(param_map, _DOING)
         if peft.has_adapters(module):
 
-            def whole(tensor: torch.Tensor) -> torch.Tensor:
-                if share := shares.by_id.get(id(tensor)):
-                    return read_weights(shares, [share], _DOING)[share]
+            def full(tensor: torch.Tensor) -> torch.Tensor:
+                if info := param_map.by_id.get(id(tensor)):
+                    return read_weights(param_map, [info], _DOING)[info]
                 return buffers.get(id(tensor), tensor).detach().cpu()
 
             own = module.state_dict(keep_vars=True)
             embeddings = options.get("save_embedding_layers", "auto")
-            with peft.saved_state(module, lambda key: whole(own[key]), embeddings) as state:
+            with peft.saved_state(module, lambda key: full(own[key]), embeddings) as state:
                 return save(*args, **{**kwargs, "state_dict": state})
         # A rank that writes nothing reads along, so that the writer need not wait for it, and keeps nothing.
         writes = getattr(module, "should_save_on_this_rank", lambda _: True)(options.get("is_main_process", True))
         wanted, values = set(map(id, module.parameters())), buffers
-        for group in by_chunk(shares):
-            read = read_weights(shares, [share for share in group if id(share.parameter) in wanted], _DOING)
+        for group in by_chunk(param_map):
+            read = read_weights(param_map, [info for info in group if id(info.parameter) in wanted], _DOING)
             if writes:
-                values.update({id(share.parameter): tensor for share, tensor in read.items()})
+                values.update({id(info.parameter): tensor for info, tensor in read.items()})
         if not writes:
             return None
         with substituting(module, values):

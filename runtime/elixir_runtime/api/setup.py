@@ -14,10 +14,10 @@ from elixir_planner.plan.schema import FORMAT_VERSION, Plan
 from elixir_planner.utils import serde
 from elixir_runtime.checkpoint.hf.load import Pretrained
 from elixir_runtime.checkpoint.meta_init import initialise
-from elixir_runtime.comm.groups import Peers
-from elixir_runtime.comm.mesh_groups import Ranks
+from elixir_runtime.comm.groups import Communicator
+from elixir_runtime.comm.mesh_groups import MeshGroups
 from elixir_runtime.engine.engine import Engine
-from elixir_runtime.engine.param_map import Shares
+from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.parallel import apply
 from elixir_runtime.utils.env import gpu_device, init_distributed
 
@@ -31,7 +31,7 @@ def start(
     overlap: bool,
     timeout: float,
     pretrained: Pretrained,
-) -> Shares:
+) -> ParamMap:
     if not isinstance(plan, Plan):
         raise ElixirError(f"the plan must come from search() or Plan.load(path), and is a {type(plan).__name__}")
     if not timeout > 0:
@@ -49,69 +49,69 @@ def start(
     device = gpu_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    peers = Peers(group, device, timeout)
+    comm = Communicator(group, device, timeout)
     if size > 1:  # Ranks that searched with different amounts of free memory have different plans.
-        text = peers.share_text("" if peers.rank else plan.to_json(), 0, "wrapping the model")
+        text = comm.broadcast_text("" if comm.rank else plan.to_json(), 0, "wrapping the model")
         plan = serde.from_json(Plan, text, FORMAT_VERSION)
-    _check_everywhere(model, plan, peers, pretrained.check)
+    _check_everywhere(model, plan, comm, pretrained.check)
     if releases := other_releases(model, plan):
         warnings.warn(
             f"{releases}. The result is right, but memory may run out: search with the same releases", stacklevel=3
         )
-    shares = Shares(model, plan, ranks := Ranks(peers, plan.grid, device))
-    local = model if ranks.replica.size == 1 else apply.localise(shares)
-    shares.attach(Engine(local, plan.rank_plans[ranks.place.stage], ranks.data, device, overlap))
+    param_map = ParamMap(model, plan, ranks := MeshGroups(comm, plan.grid, device))
+    local = model if ranks.replica.size == 1 else apply.localise(param_map)
+    param_map.attach(Engine(local, plan.rank_plans[ranks.place.stage], ranks.data, device, overlap))
     if ranks.replica.size > 1:
-        apply.show_whole(shares)
-        ranks.share_random_state("wrapping the model")
-    for share in shares.by_name.values():
-        share.note_marks()
+        apply.show_full_shapes(param_map)
+        ranks.broadcast_random_state("wrapping the model")
+    for info in param_map.by_name.values():
+        info.note_marks()
     buffers = [(owner, dict(owner._buffers)) for owner in model.modules()]
-    _allocate_everywhere(shares)
+    _allocate_everywhere(param_map)
     try:
-        with shares.engine.agreement.lock:
-            initialise(shares, pretrained.fill(shares))
-            shares.engine.buffers.sync()
+        with param_map.engine.negotiator.lock:
+            initialise(param_map, pretrained.fill(param_map))
+            param_map.engine.buffers.sync()
     except ElixirError:
-        if not peers.are_lost:
+        if not comm.are_lost:
             for owner, before in buffers:
                 owner._buffers.update({name: b for name, b in before.items() if b is not None and b.is_meta})
-            _hand_back(shares)
+            _hand_back(param_map)
         raise
-    return shares
+    return param_map
 
 
-def _allocate_everywhere(shares: Shares) -> None:
+def _allocate_everywhere(param_map: ParamMap) -> None:
     failure = None
     try:
-        shares.engine.allocate()
+        param_map.engine.allocate()
     except (torch.OutOfMemoryError, MemoryError, OSError) as error:  # Mapping host memory fails with the last.
         failure = error
     mine = torch.tensor([failure is not None], dtype=torch.uint8, device="cpu")
-    failed = shares.ranks.everyone.exchange(mine, "wrapping the model")
+    failed = param_map.ranks.world.all_gather_cpu(mine, "wrapping the model")
     if failed.any():
-        _hand_back(shares)
+        _hand_back(param_map)
         raise failure or ElixirError(f"rank {int(failed.argmax())} has no room for the plan. Search with less memory")
 
 
-def _hand_back(shares: Shares) -> None:
+def _hand_back(param_map: ParamMap) -> None:
     """All ranks have failed together. What came without values goes back to the meta device."""
-    with shares.engine.agreement.lock, torch.no_grad():
-        Unwrapper(shares).return_weights(is_joint=True, without=shares.unfilled())
-    shares.engine.close()
-    shares.ranks.close()
+    with param_map.engine.negotiator.lock, torch.no_grad():
+        Unwrapper(param_map).return_weights(is_joint=True, without=param_map.unfilled())
+    param_map.engine.close()
+    param_map.ranks.close()
 
 
-def _check_everywhere(model: nn.Module, plan: Plan, peers: Peers, check: Callable[[], None]) -> None:
+def _check_everywhere(model: nn.Module, plan: Plan, comm: Communicator, check: Callable[[], None]) -> None:
     problem = ""
     try:
         apply.check_match(model, plan)
         check()
     except ElixirError as error:
         problem = str(error)
-    failed = peers.exchange(torch.tensor([bool(problem)], dtype=torch.uint8, device="cpu"), "wrapping the model")
+    failed = comm.all_gather_cpu(torch.tensor([bool(problem)], dtype=torch.uint8, device="cpu"), "wrapping the model")
     if failed.any():
         rank = int(failed.argmax())
-        problem = peers.share_text(problem, rank, "wrapping the model")
-        peers.close()
+        problem = comm.broadcast_text(problem, rank, "wrapping the model")
+        comm.close()
         raise ElixirError(problem if failed.all() else f"on rank {rank}, {problem}")

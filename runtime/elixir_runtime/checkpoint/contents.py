@@ -10,13 +10,13 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.optimizer_probe.copies import NO_STATE, StateLayout
 from elixir_planner.utils.dtypes import dtype_named
 from elixir_runtime.engine.param_io import STATE, WEIGHT
-from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.memory.flat_param import ParamSlot
 from elixir_runtime.optim.state import check_loadable
 from elixir_runtime.utils.rng import random_state, set_random_state
 
 from . import values
 from .manifest import Manifest
-from .shard_io import Part, outdate, part_to_load, part_to_save, whole_part
+from .shard_io import Part, full_part, invalidate, part_to_load, part_to_save
 
 if TYPE_CHECKING:
     from elixir_runtime.api.module import ElixirModule
@@ -30,10 +30,10 @@ def _is_stateful(value: Any) -> bool:
 
 
 def _group_names(optimizer: "ElixirOptimizer") -> list[list[str]]:
-    return [sorted(optimizer._shares.by_id[id(p)].name for p in group["params"]) for group in optimizer.param_groups]
+    return [sorted(optimizer._param_map.by_id[id(p)].name for p in group["params"]) for group in optimizer.param_groups]
 
 
-def _trained(optimizer: "ElixirOptimizer") -> list[Slot]:
+def _trained(optimizer: "ElixirOptimizer") -> list[ParamSlot]:
     return [slot for slots in optimizer._members() for slot in slots]
 
 
@@ -52,17 +52,17 @@ def collect(
     model: "ElixirModule", optimizer: "ElixirOptimizer | None", extra: Mapping[str, Any]
 ) -> tuple[dict[str, Part], dict[str, Any]]:
     """This rank's share: its parts of tensors, and encoded values. No two ranks have a value under the same key."""
-    shares, engine, ranks = model._shares, model._engine, model._shares.ranks
-    firsts = {share.slot: share for share in shares.held if shares.is_first_copy(share.name)}
-    parts = {f"model/{share.name}": part_to_save(shares, share, WEIGHT) for share in firsts.values()}
+    param_map, engine, ranks = model._param_map, model._engine, model._param_map.ranks
+    firsts = {info.slot: info for info in param_map.held if param_map.is_first_copy(info.name)}
+    parts = {f"model/{info.name}": part_to_save(param_map, info, WEIGHT) for info in firsts.values()}
     tensors: dict[str, torch.Tensor] = {}
     encoded: dict[str, Any] = {}
-    found: dict[str, Any] = {f"random/{ranks.everyone.rank}": random_state(engine.device)}
+    found: dict[str, Any] = {f"random/{ranks.world.rank}": random_state(engine.device)}
     found.update({f"extra/{key}": value.state_dict() if _is_stateful(value) else value for key, value in extra.items()})
     if ranks.place.data == 0:  # Its buffers are the ones that the next forward pass would give to all.
-        found.update({f"model/{key}": v for key, v in shares.other_state().items() if shares.is_first_copy(key)})
-    if ranks.everyone.rank == 0:
-        found["parameters"] = list(shares.by_name)
+        found.update({f"model/{key}": v for key, v in param_map.other_state().items() if param_map.is_first_copy(key)})
+    if ranks.world.rank == 0:
+        found["parameters"] = list(param_map.by_name)
         if model._loss_scale.enabled:
             found["loss_scale"] = {name: getattr(model._loss_scale, name) for name in _SCALE_FIELDS}
     if optimizer is not None:
@@ -70,20 +70,20 @@ def collect(
         saved: dict[StateLayout, Any] = {}  # Encoded once, so that parameters share the tensors among their scalars.
         for slot in (slot for slot in layouts if slot in firsts):
             for number, key in enumerate(layouts[slot].keys):
-                parts[f"optimizer/{slot.name}/{key}"] = part_to_save(shares, firsts[slot], STATE + number)
+                parts[f"optimizer/{slot.name}/{key}"] = part_to_save(param_map, firsts[slot], STATE + number)
             if ranks.place.data == 0 and ranks.tensor.rank == 0:
                 name, layout = f"optimizer/{slot.name}", layouts[slot]
                 if layout not in saved:
                     saved[layout] = values.encode(_saved_layout(layout, _counts_steps(optimizer)), name, tensors)
                 encoded[name] = saved[layout]
-        if ranks.everyone.rank == 0:
+        if ranks.world.rank == 0:
             groups = zip(optimizer.param_groups, _group_names(optimizer), strict=True)
             found["optimizer"] = {
                 "class": type(optimizer.optimizer).__name__,
                 "groups": [{**group, "params": names} for group, names in groups],
             }
     encoded.update({key: values.encode(value, key, tensors) for key, value in found.items()})
-    parts.update({key: whole_part(tensor) for key, tensor in tensors.items()})
+    parts.update({key: full_part(tensor) for key, tensor in tensors.items()})
     return parts, encoded
 
 
@@ -107,15 +107,15 @@ class Restoration:
     def __init__(
         self, manifest: Manifest, model: "ElixirModule", optimizer: "ElixirOptimizer | None", extra: Mapping[str, Any]
     ) -> None:
-        self._model, self._engine, self._shares, self._optimizer = model, model._engine, model._shares, optimizer
+        self._model, self._engine, self._param_map, self._optimizer = model, model._engine, model._param_map, optimizer
         self._tensors, self._encoded = manifest["tensors"], manifest["values"]
         self.loose: dict[str, Part] = {}
         self._loose_tensors: dict[str, torch.Tensor] = {}
         self.sharded: dict[str, Part] = {}
         self._buffers = self._match_model()
         self._groups, self._saved_layouts = self._match_optimizer(optimizer) if optimizer is not None else ([], {})
-        self._layouts: dict[Slot, StateLayout] = {}
-        self._random = self._value(f"random/{self._shares.ranks.everyone.rank}")
+        self._layouts: dict[ParamSlot, StateLayout] = {}
+        self._random = self._value(f"random/{self._param_map.ranks.world.rank}")
         self._loss_scale = self._value("loss_scale") or {}
         self.extra = {key[6:]: self._value(key) for key in self._encoded if key.startswith("extra/")}
         self._objects = {key: value for key, value in extra.items() if _is_stateful(value)}
@@ -127,7 +127,7 @@ class Restoration:
             listed = self._tensors[name]
             if name not in self._loose_tensors:  # Several values may refer to one.
                 tensor = torch.empty(listed["shape"], dtype=dtype_named(listed["dtype"]), device="cpu")
-                self._loose_tensors[name], self.loose[name] = tensor, whole_part(tensor)
+                self._loose_tensors[name], self.loose[name] = tensor, full_part(tensor)
             return self._loose_tensors[name]
 
         return values.decode(self._encoded.get(key), tensor_at)
@@ -141,20 +141,20 @@ class Restoration:
             raise _other_model(f"{name} is {own.dtype}, and {dtype} there")
 
     def _match_model(self) -> dict[str, Any]:
-        shares, others = self._shares, self._shares.other_state()
+        param_map, others = self._param_map, self._param_map.other_state()
         saved = {*self._value("parameters"), *(key[6:] for key in self._encoded if key.startswith("model/"))}
-        own = {*shares.by_name, *others}
+        own = {*param_map.by_name, *others}
         if own != saved:
             raise _other_model(f"it lacks {min(own - saved)}" if own - saved else f"it also has {min(saved - own)}")
-        for share in shares.by_name.values():
-            self._check_tensor(share.name, share.meta)
-        self.sharded.update({f"model/{share.name}": part_to_load(shares, share, WEIGHT) for share in shares.held})
+        for info in param_map.by_name.values():
+            self._check_tensor(info.name, info.meta)
+        self.sharded.update({f"model/{info.name}": part_to_load(param_map, info, WEIGHT) for info in param_map.held})
         for key, value in others.items():
             if isinstance(value, torch.Tensor) and not key.endswith("_extra_state"):
                 self._check_tensor(key, value)
         return {key: self._value(f"model/{key}") for key in others}
 
-    def _match_optimizer(self, optimizer: "ElixirOptimizer") -> tuple[list[dict[str, Any]], dict[Slot, Any]]:
+    def _match_optimizer(self, optimizer: "ElixirOptimizer") -> tuple[list[dict[str, Any]], dict[ParamSlot, Any]]:
         saved, kind = self._value("optimizer"), type(optimizer.optimizer).__name__
         if saved is None:
             raise ElixirError("the checkpoint was saved without an optimizer. Leave it out to load the weights alone")
@@ -178,13 +178,13 @@ class Restoration:
                 self._match_state(slot, layouts[slot]["keys"])
         return saved["groups"], layouts
 
-    def _match_state(self, slot: Slot, keys: Sequence[str]) -> None:
-        share = self._shares.by_name[slot.name]
+    def _match_state(self, slot: ParamSlot, keys: Sequence[str]) -> None:
+        info = self._param_map.by_name[slot.name]
         for number, key in enumerate(keys):
             name = f"optimizer/{slot.name}/{key}"
-            if name not in self._tensors or tuple(self._tensors[name]["shape"]) != share.meta.shape:
+            if name not in self._tensors or tuple(self._tensors[name]["shape"]) != info.meta.shape:
                 raise _other_optimizer(f"it has no {key!r} in the shape of {slot.name}")
-            self.sharded[name] = part_to_load(self._shares, share, STATE + number)
+            self.sharded[name] = part_to_load(self._param_map, info, STATE + number)
 
     def check_scalars(self) -> None:
         """Once `loose` has been read: whether the optimizer can go on from the saved state."""
@@ -217,9 +217,9 @@ class Restoration:
     def restore_values(self) -> None:
         """All but `sharded`, which must be read next."""
         engine = self._engine
-        self._shares.model.load_state_dict(self._buffers, strict=False)
+        self._param_map.model.load_state_dict(self._buffers, strict=False)
         for slot in engine.slots:
-            outdate(engine, slot)
+            invalidate(engine, slot)
         if self._optimizer is not None:
             for group, saved in zip(self._optimizer.param_groups, self._groups, strict=True):
                 group.update(saved)

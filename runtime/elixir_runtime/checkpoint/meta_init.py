@@ -5,12 +5,12 @@ from torch import nn
 
 from elixir_planner.errors import ElixirError
 from elixir_runtime.checkpoint.hf.peft import reset_adapters
-from elixir_runtime.comm.errors import together
+from elixir_runtime.comm.errors import errors_on_all_ranks
 from elixir_runtime.engine.lazy_source import Source
-from elixir_runtime.engine.lazy_tensor import StandIn
+from elixir_runtime.engine.lazy_tensor import LazyTensor
 from elixir_runtime.engine.param_io import WEIGHT
-from elixir_runtime.engine.param_map import Share, Shares
-from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.engine.param_map import ParamInfo, ParamMap
+from elixir_runtime.memory.flat_param import ParamSlot
 from elixir_runtime.utils.rng import draw_seed, seeded
 
 _DOING = "initialising the model"
@@ -43,57 +43,59 @@ def _run_initialisers(module: nn.Module) -> None:
 class _Draft(Source):
     """A weight of which this rank keeps a share or nothing. All of it is drawn, so that ranks agree on the rest."""
 
-    def __init__(self, shares: Shares, share: Share, latest: dict[str, torch.Tensor]) -> None:
-        self._shares, self._share, self._latest = shares, share, latest
-        self.name, self.what, self.device, self.dtype = share.name, WEIGHT, shares.engine.device, share.meta.dtype
+    def __init__(self, param_map: ParamMap, info: ParamInfo, latest: dict[str, torch.Tensor]) -> None:
+        self._param_map, self._share, self._latest = param_map, info, latest
+        self.name, self.what, self.device, self.dtype = info.name, WEIGHT, param_map.engine.device, info.meta.dtype
         self.kept, self.is_fetched, self._is_written = None, False, False
 
     @property
-    def slot(self) -> Slot:
+    def slot(self) -> ParamSlot:
         raise ElixirError(f"{self.name} is spread over a mesh, so it must be initialised in place. Use copy_()")
 
     def _shaped(self, flat: torch.Tensor) -> torch.Tensor:
         return flat.as_strided(self._share.meta.shape, self._share.meta.stride())
 
     def copy(self) -> torch.Tensor:
-        shares, share = self._shares, self._share
+        param_map, info = self._param_map, self._share
         if self.name in self._latest:
             return self._latest[self.name].clone()
-        flat = torch.full((share.meta.numel(),), _blank(self.dtype), dtype=self.dtype, device=self.device)
-        if share.slot and self._is_written:
-            target = shares.view(share, self._shaped(flat), shares.ranks.place)
-            target.copy_(shares.engine.access.read(share.slot, WEIGHT).view(target.shape))
+        flat = torch.full((info.meta.numel(),), _blank(self.dtype), dtype=self.dtype, device=self.device)
+        if info.slot and self._is_written:
+            target = param_map.view(info, self._shaped(flat), param_map.ranks.place)
+            target.copy_(param_map.engine.access.read(info.slot, WEIGHT).view(target.shape))
         return flat
 
     def write_back(self, old: torch.Tensor, new: torch.Tensor) -> None:
         self._latest.clear()
         self._latest[self.name], self._is_written = new, True
         if slot := self._share.slot:
-            self._shares.engine.access.put(slot, WEIGHT, self._shares.take(self._share, self._shaped(new)).flatten())
+            self._param_map.engine.access.put(
+                slot, WEIGHT, self._param_map.take(self._share, self._shaped(new)).flatten()
+            )
 
 
-def _editable(shares: Shares, share: Share, latest: dict[str, torch.Tensor]) -> torch.Tensor:
-    if share.slot and share.slot.parameter is share.parameter:
-        return share.parameter
-    stand_in = StandIn(_Draft(shares, share, latest), share.meta)
-    vars(stand_in)["_is_param"] = True
-    return stand_in
+def _editable(param_map: ParamMap, info: ParamInfo, latest: dict[str, torch.Tensor]) -> torch.Tensor:
+    if info.slot and info.slot.parameter is info.parameter:
+        return info.parameter
+    lazy = LazyTensor(_Draft(param_map, info, latest), info.meta)
+    vars(lazy)["_is_param"] = True
+    return lazy
 
 
-def initialise(shares: Shares, unfilled: list[Share]) -> None:
+def initialise(param_map: ParamMap, unfilled: list[ParamInfo]) -> None:
     """Give values to `unfilled` and to meta buffers, and leave all other tensors as they are."""
-    module, engine, device = shares.model, shares.engine, shares.engine.device
+    module, engine, device = param_map.model, param_map.engine, param_map.engine.device
     blanks = {name: buffer for name, buffer in module.named_buffers() if buffer.is_meta}
     if not unfilled and not blanks:
         return
-    slots = [share.slot for share in unfilled if share.slot]
+    slots = [info.slot for info in unfilled if info.slot]
     for slot in slots:
-        blank = torch.full((), _blank(slot.store.dtype), dtype=slot.store.dtype, device=device)
+        blank = torch.full((), _blank(slot.flat_param.dtype), dtype=slot.flat_param.dtype, device=device)
         engine.access.put(slot, WEIGHT, blank.expand(slot.meta.numel()))
     filled = {id(b): torch.full(b.shape, _blank(b.dtype), dtype=b.dtype, device=device) for b in blanks.values()}
     # Tensors that have their values are hidden behind meta ones, on which initialisation does nothing.
     latest, hidden = dict[str, torch.Tensor](), []
-    wanted = {id(share.parameter): _editable(shares, share, latest) for share in unfilled}
+    wanted = {id(info.parameter): _editable(param_map, info, latest) for info in unfilled}
     for owner in module.modules():
         registries: tuple[dict, ...] = (owner._parameters, owner._buffers)
         for registry in registries:
@@ -107,7 +109,7 @@ def initialise(shares: Shares, unfilled: list[Share]) -> None:
                     registry[name] = wanted.get(id(held), decoy)
         vars(owner).pop("_is_hf_initialized", None)
     # All ranks draw the same numbers, from a seed that rank 0's generator gives.
-    seed = shares.ranks.everyone.share_value(draw_seed(), 0, _DOING)
+    seed = param_map.ranks.world.broadcast_value(draw_seed(), 0, _DOING)
     try:
         with seeded(seed, device), torch.no_grad():
             _run_initialisers(module)
@@ -117,7 +119,7 @@ def initialise(shares: Shares, unfilled: list[Share]) -> None:
             registry[name] = held
     left = [slot.name for slot in slots if _is_blank(slot.parameter.detach())]
     left += [name for name in blanks if _is_blank(module.get_buffer(name))]
-    with together(shares.ranks.everyone, _DOING):
+    with errors_on_all_ranks(param_map.ranks.world, _DOING):
         if left:
             raise ElixirError(
                 f"{left[0]} is on the meta device, and no reset_parameters() of the model fills it. "

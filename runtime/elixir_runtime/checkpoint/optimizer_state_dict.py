@@ -10,42 +10,42 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.optimizer_probe.copies import StateLayout
 from elixir_planner.utils.dtypes import dtype_name, dtype_named
 from elixir_runtime.engine.param_io import STATE
-from elixir_runtime.engine.param_map import Shares
-from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.engine.param_map import ParamMap
+from elixir_runtime.memory.flat_param import ParamSlot
 from elixir_runtime.optim.state import ShardedState, check_loadable
 from elixir_runtime.optim.state_view import StateView
 
 from . import values
 
 
-def gather(state: ShardedState, optimizer: Optimizer, slots: list[Slot]) -> dict[str, Any]:
+def gather(state: ShardedState, optimizer: Optimizer, slots: list[ParamSlot]) -> dict[str, Any]:
     """`slots` are this rank's parameters in the optimizer's groups."""
-    shares, doing = state.shares, "in optimizer.state_dict()"
+    param_map, doing = state.param_map, "in optimizer.state_dict()"
     own = {slot: state.layouts[slot] for slot in slots if state.layouts[slot]}
-    layouts = _of_all_stages(shares, {slot.name: layout for slot, layout in own.items()}, doing)
+    layouts = _of_all_stages(param_map, {slot.name: layout for slot, layout in own.items()}, doing)
     tensors = []
     for number in range(max((len(layout.keys) for layout in layouts.values()), default=0)):
-        read = shares.engine.access.read_all([slot for slot in own if number < len(own[slot].keys)], STATE + number)
-        tensors.append(shares.gather({slot.name: tensor for slot, tensor in read.items()}, doing))
+        read = param_map.engine.access.read_all([slot for slot in own if number < len(own[slot].keys)], STATE + number)
+        tensors.append(param_map.gather({slot.name: tensor for slot, tensor in read.items()}, doing))
     entries, groups, count = {}, [], 0
     for group in optimizer.param_groups:
         numbers = range(count, count := count + len(group["params"]))
         groups.append({**{key: value for key, value in group.items() if key != "params"}, "params": list(numbers)})
         for number, parameter in zip(numbers, group["params"], strict=True):
-            if layout := layouts.get(name := shares.by_id[id(parameter)].name):
+            if layout := layouts.get(name := param_map.by_id[id(parameter)].name):
                 entries[number] = copy.deepcopy(layout.scalars)
                 entries[number].update({key: tensors[n][name] for n, key in enumerate(layout.keys)})
     return {"state": entries, "param_groups": groups}
 
 
-def _of_all_stages(shares: Shares, own: dict[str, StateLayout], doing: str) -> dict[str, StateLayout]:
-    if shares.ranks.grid.stages == 1:
+def _of_all_stages(param_map: ParamMap, own: dict[str, StateLayout], doing: str) -> dict[str, StateLayout]:
+    if param_map.ranks.grid.stages == 1:
         return own
     tensors: dict[str, torch.Tensor] = {}
     encoded = {name: values.encode((layout.keys, layout.scalars), name, tensors) for name, layout in own.items()}
     listed = {place: (tensor.tolist(), dtype_name(tensor.dtype)) for place, tensor in tensors.items()}
     found: dict[str, StateLayout] = {}
-    for theirs, listing in shares.ranks.replica.gather_values((encoded, listed), doing):
+    for theirs, listing in param_map.ranks.replica.gather_values((encoded, listed), doing):
         made = {at: torch.tensor(data, dtype=dtype_named(dtype), device="cpu") for at, (data, dtype) in listing.items()}
         found |= {name: StateLayout(*values.decode(data, made.__getitem__)) for name, data in theirs.items()}
     return found
@@ -53,20 +53,20 @@ def _of_all_stages(shares: Shares, own: dict[str, StateLayout], doing: str) -> d
 
 def load(view: StateView, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """Everything is checked before anything is changed."""
-    state, shares, saved_groups = view.state, view.state.shares, state_dict["param_groups"]
+    state, param_map, saved_groups = view.state, view.state.param_map, state_dict["param_groups"]
     if [len(group["params"]) for group in saved_groups] != [len(group["params"]) for group in optimizer.param_groups]:
         raise ElixirError("the saved parameter groups differ in number or size. Build the optimizer as it was then")
     options = [copy.deepcopy({key: v for key, v in saved.items() if key != "params"}) for saved in saved_groups]
-    layouts: dict[Slot, StateLayout] = {}
+    layouts: dict[ParamSlot, StateLayout] = {}
     entries = {}
     for group, saved, own in zip(optimizer.param_groups, saved_groups, options, strict=True):
         state.usual_layout(optimizer, group | own)
         found = []
         for parameter, number in zip(group["params"], saved["params"], strict=True):
-            share, entry = shares.by_id[id(parameter)], state_dict["state"].get(number, {})
-            found.append(state.layout_of(share, entry))
-            if share.slot and share.chunk.trainable:
-                layouts[share.slot], entries[share.slot] = found[-1], entry
+            info, entry = param_map.by_id[id(parameter)], state_dict["state"].get(number, {})
+            found.append(state.layout_of(info, entry))
+            if info.slot and info.chunk.trainable:
+                layouts[info.slot], entries[info.slot] = found[-1], entry
         check_loadable(state, optimizer, group | own, found)
     view.detach()
     state.replace(layouts)

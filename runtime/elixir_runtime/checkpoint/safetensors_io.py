@@ -98,8 +98,8 @@ class TensorFile:
         if listed["dtype"] not in _DTYPES:
             raise ElixirError(f"{name} in {self.path} has the dtype {listed['dtype']}. Use unquantised weights")
         dtype, shape, (start, stop) = _DTYPES[listed["dtype"]], tuple(listed["shape"]), listed["data_offsets"]
-        whole = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
-        if not whole or stop - start != math.prod(shape) * dtype.itemsize:
+        full = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
+        if not full or stop - start != math.prod(shape) * dtype.itemsize:
             raise self.damaged(f"the size of {name} does not fit its shape")
         if base_bytes + stop > size_bytes:
             raise self.damaged(f"it is cut off after {size_bytes:,} bytes")

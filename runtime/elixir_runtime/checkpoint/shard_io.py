@@ -11,8 +11,8 @@ import torch
 
 from elixir_runtime.engine.engine import Engine
 from elixir_runtime.engine.param_io import WEIGHT
-from elixir_runtime.engine.param_map import Share, Shares
-from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.engine.param_map import ParamInfo, ParamMap
+from elixir_runtime.memory.flat_param import ParamSlot
 
 TILE_NUMEL = 2**20
 
@@ -130,23 +130,23 @@ def narrow(tensor: torch.Tensor, offsets: Sequence[int], sizes: Sequence[int]) -
     return tensor[tuple(slice(offset, offset + size) for offset, size in zip(offsets, sizes, strict=True))]
 
 
-def whole_part(tensor: torch.Tensor) -> Part:
+def full_part(tensor: torch.Tensor) -> Part:
     """All of an ordinary tensor. Writes reach it only if it is contiguous."""
     flat = tensor.detach().reshape(-1)
     meta = meta_tensor(tensor.shape, None, tensor.dtype)
     return Part(meta, slice(0, len(flat)), lambda span: flat[span].to("cpu", copy=True), flat.__setitem__)
 
 
-def window_of(slot: Slot, span: slice) -> Slot:
+def window_of(slot: ParamSlot, span: slice) -> ParamSlot:
     """A stretch of a parameter, posing as a parameter."""
     meta = meta_tensor((span.stop - span.start,), None, slot.meta.dtype)
     window = dataclasses.replace(slot, offset=slot.offset + span.start, meta=meta, is_bound=False, short=None)
-    if slot.has_strayed():
+    if slot.is_repointed():
         window.is_bound, window.parameter = True, slot.flattened(slot.parameter.detach())[span]
     return window
 
 
-def read_span(engine: Engine, slot: Slot, what: int, span: slice) -> torch.Tensor:
+def read_span(engine: Engine, slot: ParamSlot, what: int, span: slice) -> torch.Tensor:
     """A copy of elements that this rank owns."""
     window = slot if span == slot.part else window_of(slot, span)
     if slot.short is not None and window is not slot:
@@ -157,7 +157,7 @@ def read_span(engine: Engine, slot: Slot, what: int, span: slice) -> torch.Tenso
     return flat
 
 
-def _write_span(engine: Engine, slot: Slot, what: int, span: slice, flat: torch.Tensor) -> None:
+def _write_span(engine: Engine, slot: ParamSlot, what: int, span: slice, flat: torch.Tensor) -> None:
     if span.stop - span.start == slot.meta.numel():
         engine.access.put(slot, what, flat)
         return
@@ -168,42 +168,42 @@ def _write_span(engine: Engine, slot: Slot, what: int, span: slice, flat: torch.
         slot.short = short if slot.short is None else torch.cat([slot.short, short])
 
 
-def own_span(engine: Engine, slot: Slot) -> slice:
+def own_span(engine: Engine, slot: ParamSlot) -> slice:
     """Data ranks that all hold a chunk share the work on it."""
-    numel, rank = slot.store.chunk.numel // engine.peers.size, engine.peers.rank
+    numel, rank = slot.flat_param.chunk.numel // engine.comm.size, engine.comm.rank
     return slot.overlap(slice(rank * numel, (rank + 1) * numel))[1]
 
 
-def _part(shares: Shares, share: Share, what: int, span: Callable[[Slot], slice]) -> Part:
-    engine, slot, ranks = shares.engine, share.slot, shares.ranks
+def _part(param_map: ParamMap, info: ParamInfo, what: int, span: Callable[[ParamSlot], slice]) -> Part:
+    engine, slot, ranks = param_map.engine, info.slot, param_map.ranks
     assert slot is not None
     meta = meta_tensor(slot.meta.shape, slot.meta.stride(), engine.access.dtype(slot, what))
     stripes: tuple[Stripes, ...] = ()
-    if any(share.cuts):
-        axes = zip(share.cuts, ranks.grid.tensor, (ranks.place.row, ranks.place.column), strict=True)
+    if any(info.cuts):
+        axes = zip(info.cuts, ranks.grid.tensor, (ranks.place.row, ranks.place.column), strict=True)
         stripes = tuple(Stripes(cut.dim, meta.shape[cut.dim] // cut.groups, *axis) for cut, *axis in axes if cut)
     read, write = partial(read_span, engine, slot, what), partial(_write_span, engine, slot, what)
     return Part(meta, span(slot), read, write, stripes)
 
 
-def part_to_save(shares: Shares, share: Share, what: int) -> Part:
-    return _part(shares, share, what, partial(own_span, shares.engine))
+def part_to_save(param_map: ParamMap, info: ParamInfo, what: int) -> Part:
+    return _part(param_map, info, what, partial(own_span, param_map.engine))
 
 
-def part_to_load(shares: Shares, share: Share, what: int) -> Part:
-    """Call `outdate` before writing a weight's part."""
+def part_to_load(param_map: ParamMap, info: ParamInfo, what: int) -> Part:
+    """Call `invalidate` before writing a weight's part."""
 
-    def span(slot: Slot) -> slice:
-        replicated = what == WEIGHT and slot.store.is_plain  # No fetch will ever bring the other ranks' pieces.
+    def span(slot: ParamSlot) -> slice:
+        replicated = what == WEIGHT and slot.flat_param.is_plain  # No fetch will ever bring the other ranks' pieces.
         return slice(0, slot.meta.numel()) if replicated else slot.part
 
-    return _part(shares, share, what, span)
+    return _part(param_map, info, what, span)
 
 
-def outdate(engine: Engine, slot: Slot) -> None:
+def invalidate(engine: Engine, slot: ParamSlot) -> None:
     """A weight is about to be replaced. Ranks that own none of it must know that too."""
-    slot.store.settle()
-    slot.reclaim()
+    slot.flat_param.settle()
+    slot.write_back()
     slot.short = None
-    engine.weights.outdate(slot.store)
+    engine.weights.invalidate(slot.flat_param)
     torch.autograd.graph.increment_version(slot.parameter)

@@ -9,7 +9,7 @@ from torch.nn.modules.module import _IncompatibleKeys
 
 from elixir_planner.errors import ElixirError
 from elixir_runtime.engine.param_io import GRAD, WEIGHT
-from elixir_runtime.engine.param_map import Share, Shares
+from elixir_runtime.engine.param_map import ParamInfo, ParamMap
 
 
 class EditWatch:
@@ -54,52 +54,52 @@ class EditWatch:
             )
 
 
-def gather_weights(shares: Shares) -> dict[str, Any]:
+def gather_weights(param_map: ParamMap) -> dict[str, Any]:
     """Tied names share one tensor."""
-    engine, doing = shares.engine, "in state_dict()"
-    with engine.agreement.lock:
+    engine, doing = param_map.engine, "in state_dict()"
+    with engine.negotiator.lock:
         engine.rest()
-        others = shares.gather_others(doing)
-        values = shares.model.state_dict(keep_vars=True)
-        listed = {key: shares.by_id[id(value)] for key, value in values.items() if key not in others}
-        read = engine.access.read_all([share.slot for share in listed.values() if share.slot], WEIGHT)
-        copies = shares.gather({slot.name: copy for slot, copy in read.items()}, doing)
-        values.update({key: copies[share.name] for key, share in listed.items()})
+        others = param_map.gather_others(doing)
+        values = param_map.model.state_dict(keep_vars=True)
+        listed = {key: param_map.by_id[id(value)] for key, value in values.items() if key not in others}
+        read = engine.access.read_all([info.slot for info in listed.values() if info.slot], WEIGHT)
+        copies = param_map.gather({slot.name: copy for slot, copy in read.items()}, doing)
+        values.update({key: copies[info.name] for key, info in listed.items()})
         values.update({key: v.detach().to("cpu", copy=True) for key, v in others.items() if torch.is_tensor(v)})
         return values
 
 
-def read_masters(shares: Shares, wanted: list[Share], doing: str) -> dict[str, torch.Tensor]:
+def read_masters(param_map: ParamMap, wanted: list[ParamInfo], doing: str) -> dict[str, torch.Tensor]:
     """Some of the parameters, as `state_dict()` gives them."""
-    slots = [share.slot for share in wanted if share.slot and share.stages[0] == shares.ranks.place.stage]
-    with shares.engine.agreement.lock:
-        return shares.gather(
-            {slot.name: copy for slot, copy in shares.engine.access.read_all(slots, WEIGHT).items()}, doing
+    slots = [info.slot for info in wanted if info.slot and info.stages[0] == param_map.ranks.place.stage]
+    with param_map.engine.negotiator.lock:
+        return param_map.gather(
+            {slot.name: copy for slot, copy in param_map.engine.access.read_all(slots, WEIGHT).items()}, doing
         )
 
 
-def gather_gradients(shares: Shares) -> dict[str, torch.Tensor]:
-    engine, doing = shares.engine, "in gradients()"
-    with engine.agreement.lock:
+def gather_gradients(param_map: ParamMap) -> dict[str, torch.Tensor]:
+    engine, doing = param_map.engine, "in gradients()"
+    with engine.negotiator.lock:
         engine.rest()
-        shares.ranks.meet(doing)
-        ours = [slot for slot, stand_in in engine.backward.stand_ins.items() if slot.parameter.grad is stand_in]
+        param_map.ranks.barrier(doing)
+        ours = [slot for slot, lazy in engine.backward.lazy_tensors.items() if slot.parameter.grad is lazy]
         read = {id(slot.parameter): grad for slot, grad in engine.access.read_all(ours, GRAD).items()}
         own = {
             name: read[id(parameter)] if id(parameter) in read else parameter.grad.detach().to("cpu", copy=True)
             for name, parameter in engine.module.named_parameters()
             if parameter.grad is not None
         }
-        found = shares.gather(own, doing)
-        return {name: found[name] for name, _ in shares.model.named_parameters() if name in found}
+        found = param_map.gather(own, doing)
+        return {name: found[name] for name, _ in param_map.model.named_parameters() if name in found}
 
 
-def load_weights(shares: Shares, given: Mapping[str, Any], strict: bool) -> _IncompatibleKeys:
+def load_weights(param_map: ParamMap, given: Mapping[str, Any], strict: bool) -> _IncompatibleKeys:
     """Everything is checked before anything is changed."""
-    engine, known = shares.engine, shares.by_id
-    with engine.agreement.lock, torch.no_grad():
-        shares.meet("in load_state_dict()")
-        own = shares.model.state_dict(keep_vars=True)
+    engine, known = param_map.engine, param_map.by_id
+    with engine.negotiator.lock, torch.no_grad():
+        param_map.barrier("in load_state_dict()")
+        own = param_map.model.state_dict(keep_vars=True)
         if given and not own.keys() & given.keys() and all(key.startswith("module.") for key in given):
             given = {key.removeprefix("module."): value for key, value in given.items()}  # Saved from DDP.
         covered = {id(own[key]) for key in given if key in own and id(own[key]) in known}  # One name of a tie will do.
@@ -116,9 +116,9 @@ def load_weights(shares: Shares, given: Mapping[str, Any], strict: bool) -> _Inc
             if isinstance(own[key], torch.Tensor) and not key.endswith("_extra_state") and shape != own[key].shape:
                 raise ElixirError(f"{key} has shape {shape} in the state dict, and {own[key].shape} in the model")
         for key in shared:
-            if (share := known.get(id(own[key]))) and (slot := share.slot):
-                engine.access.put(slot, WEIGHT, slot.flattened(shares.take(share, given[key].detach())))
+            if (info := known.get(id(own[key]))) and (slot := info.slot):
+                engine.access.put(slot, WEIGHT, slot.flattened(param_map.take(info, given[key].detach())))
                 torch.autograd.graph.increment_version(slot.parameter)
-        shares.model.load_state_dict({key: given[key] for key in shared if id(own[key]) not in known}, strict=False)
-        engine.meet()
+        param_map.model.load_state_dict({key: given[key] for key in shared if id(own[key]) not in known}, strict=False)
+        engine.barrier()
         return _IncompatibleKeys(missing, unexpected)

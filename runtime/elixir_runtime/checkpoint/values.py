@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.parallel.pp.remote_tensor import Ghost
-from elixir_planner.parallel.tp.tensor import Split
+from elixir_planner.parallel.pp.remote_tensor import RemoteTensor
+from elixir_planner.parallel.tp.tensor import SplitTensor
 from elixir_planner.utils.dtypes import dtype_name, dtype_named
-from elixir_runtime.engine.lazy_tensor import StandIn
+from elixir_runtime.engine.lazy_tensor import LazyTensor
 
 from .safetensors_io import check_storable
 
@@ -40,7 +40,7 @@ def encode(value: Any, where: str, tensors: dict[str, torch.Tensor]) -> Any:
     if isinstance(value, np.generic) and value.dtype.name in _SCALARS:
         return {"scalar": [value.dtype.name, encode(value.item(), where, tensors)]}
     if isinstance(
-        value, StandIn | Split | Ghost
+        value, LazyTensor | SplitTensor | RemoteTensor
     ):  # Reading it needs the other ranks, which are busy with their own parts.
         raise ElixirError(f"{where} is a sharded tensor of the model. Leave it out, or pass a .clone() of it")
     if isinstance(value, torch.Tensor):

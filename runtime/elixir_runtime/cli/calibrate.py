@@ -23,9 +23,9 @@ from elixir_planner.tracing.op_cost import launches_of
 from elixir_planner.tracing.tracer import trace_step
 from elixir_planner.utils import system
 from elixir_planner.utils.units import GIB, format_bytes
-from elixir_runtime.comm.groups import Peers
-from elixir_runtime.memory.allocator import Memory
-from elixir_runtime.memory.streams import Lanes
+from elixir_runtime.comm.groups import Communicator
+from elixir_runtime.memory.allocator import Allocator
+from elixir_runtime.memory.streams import Streams
 from elixir_runtime.optim.kernels import adam
 from elixir_runtime.optim.kernels.args import Operands
 from elixir_runtime.optim.step_fn import Rule
@@ -38,17 +38,17 @@ _ASSUMED_LINKS = {"cuda": (2.0e10, 1.0e10, 3e-5), "cpu": (1.0e9, 1.0e9, 5e-4)}
 class _Bench:
     def __init__(self, device: torch.device) -> None:
         self.device, self.on_gpu = device, device.type == "cuda"
-        self.lanes, self.memory = Lanes(device, True, system.core_count()), Memory(device)
+        self.streams, self.memory = Streams(device, True, system.core_count()), Allocator(device)
 
     def seconds(self, work: Callable[[], object], window: float = 0.3) -> float:
         """The mean time of `work` when it is repeated for about `window` seconds."""
         count = 1
         for _ in range(3):  # A warm-up, an estimate, and the measurement.
-            self.lanes.synchronize()
+            self.streams.synchronize()
             started = time.perf_counter()
             for _ in range(count):
                 work()
-            self.lanes.synchronize()
+            self.streams.synchronize()
             each = (time.perf_counter() - started) / count
             count = max(1, min(int(window / each), 100 * count))
         return each
@@ -134,24 +134,24 @@ def _update(bench: _Bench, tier: Tier, numel: int) -> Callable[[], object]:
     rule = Rule(torch.optim.AdamW, options, options, layout, adam.next_layout(layout))
     factor = torch.ones((), dtype=torch.float64, device=weights.device)
     scratch = numel if weights.is_cuda else SCRATCH_TILE_NUMEL
-    lane, operands = (
-        bench.lanes.cpu if tier == "host" else bench.lanes.compute,
+    stream, operands = (
+        bench.streams.cpu if tier == "host" else bench.streams.compute,
         Operands(weights, extra, grad, tuple(state)),
     )
-    return lambda: lane.run(lambda: rule.apply(operands, factor, scratch, bench.lanes.cpu_threads))
+    return lambda: stream.run(lambda: rule.apply(operands, factor, scratch, bench.streams.cpu_threads))
 
 
 def _host_path(bench: _Bench) -> dict[str, float]:
     numel = 2**27 if bench.on_gpu else 2**24
-    lanes, size = bench.lanes, 2 * numel
+    streams, size = bench.streams, 2 * numel
     host = [bench.memory.zeros("host", size, torch.uint8) for _ in range(2)]
     device = [bench.memory.zeros("device", size, torch.uint8) for _ in range(2)]
 
     def upload() -> None:
-        lanes.upload.run(lambda: device[0].copy_(host[0], non_blocking=True))
+        streams.upload.run(lambda: device[0].copy_(host[0], non_blocking=True))
 
     def download() -> None:
-        lanes.download.run(lambda: host[1].copy_(device[1], non_blocking=True))
+        streams.download.run(lambda: host[1].copy_(device[1], non_blocking=True))
 
     def both() -> None:
         upload()
@@ -166,12 +166,12 @@ def _host_path(bench: _Bench) -> dict[str, float]:
         for _ in range(rounds):
             both()
 
-    together = (numel * UPDATE_BYTES + 2 * rounds * size) / bench.seconds(everything, 1.0)
+    errors_on_all_ranks = (numel * UPDATE_BYTES + 2 * rounds * size) / bench.seconds(everything, 1.0)
     return {
         "upload_bandwidth": size / bench.seconds(upload),
         "download_bandwidth": size / bench.seconds(download),
         "duplex_bandwidth": size / duplex,
-        "host_bandwidth": max(together, numel * UPDATE_BYTES / alone),
+        "host_bandwidth": max(errors_on_all_ranks, numel * UPDATE_BYTES / alone),
         "host_update_rate": numel / alone,
         "device_update_rate": numel / 2 / bench.seconds(_update(bench, "device", numel // 2)),
     }
@@ -179,17 +179,17 @@ def _host_path(bench: _Bench) -> dict[str, float]:
 
 def _collectives(device: torch.device) -> tuple[float, float]:
     """The bandwidth and the latency of an all-gather over all ranks."""
-    peers, times = Peers(None, device, 120), []
-    sizes = (peers.size * 64, peers.size * ((2**28 if device.type == "cuda" else 2**24) // peers.size))
+    comm, times = Communicator(None, device, 120), []
+    sizes = (comm.size * 64, comm.size * ((2**28 if device.type == "cuda" else 2**24) // comm.size))
     for size in sizes:
-        whole = torch.zeros(size, dtype=torch.uint8, device=device)
+        full = torch.zeros(size, dtype=torch.uint8, device=device)
         for _ in range(2):
             started = time.perf_counter()
             for _ in range(5):
-                peers.all_gather(whole, whole.chunk(peers.size)[peers.rank])
-            whole[0].item()
+                comm.all_gather(full, full.chunk(comm.size)[comm.rank])
+            full[0].item()
         times.append((time.perf_counter() - started) / 5)
-    return sizes[1] * (peers.size - 1) / peers.size / max(times[1] - times[0], 1e-6), times[0]
+    return sizes[1] * (comm.size - 1) / comm.size / max(times[1] - times[0], 1e-6), times[0]
 
 
 def calibrate() -> Hardware | None:

@@ -128,8 +128,8 @@ def _train(plain: nn.Module, inp: Any, plan: Plan, steps: int) -> None:
     seconds = [end - start for start, end in zip(ends, ends[1:], strict=False)]
     stats = model.memory_stats()
     model.close()
-    everyone = from_every_rank(stats)
-    _say("\n" + _report(plan, seconds, {key: max(each[key] for each in everyone) for key in stats}))
+    world = from_every_rank(stats)
+    _say("\n" + _report(plan, seconds, {key: max(each[key] for each in world) for key in stats}))
 
 
 def _report(plan: Plan, seconds: list[float], stats: dict[str, int]) -> str:

@@ -8,7 +8,7 @@ import torch
 
 from elixir_planner.errors import ElixirError
 
-from .groups import Peers
+from .groups import Communicator
 
 
 def explain(error: Exception, doing: str) -> str:
@@ -22,18 +22,18 @@ def explain(error: Exception, doing: str) -> str:
 
 
 @contextmanager
-def together(peers: Peers, doing: str) -> Iterator[None]:
+def errors_on_all_ranks(comm: Communicator, doing: str) -> Iterator[None]:
     """No rank leaves the block before all have finished it. It must not hold collectives that a failure skips."""
     failure = None
     try:
         yield
     except Exception as error:
         failure = error
-        if peers.are_lost:
+        if comm.are_lost:
             raise
-    failed = peers.exchange(torch.tensor([failure is not None], dtype=torch.uint8, device="cpu"), doing)
+    failed = comm.all_gather_cpu(torch.tensor([failure is not None], dtype=torch.uint8, device="cpu"), doing)
     if failed.any():
         rank = int(failed.argmax())
-        problem = peers.share_text(explain(failure, doing) if failure else "", rank, doing)
+        problem = comm.broadcast_text(explain(failure, doing) if failure else "", rank, doing)
         cause = failure.__cause__ if isinstance(failure, ElixirError) else failure
         raise ElixirError(problem if failed.all() or rank == 0 else f"on rank {rank}, {problem}") from cause

@@ -31,7 +31,7 @@ def _as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-class Peers:
+class Communicator:
     """The groups are private, so that our collectives never pair up with the user's."""
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout_seconds: float) -> None:
@@ -48,10 +48,10 @@ class Peers:
 
     def _connect(self, name: str) -> None:
         self._name, timeout = name, timedelta(seconds=self.timeout_seconds)
-        self.store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+        self.kv_store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
         # Unregistered, so that it outlives `destroy_process_group` on a rank that others still read from.
         self._control: Any = dist.ProcessGroupGloo(
-            dist.PrefixStore("control", self.store), self.rank, self.size, timeout
+            dist.PrefixStore("control", self.kv_store), self.rank, self.size, timeout
         )  # type: ignore[attr-defined]
         # torch names groups from a counter that must agree on all ranks. Only the members would advance it here, and
         # the next group of all ranks would then hang. Splitting NCCL's first communicator needs all ranks too.
@@ -66,7 +66,7 @@ class Peers:
                 use_local_synchronization=self.size != dist.get_world_size(),
             )
 
-    def among(self, members: list[int]) -> "Peers":
+    def among(self, members: list[int]) -> "Communicator":
         """Groups for some of these ranks, this one among them. Only they call this, and once."""
         some = copy.copy(self)
         some.rank, some.size, some.group = members.index(self.rank), len(members), None
@@ -75,11 +75,11 @@ class Peers:
             some._connect(f"{self._name}-{members[0]}-{len(members)}-{zlib.crc32(str(members).encode())}")
         return some
 
-    def side_channel(self, name: str) -> "Peers":
+    def side_channel(self, name: str) -> "Communicator":
         """The same ranks, for another thread's small messages. Every rank calls this with the same new name."""
         side = copy.copy(self)
         if self.size > 1:
-            store, timeout = dist.PrefixStore(name, self.store), timedelta(seconds=self.timeout_seconds)
+            store, timeout = dist.PrefixStore(name, self.kv_store), timedelta(seconds=self.timeout_seconds)
             side._control, side.group = dist.ProcessGroupGloo(store, self.rank, self.size, timeout), None
         return side
 
@@ -96,7 +96,7 @@ class Peers:
         )
 
     @outside_modes
-    def exchange(self, mine: torch.Tensor, doing: str) -> torch.Tensor:
+    def all_gather_cpu(self, mine: torch.Tensor, doing: str) -> torch.Tensor:
         """Every rank's small CPU tensor, stacked."""
         if self.size == 1:
             return mine.unsqueeze(0)
@@ -104,7 +104,7 @@ class Peers:
         self._finish(self._control.allgather([rows], [mine]), doing)
         return torch.stack(rows)
 
-    def share(self, tensor: torch.Tensor, source: int, doing: str) -> None:
+    def broadcast_cpu(self, tensor: torch.Tensor, source: int, doing: str) -> None:
         """Fill a contiguous CPU tensor from one rank."""
         if self.size > 1 and tensor.numel():
             options = dist.BroadcastOptions()
@@ -119,22 +119,22 @@ class Peers:
         self._finish(self._control.recv([tensor], source, 0), doing)
         return tensor
 
-    def share_text(self, text: str, source: int, doing: str) -> str:
+    def broadcast_text(self, text: str, source: int, doing: str) -> str:
         data = bytearray(text.encode())
         length = torch.tensor([len(data)], device="cpu")
-        self.share(length, source, doing)
+        self.broadcast_cpu(length, source, doing)
         data = data if self.rank == source else bytearray(int(length))
         if data:
-            self.share(torch.frombuffer(data, dtype=torch.uint8), source, doing)
+            self.broadcast_cpu(torch.frombuffer(data, dtype=torch.uint8), source, doing)
         return data.decode()
 
-    def share_value(self, value: Any, source: int, doing: str) -> Any:
+    def broadcast_value(self, value: Any, source: int, doing: str) -> Any:
         """Whatever JSON can hold."""
-        return json.loads(self.share_text(json.dumps(value), source, doing))
+        return json.loads(self.broadcast_text(json.dumps(value), source, doing))
 
     def gather_values(self, value: Any, doing: str) -> list[Any]:
         text = json.dumps(value)
-        return [json.loads(self.share_text(text, rank, doing)) for rank in range(self.size)]
+        return [json.loads(self.broadcast_text(text, rank, doing)) for rank in range(self.size)]
 
     @contextlib.contextmanager
     def reporting(self, doing: str) -> Iterator[None]:
@@ -150,13 +150,13 @@ class Peers:
         with self.reporting(doing):
             collective(*args, group=self.group)
 
-    def all_gather(self, whole: torch.Tensor, shard: torch.Tensor) -> None:
-        gather = self._gather_in_place if whole.is_cpu else _all_gather
-        self._collective("gathering weights", gather, as_bytes(whole), as_bytes(shard))
+    def all_gather(self, full: torch.Tensor, shard: torch.Tensor) -> None:
+        gather = self._gather_in_place if full.is_cpu else _all_gather
+        self._collective("gathering weights", gather, as_bytes(full), as_bytes(shard))
 
-    def _gather_in_place(self, whole: torch.Tensor, shard: torch.Tensor, group: Any) -> None:
+    def _gather_in_place(self, full: torch.Tensor, shard: torch.Tensor, group: Any) -> None:
         """gloo's own all-gather and reduce-scatter each make a temporary copy of the whole tensor."""
-        parts = whole.view(self.size, -1)
+        parts = full.view(self.size, -1)
         parts[self.rank].copy_(shard)
         sends = [
             dist.broadcast(part, rank, group, async_op=True) for part, rank in zip(parts, self._ranks, strict=True)
@@ -164,13 +164,13 @@ class Peers:
         for send in filter(None, sends):
             send.wait()
 
-    def reduce_scatter(self, shard: torch.Tensor, whole: torch.Tensor) -> None:
-        """May overwrite all of `whole`."""
-        if whole.is_cpu:
-            self.all_reduce(whole)
-            shard.copy_(whole.view(self.size, -1)[self.rank])
+    def reduce_scatter(self, shard: torch.Tensor, full: torch.Tensor) -> None:
+        """May overwrite all of `full`."""
+        if full.is_cpu:
+            self.all_reduce(full)
+            shard.copy_(full.view(self.size, -1)[self.rank])
         else:
-            self._collective("reducing gradients", _reduce_scatter, _as_real(shard), _as_real(whole))
+            self._collective("reducing gradients", _reduce_scatter, _as_real(shard), _as_real(full))
 
     def all_reduce(self, tensor: torch.Tensor) -> None:
         self._collective("reducing gradients", dist.all_reduce, _as_real(tensor))

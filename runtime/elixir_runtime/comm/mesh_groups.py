@@ -13,7 +13,7 @@ from elixir_planner.utils.pytree import tensors_in
 from elixir_runtime.checkpoint import values
 from elixir_runtime.utils.rng import random_digest, random_state, set_random_state
 
-from .groups import Peers
+from .groups import Communicator
 
 _SAMPLE_NUMEL = 1024
 
@@ -30,41 +30,41 @@ def _digest(value: Any) -> int:
     return digest
 
 
-def share_data(peers: Peers, value: Any, source: int, doing: str) -> Any:
+def broadcast_data(comm: Communicator, value: Any, source: int, doing: str) -> Any:
     """One rank's plain data and tensors, on the CPU."""
     own: dict[str, torch.Tensor] = {}
-    encoded = values.encode(value if peers.rank == source else None, "the data", own)
+    encoded = values.encode(value if comm.rank == source else None, "the data", own)
     listed = {key: (tensor.shape, dtype_name(tensor.dtype)) for key, tensor in own.items()}
-    encoded, listed = peers.share_value((encoded, listed), source, doing)
+    encoded, listed = comm.broadcast_value((encoded, listed), source, doing)
     tensors = {
         key: torch.empty(shape, dtype=dtype_named(dtype), device="cpu") for key, (shape, dtype) in listed.items()
     }
     for key, tensor in tensors.items():
-        peers.share(tensor.copy_(own[key]) if own else tensor, source, doing)
+        comm.broadcast_cpu(tensor.copy_(own[key]) if own else tensor, source, doing)
     return values.decode(encoded, tensors.__getitem__)
 
 
-class Ranks:
+class MeshGroups:
     """A replica is the ranks that hold one copy of the model between them. With no mesh, it is this rank alone."""
 
-    def __init__(self, everyone: Peers, grid: Grid, device: torch.device) -> None:
-        self.everyone, self.grid, self.place, self.device = everyone, grid, grid.place(everyone.rank), device
-        self._groups = {tuple(range(everyone.size)): everyone}
+    def __init__(self, world: Communicator, grid: Grid, device: torch.device) -> None:
+        self.world, self.grid, self.place, self.device = world, grid, grid.place(world.rank), device
+        self._groups = {tuple(range(world.size)): world}
         self.data, self.replica = self.along("data"), self.along("stage", *TENSOR_AXES)
         self.pipeline, self.tensor = self.along("stage"), self.along(*TENSOR_AXES)
         self.on_other_seeds: Callable[[], None] = lambda: None
         self.axes = [self.along(axis) for axis in TENSOR_AXES]
 
-    def along(self, *dimensions: Dimension) -> Peers:
-        return self.among(self.grid.along(self.everyone.rank, *dimensions))
+    def along(self, *dimensions: Dimension) -> Communicator:
+        return self.among(self.grid.along(self.world.rank, *dimensions))
 
-    def among(self, members: list[int]) -> Peers:
+    def among(self, members: list[int]) -> Communicator:
         """Each of the members must ask for them, in the same order among such calls."""
         if tuple(members) not in self._groups:
-            self._groups[tuple(members)] = self.everyone.among(members)
+            self._groups[tuple(members)] = self.world.among(members)
         return self._groups[tuple(members)]
 
-    def meet(self, doing: str, data: Any = None, tensor_only: bool = False) -> None:
+    def barrier(self, doing: str, data: Any = None, tensor_only: bool = False) -> None:
         """Every joint act of a replica starts here, so that a rank that does something else is told, not waited for.
 
         Given `data`, the ranks check that they have the same, and take their first's random state.
@@ -77,12 +77,14 @@ class Ranks:
                 "this ElixirModule is closed or unwrapped. Wrap the plain model, and make a new optimizer"
             )
         states = random_digest(self.device) if data is not None else 0
-        rows = replica.exchange(torch.tensor([zlib.crc32(doing.encode()), _digest(data), states], device="cpu"), doing)
+        rows = replica.all_gather_cpu(
+            torch.tensor([zlib.crc32(doing.encode()), _digest(data), states], device="cpu"), doing
+        )
         acts, digests, seeds = (rows != rows[0]).unbind(dim=1)
         if acts.any() or digests.any():
             other = int((acts if acts.any() else digests).nonzero()[0])
-            first, second = (replica.share_text(doing, rank, doing) for rank in (0, other))
-            members = self.grid.along(self.everyone.rank, *dimensions)
+            first, second = (replica.broadcast_text(doing, rank, doing) for rank in (0, other))
+            members = self.grid.along(self.world.rank, *dimensions)
             pair = f"ranks {members[0]} and {members[other]} hold parts of one copy of the model"
             if acts.any():
                 raise ElixirError(f"{pair}, but one is {first} and the other {second}. Every rank must make this call")
@@ -91,20 +93,20 @@ class Ranks:
                 "and seed its shuffling and augmentation by data_rank too"
             )
         if seeds.any():
-            self.share_random_state(doing)
+            self.broadcast_random_state(doing)
             self.on_other_seeds()
 
-    def share_random_state(self, doing: str) -> None:
+    def broadcast_random_state(self, doing: str) -> None:
         """Dropout and noise on what ranks hold alike must draw the same numbers on each."""
-        set_random_state(self.device, share_data(self.replica, random_state(self.device), 0, doing))
+        set_random_state(self.device, broadcast_data(self.replica, random_state(self.device), 0, doing))
 
-    def add_up(self, tensor: torch.Tensor) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
         """Over the replica, in place. One dimension at a time needs no further communicator."""
-        for peers in (*self.axes, self.pipeline):
-            if peers.size > 1:
-                peers.all_reduce(tensor)
+        for comm in (*self.axes, self.pipeline):
+            if comm.size > 1:
+                comm.all_reduce(tensor)
         return tensor
 
     def close(self) -> None:
-        for peers in self._groups.values():
-            peers.close()
+        for comm in self._groups.values():
+            comm.close()

@@ -20,7 +20,7 @@ import torch
 from elixir_planner.errors import ElixirError
 from elixir_runtime.utils.torch_compat import outside_modes
 
-from .groups import Peers
+from .groups import Communicator
 
 _PATIENCE_SECONDS = 1.0
 _HURRY_SECONDS = 0.003  # The patience, and the time between polls, while some rank is known to be away.
@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 10.0
 
 
-class Kind(IntEnum):
+class RequestKind(IntEnum):
     """Most urgent first. From STEP on they are meetings: nothing is done, but every rank must want the same."""
 
     REDUCE = 0
@@ -40,88 +40,90 @@ class Kind(IntEnum):
     END_BACKWARD = 6
     STEP = 7
     WRITE = 8
-    MEET = 9
+    BARRIER = 9
     CLOSE = 10
     AWAY = 11
 
 
-_HARMLESS = (Kind.REDUCE, Kind.FETCH, Kind.READ, Kind.FORWARD, Kind.BUFFERS)
+_HARMLESS = (RequestKind.REDUCE, RequestKind.FETCH, RequestKind.READ, RequestKind.FORWARD, RequestKind.BUFFERS)
 # How much of a wish must match for another rank's to do as well: any place in the cache will, and any schedule.
-_ESSENCE = {Kind.FETCH: 2, Kind.BUFFERS: 1, Kind.BACKWARD: 1, Kind.END_BACKWARD: 1}
+_ESSENCE = {RequestKind.FETCH: 2, RequestKind.BUFFERS: 1, RequestKind.BACKWARD: 1, RequestKind.END_BACKWARD: 1}
 
 
-class Wish(NamedTuple):
-    kind: Kind
+class Request(NamedTuple):
+    kind: RequestKind
     subject: int = 0
     detail: int = 0
     extra: int = 0
 
 
-def _can_do_without(wish: Wish, has_rank_zero: bool) -> bool:
+def _can_do_without(request: Request, has_rank_zero: bool) -> bool:
     """Whether watchers may stand in. Training needs rank 0's buffers as they are when its own forward starts."""
-    return wish.kind in _HARMLESS and (has_rank_zero or not (wish.kind == Kind.BUFFERS and wish.subject))
+    return request.kind in _HARMLESS and (
+        has_rank_zero or not (request.kind == RequestKind.BUFFERS and request.subject)
+    )
 
 
-Handler = Callable[[Wish, bool], Any]  # The flag says whether the wish is this rank's own.
+Handler = Callable[[Request, bool], Any]  # The flag says whether the wish is this rank's own.
 
 
-class Agreement:
-    def __init__(self, peers: Peers) -> None:
-        self.peers = peers
+class Negotiator:
+    def __init__(self, comm: Communicator) -> None:
+        self.comm = comm
         self.lock = threading.RLock()  # Held by whichever thread is inside the engine.
-        self.handlers: dict[Kind, Handler] = {}
-        self.describe: Callable[[Wish], str] = str
+        self.handlers: dict[RequestKind, Handler] = {}
+        self.describe: Callable[[Request], str] = str
         self.serving: Callable[[], AbstractContextManager[bool]] = lambda: contextlib.nullcontext(False)
         self._round = 0
         self._call_at: tuple[int, float] | None = None  # When to call the watchers into the current round.
         self._hurried_at = -_LINGER_SECONDS
         self._someone_away = False
         self._stopped = threading.Event()
-        self._watcher: threading.Thread | None = None
+        self._progress_thread: threading.Thread | None = None
 
-    def start_watcher(self) -> None:
-        if self.peers.size > 1:
+    def start_progress_thread(self) -> None:
+        if self.comm.size > 1:
             arguments = (weakref.ref(self), self._stopped)
-            self._watcher = threading.Thread(target=_watch, args=arguments, name="elixir-watcher", daemon=True)
-            self._watcher.start()
+            self._progress_thread = threading.Thread(target=_watch, args=arguments, name="elixir-watcher", daemon=True)
+            self._progress_thread.start()
             # Unlike `atexit`, this runs while thread pools still take work.
             threading._register_atexit(_linger, weakref.ref(self))  # type: ignore[attr-defined]
 
     @outside_modes
-    def ask(self, wish: Wish) -> Any:
+    def ask(self, request: Request) -> Any:
         """Returns once the wish has been carried out, with its handler's result."""
         while True:
-            chosen = self._choose(wish) if self.peers.size > 1 else wish
-            essence = _ESSENCE.get(wish.kind, len(wish))
-            mine = chosen[:essence] == wish[:essence]
-            result = self.handlers[chosen.kind](chosen, mine) if chosen.kind < Kind.STEP else None
-            if mine or wish.kind == Kind.AWAY:
+            chosen = self._choose(request) if self.comm.size > 1 else request
+            essence = _ESSENCE.get(request.kind, len(request))
+            mine = chosen[:essence] == request[:essence]
+            result = self.handlers[chosen.kind](chosen, mine) if chosen.kind < RequestKind.STEP else None
+            if mine or request.kind == RequestKind.AWAY:
                 return result
 
-    def _choose(self, wish: Wish) -> Wish:
-        if _can_do_without(wish, self.peers.rank == 0):
+    def _choose(self, request: Request) -> Request:
+        if _can_do_without(request, self.comm.rank == 0):
             self._call_at = (
                 self._round,
                 time.monotonic() + (_HURRY_SECONDS if self._someone_away else _PATIENCE_SECONDS),
             )
         try:
-            rows = self.peers.exchange(torch.tensor(wish, device="cpu"), self.describe(wish)).tolist()
+            rows = self.comm.all_gather_cpu(torch.tensor(request, device="cpu"), self.describe(request)).tolist()
         finally:
             self._call_at = None
         self._round += 1
-        wishes = [Wish(Kind(kind), *rest) for kind, *rest in rows]
-        self._someone_away = any(other.kind == Kind.AWAY for other in wishes)
+        requests = [Request(RequestKind(kind), *rest) for kind, *rest in rows]
+        self._someone_away = any(other.kind == RequestKind.AWAY for other in requests)
         if self._someone_away:
             self._hurried_at = time.monotonic()
-            wishes = [other for other in wishes if _can_do_without(other, wishes[0].kind != Kind.AWAY)]
-        chosen = min(wishes, key=lambda other: other.kind)
-        if chosen.kind >= Kind.STEP and len(set(wishes)) > 1:
-            raise self._disagreement(wishes)
+            requests = [other for other in requests if _can_do_without(other, requests[0].kind != RequestKind.AWAY)]
+        chosen = min(requests, key=lambda other: other.kind)
+        if chosen.kind >= RequestKind.STEP and len(set(requests)) > 1:
+            raise self._disagreement(requests)
         return chosen
 
-    def _disagreement(self, wishes: list[Wish]) -> ElixirError:
-        rank = next(rank for rank, other in enumerate(wishes) if other != wishes[0])
-        first, second = self.describe(wishes[0]), self.describe(wishes[rank])
+    def _disagreement(self, requests: list[Request]) -> ElixirError:
+        rank = next(rank for rank, other in enumerate(requests) if other != requests[0])
+        first, second = self.describe(requests[0]), self.describe(requests[rank])
         if first == second:
             return ElixirError(
                 f"ranks 0 and {rank} are both {first}, but with different values, which shards cannot hold. "
@@ -131,52 +133,52 @@ class Agreement:
 
     def _poll(self) -> float:
         """One look by the watcher. Returns the time until the next."""
-        store, call_at = self.peers.store, self._call_at
+        kv_store, call_at = self.comm.kv_store, self._call_at
         if call_at is not None and time.monotonic() >= call_at[1]:
-            store.set(f"call/{call_at[0]}", "")
+            kv_store.set(f"call/{call_at[0]}", "")
         else:
             number = self._round
-            called = store.check([f"call/{number}"])  # Asked without the lock, which the training thread needs.
+            called = kv_store.check([f"call/{number}"])  # Asked without the lock, which the training thread needs.
             if self.lock.acquire(blocking=False):
                 try:
                     with contextlib.nullcontext(False) if self._stopped.is_set() else self.serving() as is_free:
                         if is_free and called and number == self._round:
-                            self.ask(Wish(Kind.AWAY))
+                            self.ask(Request(RequestKind.AWAY))
                 finally:
                     self.lock.release()
         return _HURRY_SECONDS if time.monotonic() - self._hurried_at < _PATIENCE_SECONDS else _POLL_SECONDS
 
-    def stop_watcher(self) -> None:
+    def stop_progress_thread(self) -> None:
         """A thread that is inside a call of the store when the interpreter ends aborts the process."""
         self._stopped.set()
-        if self._watcher is not None:
-            self._watcher.join(_LINGER_SECONDS)
+        if self._progress_thread is not None:
+            self._progress_thread.join(_LINGER_SECONDS)
 
     def close(self) -> None:
-        self.stop_watcher()
+        self.stop_progress_thread()
         self.handlers.clear()
 
 
-def _watch(reference: "weakref.ref[Agreement]", stopped: threading.Event) -> None:
+def _watch(reference: "weakref.ref[Negotiator]", stopped: threading.Event) -> None:
     pause = _POLL_SECONDS
-    while not stopped.wait(pause) and (agreement := reference()) is not None:
+    while not stopped.wait(pause) and (negotiator := reference()) is not None:
         try:
-            pause = agreement._poll()
+            pause = negotiator._poll()
         except RuntimeError:  # A peer or the store is gone. The training thread finds that out, and reports it.
             return
-        del agreement
+        del negotiator
 
 
-def _linger(reference: "weakref.ref[Agreement]") -> None:
+def _linger(reference: "weakref.ref[Negotiator]") -> None:
     """Stay a little at exit, since `if rank == 0: save(model.state_dict())` needs the shards of the others."""
-    agreement, started = reference(), time.monotonic()
-    if agreement is None or agreement._stopped.is_set():
+    negotiator, started = reference(), time.monotonic()
+    if negotiator is None or negotiator._stopped.is_set():
         return
     with contextlib.suppress(RuntimeError):
-        left = agreement.peers.store.add("left", 1)
-        while left < agreement.peers.size and not hasattr(sys, "last_value"):
-            if time.monotonic() > max(started, agreement._hurried_at) + _LINGER_SECONDS:
+        left = negotiator.comm.kv_store.add("left", 1)
+        while left < negotiator.comm.size and not hasattr(sys, "last_value"):
+            if time.monotonic() > max(started, negotiator._hurried_at) + _LINGER_SECONDS:
                 break
             time.sleep(_POLL_SECONDS)
-            left = agreement.peers.store.add("left", 0)
-    agreement.stop_watcher()
+            left = negotiator.comm.kv_store.add("left", 0)
+    negotiator.stop_progress_thread()

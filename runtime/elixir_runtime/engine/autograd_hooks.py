@@ -14,19 +14,19 @@ import torch
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.utils.torch_compat import in_backward
-from elixir_runtime.comm.negotiation import Agreement, Kind, Wish
-from elixir_runtime.memory.flat_param import Slot
-from elixir_runtime.memory.streams import Lanes
+from elixir_runtime.comm.negotiation import Negotiator, Request, RequestKind
+from elixir_runtime.memory.flat_param import ParamSlot
+from elixir_runtime.memory.streams import Streams
 
 from .executor import Executor
-from .grad_reduce import Gradients
-from .lazy_tensor import StandIn
+from .grad_reduce import GradReducer
+from .lazy_tensor import LazyTensor
 from .param_io import GRAD
 
-_RUNNING: "weakref.WeakSet[Backward]" = weakref.WeakSet()  # One backward pass may run through several models.
+_RUNNING: "weakref.WeakSet[AutogradHooks]" = weakref.WeakSet()  # One backward pass may run through several models.
 
 
-def _weak_hook(method: Callable[[Slot], None], slot: Slot) -> Callable[..., None]:
+def _weak_hook(method: Callable[[ParamSlot], None], slot: ParamSlot) -> Callable[..., None]:
     """Autograd's hooks are invisible to the garbage collector, so they must not keep the engine alive."""
     weak_method, weak_slot = weakref.WeakMethod(method), weakref.ref(slot)
 
@@ -41,25 +41,25 @@ class _Sum(torch.autograd.Function):
     """After `backward(create_graph=True)`: has the value of the sharded gradient, and the history of its terms."""
 
     @staticmethod
-    def forward(ctx: Any, total: StandIn, term: torch.Tensor) -> StandIn:
-        return StandIn(total.source, total.geometry)
+    def forward(ctx: Any, total: LazyTensor, term: torch.Tensor) -> LazyTensor:
+        return LazyTensor(total.source, total.geometry)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
         return grad, grad
 
 
-class Backward:
+class AutogradHooks:
     def __init__(
         self,
-        stand_ins: dict[Slot, StandIn],
+        lazy_tensors: dict[ParamSlot, LazyTensor],
         executor: Executor,
-        gradients: Gradients,
-        lanes: Lanes,
-        agreement: Agreement,
+        gradients: GradReducer,
+        streams: Streams,
+        negotiator: Negotiator,
     ) -> None:
-        self.stand_ins, self._executor, self._gradients = stand_ins, executor, gradients
-        self._lanes, self._agreement = lanes, agreement
+        self.lazy_tensors, self._executor, self._gradients = lazy_tensors, executor, gradients
+        self._streams, self._negotiator = streams, negotiator
         self.syncing = True
         self.loss_scale = 1.0  # Of the pass that is running.
         self.running = False
@@ -67,17 +67,17 @@ class Backward:
         self._callback: Callable[[], Any] = lambda: None  # A weak reference: autograd drops it if the pass fails.
         self._had: list[bool] = []
         self._failed = False
-        self._cleared: set[Slot] = set()
-        self._shown: dict[Slot, torch.Tensor] = {}  # Sums so far, while the user's hooks see them.
-        self._unheld = next(map(self._references, stand_ins), ())
+        self._cleared: set[ParamSlot] = set()
+        self._shown: dict[ParamSlot, torch.Tensor] = {}  # Sums so far, while the user's hooks see them.
+        self._unheld = next(map(self._references, lazy_tensors), ())
         self._handles: list[Any] = []
         self._nodes: list[Any] = []  # Autograd makes a new node, without our hook, unless the old one is alive.
-        for slot in stand_ins:
+        for slot in lazy_tensors:
             self._hook(slot)
-        agreement.handlers[Kind.BACKWARD] = self._on_begin
-        agreement.handlers[Kind.END_BACKWARD] = self._on_end
+        negotiator.handlers[RequestKind.BACKWARD] = self._on_begin
+        negotiator.handlers[RequestKind.END_BACKWARD] = self._on_end
 
-    def _hook(self, slot: Slot) -> None:
+    def _hook(self, slot: ParamSlot) -> None:
         parameter, trainable = slot.parameter, slot.parameter.requires_grad
         parameter.requires_grad_(True)
         self._nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
@@ -86,46 +86,48 @@ class Backward:
         self._handles.append(self._nodes[-1].register_hook(_weak_hook(self._after, slot)))
         parameter.requires_grad_(trainable)
 
-    def _before(self, slot: Slot) -> None:
+    def _before(self, slot: ParamSlot) -> None:
         self.enter()
         parameter = slot.parameter
         parameter.grad = None  # So that autograd hands the new gradient over instead of adding it.
         if slot.has_grad and parameter._post_accumulate_grad_hooks:
-            engine = self.stand_ins[slot].source.engine
+            engine = self.lazy_tensors[slot].source.engine
             self._shown[slot] = (engine.access.read(slot, GRAD, engine.device) * self.loss_scale).to(parameter.dtype)
             parameter.grad = self._shown[slot].clone()
 
-    def _after(self, slot: Slot) -> None:
-        with self._agreement.lock:
+    def _after(self, slot: ParamSlot) -> None:
+        with self._negotiator.lock:
             grad, shown = slot.parameter.grad, self._shown.pop(slot, None)
             if grad is not None:
                 if shown is not None:
                     grad = grad - shown
-                elif isinstance(grad, StandIn):  # Its fetch must not move the schedule on in mid-deposit.
+                elif isinstance(grad, LazyTensor):  # Its fetch must not move the schedule on in mid-deposit.
                     grad = grad.clone()
                 slot.has_grad = True
                 self._executor.deposit(slot, grad, self.loss_scale)
                 if grad.requires_grad and torch.is_grad_enabled():
-                    self.stand_ins[slot] = _Sum.apply(self.stand_ins[slot], grad)
+                    self.lazy_tensors[slot] = _Sum.apply(self.lazy_tensors[slot], grad)
             if slot.has_grad and (grad is not None or shown is None):  # Else a hook has cleared it.
-                slot.parameter.grad = self.stand_ins[slot]
+                slot.parameter.grad = self.lazy_tensors[slot]
 
     def enter(self) -> None:
         """Called by whatever happens inside a backward pass. The first call starts it."""
         if self.running and self._callback() is not None:
             return
         for other in list(_RUNNING):  # Some rank may be waiting in its pass, and never come to this one.
-            with other._agreement.lock:
+            with other._negotiator.lock:
                 other._executor.leave_schedule()
-        with self._agreement.lock:
+        with self._negotiator.lock:
             self.recover()
             self._collect()
             number = self._executor.pick("backward")
             self.running = True
-            self.stream = torch.cuda.current_stream(self._lanes.device) if self._lanes.device.type == "cuda" else None
+            self.stream = (
+                torch.cuda.current_stream(self._streams.device) if self._streams.device.type == "cuda" else None
+            )
             _RUNNING.add(self)
             self._arm()
-            self._agreement.ask(Wish(Kind.BACKWARD, number, self.syncing, int(math.log2(self.loss_scale))))
+            self._negotiator.ask(Request(RequestKind.BACKWARD, number, self.syncing, int(math.log2(self.loss_scale))))
 
     def _arm(self) -> None:
         def callback() -> None:
@@ -151,29 +153,29 @@ class Backward:
         self._callback = weakref.ref(rearm)
 
     def _end(self) -> None:
-        with self._agreement.lock:
+        with self._negotiator.lock:
             self.running = False
             _RUNNING.discard(self)
             self._shown.clear()
             self._executor.reduce_waiting()
-            self._agreement.ask(Wish(Kind.END_BACKWARD, self.syncing))
+            self._negotiator.ask(Request(RequestKind.END_BACKWARD, self.syncing))
 
     def recover(self) -> None:
         """If an exception ended the last backward pass, finish its collectives so that the ranks stay in step."""
         if self.running and (not in_backward() or self._callback() is None):
-            unset = [slot for slot in self.stand_ins if slot.parameter.grad is None]
+            unset = [slot for slot in self.lazy_tensors if slot.parameter.grad is None]
             self._failed = True
             self._end()
             for slot in unset:
                 slot.parameter.grad = None
 
-    def _references(self, slot: Slot) -> tuple[int, ...]:
-        stand_in: Any = self.stand_ins[slot]
-        return sys.getrefcount(stand_in), sys.getrefcount(stand_in.source), stand_in._use_count()
+    def _references(self, slot: ParamSlot) -> tuple[int, ...]:
+        lazy: Any = self.lazy_tensors[slot]
+        return sys.getrefcount(lazy), sys.getrefcount(lazy.source), lazy._use_count()
 
     def _collect(self) -> None:
         """Note what the user has done to `.grad`."""
-        edited = [slot for slot, stand_in in self.stand_ins.items() if slot.parameter.grad is not stand_in]
+        edited = [slot for slot, lazy in self.lazy_tensors.items() if slot.parameter.grad is not lazy]
         assigned = [(s, s.parameter.grad.detach().clone()) for s in edited if s.parameter.grad is not None]
         for slot, _ in assigned:
             slot.parameter.grad = None
@@ -181,9 +183,9 @@ class Backward:
             if slot.has_grad:
                 self._cleared.add(slot)
                 # Counting references spares the usual step a new stand-in for every parameter.
-                if self.stand_ins[slot].requires_grad or self._references(slot) != self._unheld:
-                    self.stand_ins[slot] = StandIn(self.stand_ins[slot].source, slot.meta)
-                    self.stand_ins[slot].renew()
+                if self.lazy_tensors[slot].requires_grad or self._references(slot) != self._unheld:
+                    self.lazy_tensors[slot] = LazyTensor(self.lazy_tensors[slot].source, slot.meta)
+                    self.lazy_tensors[slot].renew()
         for slot, grad in assigned:
             self._executor.leave_schedule()
             self._gradients.hold(slot, grad, 1.0)
@@ -191,35 +193,35 @@ class Backward:
     def _apply_edits(self, loss_scale: float) -> None:
         self._gradients.clear(list(self._cleared))
         self._cleared.clear()
-        self._had = [slot.has_grad for slot in self.stand_ins]
+        self._had = [slot.has_grad for slot in self.lazy_tensors]
         if not any(self._had):
             self._gradients.scale = loss_scale
         elif loss_scale != 1:
             self._gradients.rescale(loss_scale)
         for slot, _, _ in (entry for entries in self._gradients.waiting.values() for entry in entries):
-            slot.has_grad, slot.parameter.grad = True, self.stand_ins[slot]
+            slot.has_grad, slot.parameter.grad = True, self.lazy_tensors[slot]
 
-    def _on_begin(self, wish: Wish, mine: bool) -> None:
-        self._apply_edits(2.0**wish.extra)
+    def _on_begin(self, request: Request, mine: bool) -> None:
+        self._apply_edits(2.0**request.extra)
         self._gradients.apply_clipping(self._gradients.clipping)
-        if wish.subject >= 0:
-            self._executor.run_pass(wish, mine, syncing=bool(wish.detail))
+        if request.subject >= 0:
+            self._executor.run_pass(request, mine, syncing=bool(request.detail))
 
-    def _on_end(self, wish: Wish, mine: bool) -> None:
+    def _on_end(self, request: Request, mine: bool) -> None:
         """A parameter has a gradient if any rank gave it one."""
-        slots, failed, self._failed = list(self.stand_ins), self._failed, False
-        if wish.subject:
+        slots, failed, self._failed = list(self.lazy_tensors), self._failed, False
+        if request.subject:
             self._gradients.reduce_open()
-        self._lanes.settled = self._lanes.compute.mark()
-        if self._agreement.peers.size > 1:
+        self._streams.settled = self._streams.compute.record_event()
+        if self._negotiator.comm.size > 1:
             flags = torch.tensor(
                 [failed, *(slot.has_grad for slot in slots), *self._had], dtype=torch.uint8, device="cpu"
             )
-            rows = self._agreement.peers.exchange(flags, "ending a backward pass")
+            rows = self._negotiator.comm.all_gather_cpu(flags, "ending a backward pass")
             failures, has, had = rows.split([1, len(slots), len(slots)], dim=1)
             for slot, anywhere in zip(slots, has.any(dim=0).tolist(), strict=True):
                 if anywhere and not slot.has_grad:
-                    slot.has_grad, slot.parameter.grad = True, self.stand_ins[slot]
+                    slot.has_grad, slot.parameter.grad = True, self.lazy_tensors[slot]
             if failures.any() and not failed:
                 raise ElixirError(
                     f"backward failed on rank {int(failures.argmax())}, so the gradients are incomplete. "
@@ -234,16 +236,16 @@ class Backward:
     def settle(self) -> None:
         """Meet the other ranks for an update. Afterwards every shard holds its final, averaged gradient."""
         self._collect()
-        self._agreement.ask(Wish(Kind.STEP))
+        self._negotiator.ask(Request(RequestKind.STEP))
         self._apply_edits(1.0)
         self._executor.reduce_waiting()
-        self._agreement.ask(Wish(Kind.END_BACKWARD, True))
+        self._negotiator.ask(Request(RequestKind.END_BACKWARD, True))
 
     def close(self) -> None:
         self.running = False
         _RUNNING.discard(self)
         for handle in self._handles:
             handle.remove()
-        for slot in self.stand_ins:
+        for slot in self.lazy_tensors:
             slot.parameter.grad = None
         self._nodes.clear()

@@ -13,11 +13,11 @@ from elixir_planner.modeling.weights import weights_of
 from elixir_planner.plan.schema import Plan
 from elixir_planner.utils.dtypes import dtype_name
 from elixir_planner.utils.pytree import map_tensors
-from elixir_planner.utils.torch_compat import become
-from elixir_runtime.memory.flat_param import Slot, Store
+from elixir_planner.utils.torch_compat import swap_identity
+from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
 
 from .lazy_source import Source
-from .lazy_tensor import StandIn
+from .lazy_tensor import LazyTensor
 from .param_io import WEIGHT
 
 if TYPE_CHECKING:
@@ -52,19 +52,19 @@ def other_model(problem: str) -> ElixirError:
     return ElixirError(f"the plan is for another model: {problem}. Run search() on this one")
 
 
-def make_slots(engine: "Engine") -> list[Slot]:
-    plan, parameters, slots = engine.plan, dict(engine.module.named_parameters()), list[Slot]()
+def make_slots(engine: "Engine") -> list[ParamSlot]:
+    plan, parameters, slots = engine.plan, dict(engine.module.named_parameters()), list[ParamSlot]()
     for parameter in parameters.values():
         parameter.grad = None
         if parameter.is_cuda and any(chunk.placement.offloads or plan.nproc > 1 for chunk in plan.chunks):
             parameter.data = parameter.data.cpu()  # The budget has no room for a second copy.
     for index, chunk in enumerate(plan.chunks):
-        engine.stores.append(store := Store(index, chunk, engine.peers.rank, plan.nproc, engine.memory))
+        engine.flat_params.append(flat_param := FlatParam(index, chunk, engine.comm.rank, plan.nproc, engine.memory))
         for member in chunk.members:
             parameter = parameters[member.name]
-            meta = torch.empty_like(parameter.detach(), dtype=store.dtype, device="meta")
-            store.slots.append(Slot(len(slots), member.name, store, member.offset, meta, parameter))
-            slots.append(store.slots[-1])
+            meta = torch.empty_like(parameter.detach(), dtype=flat_param.dtype, device="meta")
+            flat_param.slots.append(ParamSlot(len(slots), member.name, flat_param, member.offset, meta, parameter))
+            slots.append(flat_param.slots[-1])
     return slots
 
 
@@ -82,7 +82,7 @@ class Planned:
 def exchange(parameter: torch.Tensor, other: torch.Tensor, keeps_hooks: bool = True) -> None:
     """Like `torch.utils.swap_tensors`, which refuses parameters that an RNN or an old graph refers to."""
     hooks, late_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
-    become(parameter, other)
+    swap_identity(parameter, other)
     if hooks is not None:
         parameter._backward_hooks = hooks if keeps_hooks else None
     if late_hooks is not None:
@@ -123,36 +123,37 @@ def renew_views(views: list[View]) -> None:
             vars(owner)[name] = parameter.as_strided(shape, stride, parameter.storage_offset() + offset)
 
 
-def _stand_in(engine: "Engine", slot: Slot) -> StandIn:
-    return StandIn(Source(engine, slot, WEIGHT), slot.meta)
+def _lazy_tensor(engine: "Engine", slot: ParamSlot) -> LazyTensor:
+    return LazyTensor(Source(engine, slot, WEIGHT), slot.meta)
 
 
 def bind(engine: "Engine") -> None:
     """Copy rank 0's weights into the shards, freeing each original as it goes."""
-    module, peers = engine.module, engine.peers
+    module, comm = engine.module, engine.comm
     is_meta = torch.tensor([slot.parameter.is_meta for slot in engine.slots], dtype=torch.uint8, device="cpu")
-    peers.share(is_meta, 0, "wrapping the model")
+    comm.broadcast_cpu(is_meta, 0, "wrapping the model")
     engine.unfilled = [slot for slot, meta in zip(engine.slots, is_meta.tolist(), strict=True) if meta]
     views = views_of(module, [slot.parameter for slot in engine.slots])
     for slot, meta in zip(engine.slots, is_meta.tolist(), strict=True):
         if not meta:
             engine.access.put(slot, WEIGHT, _from_rank_zero(engine, slot))
         replace_data(
-            slot.parameter, nn.Parameter(slot.alias(), False) if slot.store.is_plain else _stand_in(engine, slot)
+            slot.parameter,
+            nn.Parameter(slot.alias(), False) if slot.flat_param.is_plain else _lazy_tensor(engine, slot),
         )
         slot.is_bound = True
     renew_views(views)
     _move_buffers(engine)
 
 
-def _from_rank_zero(engine: "Engine", slot: Slot) -> torch.Tensor:
+def _from_rank_zero(engine: "Engine", slot: ParamSlot) -> torch.Tensor:
     values = slot.parameter.detach()
     if values.is_meta:
         values = torch.empty_like(values, device="cpu")
     flat = slot.flattened(values)
-    if engine.peers.size > 1:
+    if engine.comm.size > 1:
         flat = flat.to(engine.device)
-        engine.peers.broadcast(flat)
+        engine.comm.broadcast(flat)
     return flat
 
 
@@ -187,7 +188,9 @@ def replace_buffers(module: nn.Module, moved: dict[int, torch.Tensor]) -> None:
 
 
 def check_frozen(engine: "Engine") -> None:
-    for slot in (slot for store in engine.stores if not store.chunk.trainable for slot in store.slots):
+    for slot in (
+        slot for flat_param in engine.flat_params if not flat_param.chunk.trainable for slot in flat_param.slots
+    ):
         if slot.parameter.requires_grad:
             raise ElixirError(
                 f"{slot.name} was frozen when the plan was made, so it has no gradient or optimizer state. "
@@ -195,10 +198,10 @@ def check_frozen(engine: "Engine") -> None:
             )
 
 
-def reclaim(engine: "Engine") -> None:
+def write_back(engine: "Engine") -> None:
     """Before an update: bring every weight home, and refuse any that the model has gained since it was wrapped."""
     for slot in engine.slots:
-        slot.reclaim()
+        slot.write_back()
     known = {id(slot.parameter) for slot in engine.slots}
     for name, parameter in engine.module.named_parameters():
         if id(parameter) not in known:
@@ -211,8 +214,8 @@ def reclaim(engine: "Engine") -> None:
 def unbind(engine: "Engine") -> None:
     """Leave stand-ins that hold no memory and say so when used."""
     for slot in engine.slots:
-        if slot.store.is_plain:
+        if slot.flat_param.is_plain:
             try:
-                replace_data(slot.parameter, _stand_in(engine, slot))
+                replace_data(slot.parameter, _lazy_tensor(engine, slot))
             except RuntimeError:  # torch cannot swap a tensor that its profiler has recorded.
                 slot.parameter.data = slot.parameter.new_empty(0)

@@ -5,17 +5,17 @@ from collections import defaultdict
 import torch
 from torch import nn
 
-from elixir_runtime.comm.negotiation import Agreement, Kind, Wish
-from elixir_runtime.memory.streams import Lanes
+from elixir_runtime.comm.negotiation import Negotiator, Request, RequestKind
+from elixir_runtime.memory.streams import Streams
 
 
-class Buffers:
-    def __init__(self, module: nn.Module, lanes: Lanes, agreement: Agreement) -> None:
-        self._module, self._lanes, self._agreement = module, lanes, agreement
+class BufferSync:
+    def __init__(self, module: nn.Module, streams: Streams, negotiator: Negotiator) -> None:
+        self._module, self._streams, self._negotiator = module, streams, negotiator
         self.due = False
         self._received: list[torch.Tensor] | None = None  # From a broadcast that a faster rank asked for.
         self._own: list[torch.Tensor] | None = None  # This rank's values at that time.
-        agreement.handlers[Kind.BUFFERS] = self._on_broadcast
+        negotiator.handlers[RequestKind.BUFFERS] = self._on_broadcast
 
     def _groups(self) -> list[list[torch.Tensor]]:
         groups = defaultdict(list)
@@ -25,22 +25,22 @@ class Buffers:
         return list(groups.values())
 
     def _flatten(self, group: list[torch.Tensor]) -> torch.Tensor:
-        return torch.cat([buffer.reshape(-1).to(self._lanes.device) for buffer in group])
+        return torch.cat([buffer.reshape(-1).to(self._streams.device) for buffer in group])
 
-    def _on_broadcast(self, wish: Wish, mine: bool) -> None:
-        lanes, peers = self._lanes, self._agreement.peers
+    def _on_broadcast(self, request: Request, mine: bool) -> None:
+        streams, comm = self._streams, self._negotiator.comm
         flats = [self._flatten(group) for group in self._groups()]
         self._own = None if mine else [flat.clone() for flat in flats]
-        sent = lanes.network.run(lambda: list(map(peers.broadcast, flats)), [lanes.compute.mark()])
-        lanes.compute.wait([sent])
+        sent = streams.network.run(lambda: list(map(comm.broadcast, flats)), [streams.compute.record_event()])
+        streams.compute.wait([sent])
         self._received, self._arrived = flats, sent
 
     def sync(self) -> None:
-        if self._agreement.peers.size == 1 or not (groups := self._groups()):
+        if self._negotiator.comm.size == 1 or not (groups := self._groups()):
             return
         if self._received is None:
-            self._agreement.ask(Wish(Kind.BUFFERS, torch.is_grad_enabled()))
-        self._lanes.compute.wait([self._arrived])
+            self._negotiator.ask(Request(RequestKind.BUFFERS, torch.is_grad_enabled()))
+        self._streams.compute.wait([self._arrived])
         for number, (group, flat) in enumerate(zip(groups, self._received or (), strict=True)):
             if self._own is not None:  # What the user has edited since then stays.
                 now = self._flatten(group)

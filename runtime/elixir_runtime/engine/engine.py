@@ -10,85 +10,89 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.plan.schema import Plan
 from elixir_planner.utils import system
 from elixir_planner.utils.torch_compat import in_backward
-from elixir_runtime.comm.groups import Peers
-from elixir_runtime.comm.negotiation import Agreement, Kind, Wish
-from elixir_runtime.memory.allocator import Memory, trim_heap
-from elixir_runtime.memory.buffer_pool import Cache, Lease
-from elixir_runtime.memory.flat_param import Slot, Store
-from elixir_runtime.memory.streams import Lanes
+from elixir_runtime.comm.groups import Communicator
+from elixir_runtime.comm.negotiation import Negotiator, Request, RequestKind
+from elixir_runtime.memory.allocator import Allocator, trim_heap
+from elixir_runtime.memory.buffer_pool import Allocation, BufferPool
+from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
+from elixir_runtime.memory.streams import Streams
 from elixir_runtime.utils.env import local_world_size
 
 from . import bind
-from .autograd_hooks import Backward
-from .buffer_sync import Buffers
+from .autograd_hooks import AutogradHooks
+from .buffer_sync import BufferSync
 from .executor import Executor
-from .grad_reduce import Gradients
+from .grad_reduce import GradReducer
 from .lazy_source import Source
-from .lazy_tensor import StandIn
-from .param_io import GRAD, Access
-from .unshard import Weights
+from .lazy_tensor import LazyTensor
+from .param_io import GRAD, ParamIO
+from .unshard import Unsharder
 
 
 class Engine:
-    def __init__(self, module: nn.Module, plan: Plan, peers: Peers, device: torch.device, overlap: bool) -> None:
-        self.module, self.plan, self.peers, self.device = module, plan, peers, device
+    def __init__(self, module: nn.Module, plan: Plan, comm: Communicator, device: torch.device, overlap: bool) -> None:
+        self.module, self.plan, self.comm, self.device = module, plan, comm, device
         self.closed = False
         self.is_unwrapped = False  # The model has its weights back. The engine may still serve other ranks.
         self._forward_depth = 0
-        self.memory = Memory(device)
+        self.memory = Allocator(device)
         # torchrun sets one thread per rank, which would leave the cores idle during the CPU's update.
-        self.lanes = lanes = Lanes(device, overlap, max(system.core_count() // local_world_size(peers.size), 1))
-        self.agreement = agreement = Agreement(peers)
-        self.stores: list[Store] = []
-        self.unfilled: list[Slot] = []  # Parameters that came from the meta device.
+        self.streams = streams = Streams(device, overlap, max(system.core_count() // local_world_size(comm.size), 1))
+        self.negotiator = negotiator = Negotiator(comm)
+        self.flat_params: list[FlatParam] = []
+        self.unfilled: list[ParamSlot] = []  # Parameters that came from the meta device.
         self.slots = bind.make_slots(self)
-        weight_cache, self._grad_cache = Cache(lanes.compute), Cache(lanes.compute)
-        self.weights = Weights(self.stores, weight_cache, lanes, peers)
-        self.gradients = Gradients(self.stores, self._grad_cache, lanes, peers)
-        self.executor = Executor(plan, self.stores, self.weights, self.gradients, lanes, agreement)
-        self.access = Access(self.slots, self.weights, self.gradients, self.executor, lanes, agreement)
-        self.buffers = Buffers(module, lanes, agreement)
+        weight_pool, self._grad_cache = BufferPool(streams.compute), BufferPool(streams.compute)
+        self.weights = Unsharder(self.flat_params, weight_pool, streams, comm)
+        self.gradients = GradReducer(self.flat_params, self._grad_cache, streams, comm)
+        self.executor = Executor(plan, self.flat_params, self.weights, self.gradients, streams, negotiator)
+        self.access = ParamIO(self.slots, self.weights, self.gradients, self.executor, streams, negotiator)
+        self.buffers = BufferSync(module, streams, negotiator)
         bind.bind(self)
         self.staging = self.memory.zeros("device", 0, torch.uint8)
-        stand_ins = {s: StandIn(Source(self, s, GRAD), s.meta) for s in self.slots if s.store.chunk.trainable}
-        self.backward = Backward(stand_ins, self.executor, self.gradients, lanes, agreement)
-        agreement.describe = self._describe
-        agreement.serving = self._serving
+        lazy_tensors = {
+            s: LazyTensor(Source(self, s, GRAD), s.meta) for s in self.slots if s.flat_param.chunk.trainable
+        }
+        self.backward = AutogradHooks(lazy_tensors, self.executor, self.gradients, streams, negotiator)
+        negotiator.describe = self._describe
+        negotiator.serving = self._serving
 
     def allocate(self) -> None:
         """All but the weights, now that the model's own copy of those is gone."""
         plan = self.plan
         trim_heap()
-        self.weights.cache.allocate(self.memory, plan.weight_cache_bytes)
+        self.weights.pool.allocate(self.memory, plan.weight_cache_bytes)
         self._grad_cache.allocate(self.memory, plan.grad_cache_bytes)
         self.staging = self.memory.zeros("device", plan.staging_bytes, torch.uint8)
-        for store in self.stores:
-            store.allocate_gradient(plan.nproc)
-        self.lanes.synchronize()  # The lanes do not wait for the zeroing and copying above.
-        self.agreement.start_watcher()
+        for flat_param in self.flat_params:
+            flat_param.allocate_gradient(plan.nproc)
+        self.streams.synchronize()  # The lanes do not wait for the zeroing and copying above.
+        self.negotiator.start_progress_thread()
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[bool]:
         """For the watcher: whether it may act for this rank. In backward it must queue behind the gradients."""
-        with self.lanes.aside(), torch.cuda.stream(self.backward.stream if self.backward.running else None):
+        with self.streams.aside(), torch.cuda.stream(self.backward.stream if self.backward.running else None):
             yield self.executor.yield_pass()
 
-    def _describe(self, wish: Wish) -> str:
-        if wish.kind in (Kind.READ, Kind.WRITE):
-            part = "the gradient of " * (wish.detail == GRAD)
-            return f"{'reading' if wish.kind == Kind.READ else 'editing'} {part}{self.slots[wish.subject].name}"
-        if wish.kind in (Kind.FETCH, Kind.REDUCE):
-            return f"{'fetching' if wish.kind == Kind.FETCH else 'reducing'} {self.stores[wish.subject].slots[0].name}"
+    def _describe(self, request: Request) -> str:
+        if request.kind in (RequestKind.READ, RequestKind.WRITE):
+            part = "the gradient of " * (request.detail == GRAD)
+            verb = "reading" if request.kind == RequestKind.READ else "editing"
+            return f"{verb} {part}{self.slots[request.subject].name}"
+        if request.kind in (RequestKind.FETCH, RequestKind.REDUCE):
+            verb = "fetching" if request.kind == RequestKind.FETCH else "reducing"
+            return f"{verb} {self.flat_params[request.subject].slots[0].name}"
         return {
-            Kind.FORWARD: "starting a forward pass",
-            Kind.BUFFERS: "copying rank 0's buffers",
-            Kind.BACKWARD: "starting a backward pass",
-            Kind.END_BACKWARD: "ending a backward pass",
-            Kind.STEP: "in optimizer.step()",
-            Kind.MEET: "loading or saving",
-            Kind.CLOSE: "closing the model",
-            Kind.AWAY: "serving another rank",
-        }[wish.kind]
+            RequestKind.FORWARD: "starting a forward pass",
+            RequestKind.BUFFERS: "copying rank 0's buffers",
+            RequestKind.BACKWARD: "starting a backward pass",
+            RequestKind.END_BACKWARD: "ending a backward pass",
+            RequestKind.STEP: "in optimizer.step()",
+            RequestKind.BARRIER: "loading or saving",
+            RequestKind.CLOSE: "closing the model",
+            RequestKind.AWAY: "serving another rank",
+        }[request.kind]
 
     def check_open(self) -> None:
         if self.is_unwrapped:
@@ -109,28 +113,28 @@ class Engine:
     def prepare_update(self) -> None:
         """Meet the other ranks. Afterwards every shard holds its weights and its final, averaged gradient."""
         self.rest()
-        bind.reclaim(self)
+        bind.write_back(self)
         self.backward.settle()
         self.buffers.forget()
         self._forward_depth = 0  # torch runs no forward hook after a KeyboardInterrupt.
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """Wait until every rank is here. Until all have left again, nobody reads a shard."""
         self.rest()
-        self.agreement.ask(Wish(Kind.MEET))
+        self.negotiator.ask(Request(RequestKind.BARRIER))
         self.buffers.forget()
 
-    def use(self, store: Store) -> Lease:
+    def use(self, flat_param: FlatParam) -> Allocation:
         # `autograd.grad` makes no `.grad`, so a rank may run it alone, like a forward pass.
         if in_backward() and torch.autograd._is_checkpoint_valid():
             self.backward.enter()
         elif self.backward.running:
             self.backward.recover()
-        return self.executor.use(store)
+        return self.executor.use(flat_param)
 
     def sync_buffers(self) -> None:
         """Before a forward pass through the wrapper, as DDP does."""
-        with self.agreement.lock:
+        with self.negotiator.lock:
             if self.buffers.due:
                 self.rest()
                 self.buffers.sync()
@@ -145,7 +149,7 @@ class Engine:
             return
         self._forward_depth += 1
         if self._forward_depth == 1:
-            with self.agreement.lock:
+            with self.negotiator.lock:
                 self.rest()
                 self.executor.begin_forward()
 
@@ -153,39 +157,39 @@ class Engine:
         if not in_backward():
             self._forward_depth = max(self._forward_depth - 1, 0)
             if self._forward_depth == 0 and not self.closed:
-                with self.agreement.lock:
+                with self.negotiator.lock:
                     self.executor.finish_pass()
-                    self.lanes.settled = self.lanes.compute.mark()
+                    self.streams.settled = self.streams.compute.record_event()
 
     def free_training_state(self) -> None:
         """Give up the gradients and the optimizer state. Afterwards weights can only be read."""
         self.backward.close()
         self.memory.unpin()
-        for store in self.stores:
-            store.state.clear()
-            store.grad, store.whole_grad = store.grad.new_empty(0), None
-            store.grad_pieces, store.grad_targets = {}, {}
+        for flat_param in self.flat_params:
+            flat_param.state.clear()
+            flat_param.grad, flat_param.full_grad = flat_param.grad.new_empty(0), None
+            flat_param.grad_pieces, flat_param.grad_targets = {}, {}
 
-    def free_weights(self, store: Store) -> None:
+    def free_weights(self, flat_param: FlatParam) -> None:
         """Give up a chunk's host memory. Nothing reads the chunk afterwards."""
-        store.weights, store.extra = store.weights.new_empty(0), None
+        flat_param.weights, flat_param.extra = flat_param.weights.new_empty(0), None
 
     def close(self) -> None:
-        with self.agreement.lock:
+        with self.negotiator.lock:
             with contextlib.suppress(ElixirError):  # Closing must work after any failure.
-                if not self.peers.are_lost:  # Another rank may still be reading this one's shards.
+                if not self.comm.are_lost:  # Another rank may still be reading this one's shards.
                     self.backward.recover()
                     self.executor.finish_pass()
-                    self.agreement.ask(Wish(Kind.CLOSE))
+                    self.negotiator.ask(Request(RequestKind.CLOSE))
             self.closed = True
-            self.agreement.close()
-            self.lanes.close()
+            self.negotiator.close()
+            self.streams.close()
             self.backward.close()
             bind.unbind(self)
             self.memory.close()
-            self.peers.close()
-            for store in self.stores:
-                vars(store).clear()
+            self.comm.close()
+            for flat_param in self.flat_params:
+                vars(flat_param).clear()
             for part in (self.weights, self.gradients, self.executor, self.access, self._grad_cache):
                 vars(part).clear()
             self.buffers.forget()

@@ -12,13 +12,13 @@ from collections import Counter, defaultdict
 import torch
 
 from elixir_planner.plan.schema import Pass, Phase, Plan
-from elixir_runtime.comm.negotiation import Agreement, Kind, Wish
-from elixir_runtime.memory.buffer_pool import Lease
-from elixir_runtime.memory.flat_param import Slot, Store
-from elixir_runtime.memory.streams import Lanes
+from elixir_runtime.comm.negotiation import Negotiator, Request, RequestKind
+from elixir_runtime.memory.buffer_pool import Allocation
+from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
+from elixir_runtime.memory.streams import Streams
 
-from .grad_reduce import Gradients
-from .unshard import Weights
+from .grad_reduce import GradReducer
+from .unshard import Unsharder
 
 _STALL_SECONDS = 5.0
 
@@ -45,18 +45,18 @@ class Executor:
     def __init__(
         self,
         plan: Plan,
-        stores: list[Store],
-        weights: Weights,
-        gradients: Gradients,
-        lanes: Lanes,
-        agreement: Agreement,
+        flat_params: list[FlatParam],
+        weights: Unsharder,
+        gradients: GradReducer,
+        streams: Streams,
+        negotiator: Negotiator,
     ) -> None:
-        self._stores, self._weights, self._gradients = stores, weights, gradients
-        self._lanes, self._agreement, self._alone = lanes, agreement, plan.nproc == 1
+        self._flat_params, self._weights, self._gradients = flat_params, weights, gradients
+        self._streams, self._negotiator, self._alone = streams, negotiator, plan.nproc == 1
         self._scripts: list[_Script] = []
         held: dict[int, int] = {}
         for planned in plan.passes:
-            self._scripts.append(_Script(planned, {c: at for c, at in held.items() if stores[c].whole is None}))
+            self._scripts.append(_Script(planned, {c: at for c, at in held.items() if flat_params[c].full is None}))
             for action in planned.actions:
                 if action.kind == "fetch":
                     held[action.index] = action.offset_bytes
@@ -72,9 +72,11 @@ class Executor:
         self._active_at = 0.0
         self.counts = Counter[str]()
         self.backward_passes = 0
-        agreement.handlers[Kind.FORWARD] = self.run_pass
-        agreement.handlers[Kind.FETCH] = lambda wish, _: weights.fetch(stores[wish.subject], wish.detail)
-        agreement.handlers[Kind.REDUCE] = self._reduce_late
+        negotiator.handlers[RequestKind.FORWARD] = self.run_pass
+        negotiator.handlers[RequestKind.FETCH] = lambda request, _: weights.fetch(
+            flat_params[request.subject], request.detail
+        )
+        negotiator.handlers[RequestKind.REDUCE] = self._reduce_late
 
     def pick(self, phase: Phase) -> int:
         """The traced pass that a starting one most likely repeats, or -1. Its carried chunks are put in place."""
@@ -86,23 +88,23 @@ class Executor:
 
     def _carry(self, number: int) -> int:
         for index, offset_bytes in self._scripts[number].carried.items() if number >= 0 else ():
-            if self._weights.present(self._stores[index]) is None:
-                self._agreement.ask(Wish(Kind.FETCH, index, offset_bytes))
+            if self._weights.present(self._flat_params[index]) is None:
+                self._negotiator.ask(Request(RequestKind.FETCH, index, offset_bytes))
         return number
 
     def begin_forward(self) -> None:
         if (number := self.pick("forward")) >= 0:
-            if any(not store.is_plain for store in self._stores):
-                self._agreement.ask(Wish(Kind.FORWARD, number))
+            if any(not flat_param.is_plain for flat_param in self._flat_params):
+                self._negotiator.ask(Request(RequestKind.FORWARD, number))
             self._expected = number + 1
 
-    def run_pass(self, wish: Wish, mine: bool, syncing: bool = True) -> None:
+    def run_pass(self, request: Request, mine: bool, syncing: bool = True) -> None:
         """Start a pass that the ranks agreed on. One that is only the others' is run to its end."""
-        self._script = self._scripts[wish.subject]
+        self._script = self._scripts[request.subject]
         self._cursor, self._stage, self._syncing = 0, -1, syncing
         self._held, self._active_at = set(self._script.carried), time.monotonic()
         if mine:
-            self._expected = wish.subject + 1
+            self._expected = request.subject + 1
             self._advance(-1)
         else:
             self.finish_pass()
@@ -128,71 +130,73 @@ class Executor:
         while self._cursor < len(script.actions):
             action = script.actions[self._cursor]
             if action.kind != "compute":
-                store, early = self._stores[action.index], self._cursor > required
-                if early and self._must_wait(action.kind, store):
+                flat_param, early = self._flat_params[action.index], self._cursor > required
+                if early and self._must_wait(action.kind, flat_param):
                     return
                 if action.kind == "fetch":
-                    self._held.add(store.index)
-                    if self._weights.fetch(store, action.offset_bytes):
+                    self._held.add(flat_param.index)
+                    if self._weights.fetch(flat_param, action.offset_bytes):
                         self.counts["prefetches" if early else "fetches"] += 1
                 elif action.kind == "release":
-                    self._held.discard(store.index)
+                    self._held.discard(flat_param.index)
                 elif action.kind == "open":
-                    self._gradients.open(store, action.offset_bytes)
-                elif self._syncing or store.whole_grad is None:
-                    self._gradients.reduce(store)
+                    self._gradients.open(flat_param, action.offset_bytes)
+                elif self._syncing or flat_param.full_grad is None:
+                    self._gradients.reduce(flat_param)
             self._cursor += 1
 
-    def _must_wait(self, kind: str, store: Store) -> bool:
+    def _must_wait(self, kind: str, flat_param: FlatParam) -> bool:
         """Whether an action beyond the current stage has to stay there for now."""
-        if kind == "reduce" or not self._lanes.overlap:
+        if kind == "reduce" or not self._streams.overlap:
             return True
         if kind == "release":
-            return store.whole is None
-        self._held_up = self._weights.would_block(store)
+            return flat_param.full is None
+        self._held_up = self._weights.would_block(flat_param)
         return self._held_up
 
-    def _notice(self, event: str, store: Store) -> None:
+    def _notice(self, event: str, flat_param: FlatParam) -> None:
         """Move on to the first stage, from the current one, that has this event."""
         assert self._script is not None
-        stages = self._script.stages.get((event, store.index), ())
+        stages = self._script.stages.get((event, flat_param.index), ())
         position = bisect.bisect_left(stages, self._stage)
         self._active_at = time.monotonic()
         stage = stages[position] if position < len(stages) else self._stage
         if stage != self._stage or self._held_up:
             self._advance(stage)
 
-    def use(self, store: Store) -> Lease:
+    def use(self, flat_param: FlatParam) -> Allocation:
         """The chunk's whole weights, ready for the current stream."""
         if self._script is None or self._script.loose:
-            self._begin_loose(store)
+            self._begin_loose(flat_param)
         # A chunk that is merely left over in the cache says nothing about where the pass is.
-        if self._script and (store.whole is not None or store.index in self._held or not self._weights.present(store)):
-            self._notice("use", store)
-        while (lease := self._weights.present(store)) is None:
+        if self._script and (
+            flat_param.full is not None or flat_param.index in self._held or not self._weights.present(flat_param)
+        ):
+            self._notice("use", flat_param)
+        while (allocation := self._weights.present(flat_param)) is None:
             self.counts["misses"] += 1
             self.leave_schedule()
-            room = 0 if store.whole is not None else self._weights.cache.find_room(store, self._held)
-            self._agreement.ask(Wish(Kind.FETCH, store.index, room))
-        lease.ready(self._lanes.compute)
-        return lease
+            room = 0 if flat_param.full is not None else self._weights.pool.find_room(flat_param, self._held)
+            self._negotiator.ask(Request(RequestKind.FETCH, flat_param.index, room))
+        allocation.ready(self._streams.compute)
+        return allocation
 
-    def _begin_loose(self, store: Store) -> None:
+    def _begin_loose(self, flat_param: FlatParam) -> None:
         """Weights used outside a call of the model start a pass, if the trace had one start like that."""
         number = self._expected % len(self._scripts)
         script = self._scripts[number]
-        if script.loose and script is not self._script and store.index in script.first_uses:
+        if script.loose and script is not self._script and flat_param.index in script.first_uses:
             self.finish_pass()
-            self._agreement.ask(Wish(Kind.FORWARD, self._carry(number)))
+            self._negotiator.ask(Request(RequestKind.FORWARD, self._carry(number)))
 
     def leave_schedule(self) -> None:
         """Before asking the other ranks for anything: they may be waiting in the rest of this pass."""
         if not self._alone:
             self.finish_pass()
 
-    def deposit(self, slot: Slot, grad: torch.Tensor, scale: float) -> None:
+    def deposit(self, slot: ParamSlot, grad: torch.Tensor, scale: float) -> None:
         if self._script is not None:
-            self._notice("grad", slot.store)
+            self._notice("grad", slot.flat_param)
         self._gradients.deposit(slot, grad, scale)
         if self._gradients.waiting_bytes > self._waiting_limit_bytes:
             self.reduce_waiting()
@@ -201,9 +205,9 @@ class Executor:
         """Reduce the gradients that came when their chunk had no buffer."""
         self.finish_pass()
         while self._gradients.waiting:
-            self._agreement.ask(Wish(Kind.REDUCE, min(self._gradients.waiting)))
+            self._negotiator.ask(Request(RequestKind.REDUCE, min(self._gradients.waiting)))
 
-    def _reduce_late(self, wish: Wish, mine: bool) -> None:
+    def _reduce_late(self, request: Request, mine: bool) -> None:
         self.counts["late_reductions"] += 1
-        self._gradients.open(self._stores[wish.subject], 0)
-        self._gradients.reduce(self._stores[wish.subject])
+        self._gradients.open(self._flat_params[request.subject], 0)
+        self._gradients.reduce(self._flat_params[request.subject])

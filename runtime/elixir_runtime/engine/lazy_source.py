@@ -8,13 +8,13 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 from elixir_planner.errors import ElixirError
-from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.memory.flat_param import ParamSlot
 
 from .param_io import GRAD, WEIGHT
 
 if TYPE_CHECKING:
     from .engine import Engine
-    from .lazy_tensor import StandIn
+    from .lazy_tensor import LazyTensor
 
 
 class Source:
@@ -24,7 +24,7 @@ class Source:
     `backup = p.data`. Here the parameter gets a new source, and the old one, if it is still held, keeps a copy.
     """
 
-    def __init__(self, engine: "Engine", slot: Slot, what: int) -> None:
+    def __init__(self, engine: "Engine", slot: ParamSlot, what: int) -> None:
         self._engine, self.index, self.name, self.what = weakref.ref(engine), slot.index, slot.name, what
         self.device, self.dtype = engine.device, slot.meta.dtype
         self.kept: torch.Tensor | None = None  # Flat and on the CPU. For weights, the masters.
@@ -38,7 +38,7 @@ class Source:
         return engine
 
     @property
-    def slot(self) -> Slot:
+    def slot(self) -> ParamSlot:
         return self.engine.slots[self.index]
 
     def successor(self) -> "Source":
@@ -52,12 +52,12 @@ class Source:
         if self.kept is not None:
             return self.kept.to(self.device, self.dtype, copy=True)
         engine, slot = self.engine, self.slot
-        with engine.agreement.lock:
+        with engine.negotiator.lock:
             if self.what == GRAD:
                 return slot.flattened(engine.access.read(slot, GRAD, self.device)).to(self.dtype)
-            lease = engine.use(slot.store)
-            flat = lease.tensor[slot.span].clone()
-            lease.used = engine.lanes.compute.mark()
+            allocation = engine.use(slot.flat_param)
+            flat = allocation.tensor[slot.span].clone()
+            allocation.used = engine.streams.compute.record_event()
             return flat
 
     def write_back(self, old: torch.Tensor, new: torch.Tensor) -> None:
@@ -82,11 +82,13 @@ def call(func: Any, args: Any, kwargs: Any, real: dict[int, torch.Tensor]) -> An
     return func(*(_substitute(a, real) for a in args), **{key: _substitute(a, real) for key, a in kwargs.items()})
 
 
-def run_on_copies(func: Any, args: Any, kwargs: Any, stand_ins: list["StandIn"], written: list["StandIn"]) -> Any:
+def run_on_copies(
+    func: Any, args: Any, kwargs: Any, lazy_tensors: list["LazyTensor"], written: list["LazyTensor"]
+) -> Any:
     """Run the operator on whole copies, and write back those that it changed."""
-    copies = {source: source.copy() for source in dict.fromkeys(tensor.source for tensor in stand_ins)}
+    copies = {source: source.copy() for source in dict.fromkeys(tensor.source for tensor in lazy_tensors)}
     before = {tensor.source: copies[tensor.source].clone() for tensor in written}
-    real = {id(tensor): tensor.over(copies[tensor.source]) for tensor in stand_ins}
+    real = {id(tensor): tensor.over(copies[tensor.source]) for tensor in lazy_tensors}
     result = call(func, args, kwargs, real)
     if func.namespace == "c10d" and written:  # A collective fills its tensors after it has returned.
         for work in pytree.tree_leaves(result):

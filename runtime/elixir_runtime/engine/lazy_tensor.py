@@ -26,14 +26,14 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SCALINGS = ("mul_", "div_", "zero_")
 
 
-class StandIn(torch.Tensor):
+class LazyTensor(torch.Tensor):
     source: Source
     geometry: torch.Tensor  # A meta tensor that views the parameter as this one does.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, source: Source, geometry: torch.Tensor) -> "StandIn":
-        self: StandIn = torch.Tensor._make_wrapper_subclass(
+    def __new__(cls: Any, source: Source, geometry: torch.Tensor) -> "LazyTensor":
+        self: LazyTensor = torch.Tensor._make_wrapper_subclass(
             cls,
             geometry.shape,
             geometry.stride(),
@@ -56,22 +56,22 @@ class StandIn(torch.Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__
-        if (func.is_view or name in _UNMARKED_VIEWS) and isinstance(args[0], StandIn):
+        if (func.is_view or name in _UNMARKED_VIEWS) and isinstance(args[0], LazyTensor):
             if torch.is_inference_mode_enabled() and func.has_kernel_for_dispatch_key(_COMPOSITE):
                 return func.decompose(*args, **kwargs)  # `reshape` and `to` may or may not copy.
             if name not in ("_conj", "_neg_view"):
                 return _view(func, args, kwargs)
         if name in _SHAPE_ONLY:
             return func(args[0].geometry, *args[1:], **{**kwargs, "device": kwargs.get("device") or args[0].device})
-        stand_ins = [tensor for tensor in tensors_of(*args, *kwargs.values()) if isinstance(tensor, StandIn)]
-        written = [tensor for tensor in write_targets(func, args, kwargs) if isinstance(tensor, StandIn)]
+        lazy_tensors = [tensor for tensor in tensors_of(*args, *kwargs.values()) if isinstance(tensor, LazyTensor)]
+        written = [tensor for tensor in write_targets(func, args, kwargs) if isinstance(tensor, LazyTensor)]
         if func.namespace == "c10d":
-            return run_on_copies(func, args, kwargs, stand_ins, written)
-        if len(stand_ins) > 1 and name.startswith("_foreach_") and (parts := _one_by_one(args)):
+            return run_on_copies(func, args, kwargs, lazy_tensors, written)
+        if len(lazy_tensors) > 1 and name.startswith("_foreach_") and (parts := _one_by_one(args)):
             results = [func(*part, **kwargs) for part in parts]  # Together they may be the whole model.
             return results[0] and [result[0] for result in results]
-        elif not written and all(tensor.source.is_fetched for tensor in stand_ins):
-            return _run_in_place(func, args, kwargs, stand_ins)
+        elif not written and all(tensor.source.is_fetched for tensor in lazy_tensors):
+            return _run_in_place(func, args, kwargs, lazy_tensors)
         elif is_idle_set(func, args):
             return args[0]
         elif func is torch.ops.aten.set_.source_Tensor and written:  # As a parametrization's `right_inverse` does.
@@ -79,11 +79,11 @@ class StandIn(torch.Tensor):
             return args[0]
         elif written and torch.Tag.inplace_view in func.tags:
             raise changed_in_kind(written[0].source.name)
-        elif name in _SCALINGS and not kwargs and _scale_gradient(func, args, stand_ins):
+        elif name in _SCALINGS and not kwargs and _scale_gradient(func, args, lazy_tensors):
             return args[0]
-        return run_on_copies(func, args, kwargs, stand_ins, written)
+        return run_on_copies(func, args, kwargs, lazy_tensors, written)
 
-    def _is_whole(self) -> bool:
+    def _is_full(self) -> bool:
         meta, geometry = self.source.slot.meta, self.geometry
         return (geometry.shape, geometry.stride(), geometry.dtype) == (meta.shape, meta.stride(), meta.dtype)
 
@@ -123,11 +123,11 @@ class StandIn(torch.Tensor):
         source = self.source
         if not source.is_fetched:
             raise ElixirError(f"this tensor of {source.name} has no address of its own. Use a .clone() of it")
-        with source.engine.agreement.lock:
+        with source.engine.negotiator.lock:
             slot = source.engine.slots[source.index]
-            lease = source.engine.use(slot.store)
-            lease.exposed = True
-            return self.over(lease.tensor[slot.span]).data_ptr()
+            allocation = source.engine.use(slot.flat_param)
+            allocation.exposed = True
+            return self.over(allocation.tensor[slot.span]).data_ptr()
 
     def untyped_storage(self) -> Any:
         raise ElixirError(
@@ -143,13 +143,13 @@ class StandIn(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if (value.shape, value.dtype) != (self.shape, self.dtype):
             raise changed_in_kind(self.source.name)
-        if isinstance(value, StandIn) and value.source is self.source and value.stride() == self.stride():
+        if isinstance(value, LazyTensor) and value.source is self.source and value.stride() == self.stride():
             return
         slot = self.source.slot
         if self.source.kept is not None or not (self is slot.parameter or self is slot.parameter.grad):
             raise ElixirError(f"a view of {slot.name} cannot be pointed at other data. Use a .clone() of it")
         self.renew()
-        if isinstance(value, StandIn) and (kept := value.source.kept) is not None and value._is_whole():
+        if isinstance(value, LazyTensor) and (kept := value.source.kept) is not None and value._is_full():
             self.source.engine.access.write(slot, self.source.what, value.source.slot.shaped(kept))  # Its masters too.
         else:
             self.data.copy_(value.detach())
@@ -169,12 +169,17 @@ def _one_by_one(args: Any) -> list[list[Any]]:
     return [[[arg[at]] if isinstance(arg, list | tuple) else arg for arg in args] for at in range(len(lists[0]))]
 
 
-def _scale_gradient(func: Any, args: Any, stand_ins: list[StandIn]) -> bool:
+def _scale_gradient(func: Any, args: Any, lazy_tensors: list[LazyTensor]) -> bool:
     """Clipping and zeroing need no whole gradient: each rank changes its shard. Returns whether this was such."""
     target, *factor = args
-    if len(stand_ins) > 1 or target is not stand_ins[0] or target.source.what != GRAD or target.source.kept is not None:
+    if (
+        len(lazy_tensors) > 1
+        or target is not lazy_tensors[0]
+        or target.source.what != GRAD
+        or target.source.kept is not None
+    ):
         return False
-    if not target._is_whole() or any(isinstance(value, torch.Tensor) and value.dim() for value in factor):
+    if not target._is_full() or any(isinstance(value, torch.Tensor) and value.dim() for value in factor):
         return False
     target.source.engine.access.scale_gradient(target.source.slot, func, factor)
     return True
@@ -192,25 +197,32 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
             return _view(func, args, kwargs)
     result = func(base.geometry, *args[1:], **kwargs)
     if isinstance(result, torch.Tensor):
-        return StandIn(base.source, result)
-    return [StandIn(base.source, part) for part in result]
+        return LazyTensor(base.source, result)
+    return [LazyTensor(base.source, part) for part in result]
 
 
-def _run_in_place(func: Any, args: Any, kwargs: Any, stand_ins: list[StandIn]) -> Any:
+def _run_in_place(func: Any, args: Any, kwargs: Any, lazy_tensors: list[LazyTensor]) -> Any:
     """The usual case: the operator reads weights where they lie."""
-    engine = stand_ins[0].source.engine
-    if any(tensor.source.engine is not engine for tensor in stand_ins[1:]):
-        return run_on_copies(func, args, kwargs, stand_ins, [])
-    with engine.agreement.lock:
-        slots = [engine.slots[tensor.source.index] for tensor in stand_ins]
-        leases = {store: engine.use(store) for store in sorted({slot.store for slot in slots}, key=lambda s: s.index)}
-        if len(leases) > 1 and any(engine.weights.present(store) is not lease for store, lease in leases.items()):
-            return run_on_copies(func, args, kwargs, stand_ins, [])  # They do not fit the cache together.
-        real = {id(t): t.over(leases[s.store].tensor[s.span]) for t, s in zip(stand_ins, slots, strict=True)}
+    engine = lazy_tensors[0].source.engine
+    if any(tensor.source.engine is not engine for tensor in lazy_tensors[1:]):
+        return run_on_copies(func, args, kwargs, lazy_tensors, [])
+    with engine.negotiator.lock:
+        slots = [engine.slots[tensor.source.index] for tensor in lazy_tensors]
+        allocations = {
+            flat_param: engine.use(flat_param)
+            for flat_param in sorted({slot.flat_param for slot in slots}, key=lambda s: s.index)
+        }
+        if len(allocations) > 1 and any(
+            engine.weights.present(flat_param) is not allocation for flat_param, allocation in allocations.items()
+        ):
+            return run_on_copies(func, args, kwargs, lazy_tensors, [])  # They do not fit the cache together.
+        real = {
+            id(t): t.over(allocations[s.flat_param].tensor[s.span]) for t, s in zip(lazy_tensors, slots, strict=True)
+        }
         result = call(func, args, kwargs, real)
-        for store, lease in leases.items():
-            if any(torch._C._is_alias_of(tensor, lease.tensor) for tensor in tensors_of(result)):  # type: ignore[attr-defined]
+        for flat_param, allocation in allocations.items():
+            if any(torch._C._is_alias_of(tensor, allocation.tensor) for tensor in tensors_of(result)):  # type: ignore[attr-defined]
                 result = pytree.tree_map_only(torch.Tensor, torch.clone, result)
-            if store.whole is None:
-                lease.used = engine.lanes.compute.mark()
+            if flat_param.full is None:
+                allocation.used = engine.streams.compute.record_event()
         return result

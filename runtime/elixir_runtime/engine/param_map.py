@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.parallel.tp.redistribute import share_view
-from elixir_planner.plan.mesh import TENSOR_AXES, UNCUT, Cuts, Place, local_shape
+from elixir_planner.parallel.tp.redistribute import shard_view
+from elixir_planner.plan.mesh import TENSOR_AXES, UNCUT, Coordinate, Cuts, local_shape
 from elixir_planner.plan.schema import Chunk, Member, Plan
 from elixir_planner.utils.dtypes import dtype_name, dtype_named
-from elixir_runtime.comm.mesh_groups import Ranks
-from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.comm.mesh_groups import MeshGroups
+from elixir_runtime.memory.flat_param import ParamSlot
 
 from .engine import Engine
 from .param_io import WEIGHT
@@ -24,7 +24,7 @@ _DRIFT = 1e-3  # What kernels that are not deterministic may leave between copie
 
 
 @dataclass(eq=False)
-class Share:
+class ParamInfo:
     """One parameter. `chunk` and `member` are those of the first of its `stages`."""
 
     name: str
@@ -34,7 +34,7 @@ class Share:
     stages: list[int]
     chunk: Chunk
     member: Member
-    slot: Slot | None = None  # None if this rank's stage does not hold it.
+    slot: ParamSlot | None = None  # None if this rank's stage does not hold it.
     marks: set[str] = field(default_factory=set)  # The attributes that wrapping has set on the parameter.
 
     def __post_init__(self) -> None:
@@ -47,12 +47,12 @@ class Share:
         self.marks = {k for k, value in vars(self.parameter).items() if k not in before or before[k] is not value}
 
 
-class Shares:
+class ParamMap:
     """With no mesh, every share is the whole parameter, and nothing here communicates."""
 
     engine: Engine
 
-    def __init__(self, model: nn.Module, plan: Plan, ranks: Ranks) -> None:
+    def __init__(self, model: nn.Module, plan: Plan, ranks: MeshGroups) -> None:
         self.model, self.plan, self.ranks = model, plan, ranks
         cuts = {split.name: split.cuts for split in plan.mesh.splits} if plan.mesh else {}
         held = defaultdict(list)
@@ -60,14 +60,14 @@ class Shares:
             for chunk in local.chunks:
                 for member in chunk.members:
                     held[member.name].append((stage, chunk, member))
-        self.by_name: dict[str, Share] = {}
+        self.by_name: dict[str, ParamInfo] = {}
         for name, parameter in model.named_parameters():
             (_, chunk, member), stages = held[name][0], [stage for stage, *_ in held[name]]
             meta = torch.empty_like(parameter.detach(), dtype=dtype_named(chunk.dtype), device="meta")
             meta = meta.contiguous() if name in cuts else meta
-            self.by_name[name] = Share(name, parameter, meta, cuts.get(name, UNCUT), stages, chunk, member)
-        self.by_id = {id(share.parameter): share for share in self.by_name.values()}
-        self.held: list[Share] = []  # By this rank, in the order of the engine's slots.
+            self.by_name[name] = ParamInfo(name, parameter, meta, cuts.get(name, UNCUT), stages, chunk, member)
+        self.by_id = {id(info.parameter): info for info in self.by_name.values()}
+        self.held: list[ParamInfo] = []  # By this rank, in the order of the engine's slots.
         names = {name for local in plan.rank_plans for name in local.cast_buffers}
         cast = {id(buffer) for name, buffer in model.named_buffers() if name in names}
         self.cast_buffers = [  # Each with the dtype that it came in.
@@ -79,36 +79,38 @@ class Shares:
 
     def attach(self, engine: Engine) -> None:
         self.engine, self.held = engine, [self.by_name[slot.name] for slot in engine.slots]
-        for share, slot in zip(self.held, engine.slots, strict=True):
-            share.slot = slot
+        for info, slot in zip(self.held, engine.slots, strict=True):
+            info.slot = slot
 
-    def meet(self, doing: str) -> None:
+    def barrier(self, doing: str) -> None:
         """Wait until every rank of the mesh is here."""
         self.engine.rest()
-        self.ranks.meet(doing)
-        self.engine.meet()
+        self.ranks.barrier(doing)
+        self.engine.barrier()
 
-    def unfilled(self) -> list[Share]:
+    def unfilled(self) -> list[ParamInfo]:
         """The parameters that came from the meta device. Every rank calls this."""
         own = set(self.engine.unfilled)
-        flags = [share.slot in own for share in self.by_name.values()]
-        rows = self.ranks.replica.exchange(torch.tensor(flags, dtype=torch.uint8, device="cpu"), "wrapping the model")
+        flags = [info.slot in own for info in self.by_name.values()]
+        rows = self.ranks.replica.all_gather_cpu(
+            torch.tensor(flags, dtype=torch.uint8, device="cpu"), "wrapping the model"
+        )
         return list(itertools.compress(self.by_name.values(), rows.any(dim=0).tolist()))
 
-    def view(self, share: Share, whole: torch.Tensor, place: Place) -> torch.Tensor:
-        return share_view(whole, share.cuts, self.ranks.grid.tensor, (place.row, place.column))
+    def view(self, info: ParamInfo, full: torch.Tensor, place: Coordinate) -> torch.Tensor:
+        return shard_view(full, info.cuts, self.ranks.grid.tensor, (place.row, place.column))
 
-    def take(self, share: Share, whole: torch.Tensor) -> torch.Tensor:
+    def take(self, info: ParamInfo, full: torch.Tensor) -> torch.Tensor:
         """This rank's part of a tensor that is shaped like the parameter."""
-        if not any(share.cuts):
-            return whole
-        shape = local_shape(whole.shape, share.cuts, self.ranks.grid.tensor)
-        return self.view(share, whole, self.ranks.place).reshape(shape)
+        if not any(info.cuts):
+            return full
+        shape = local_shape(full.shape, info.cuts, self.ranks.grid.tensor)
+        return self.view(info, full, self.ranks.place).reshape(shape)
 
-    def is_first_copy(self, key: str, place: Place | None = None) -> bool:
+    def is_first_copy(self, key: str, place: Coordinate | None = None) -> bool:
         """Whether a rank's elements count, in a norm or a file: of those in a replica that hold them, one does."""
-        place, share = place or self.ranks.place, self.by_name.get(key)
-        stage, cuts = (share.stages[0], share.cuts) if share else (self._stage_of_buffer(key), UNCUT)
+        place, info = place or self.ranks.place, self.by_name.get(key)
+        stage, cuts = (info.stages[0], info.cuts) if info else (self._stage_of_buffer(key), UNCUT)
         return place.stage == stage and all(
             cut or not at for cut, at in zip(cuts, (place.row, place.column), strict=True)
         )
@@ -121,15 +123,15 @@ class Shares:
     def compare_copies(self) -> None:
         """Ranks with different seeds may have added different noise to what they should hold alike."""
         ranks, own = self.ranks, {}
-        for share in self.held:
-            axes = list(zip(share.cuts, ranks.grid.tensor, (ranks.place.row, ranks.place.column), strict=True))
-            if share.slot and (len(share.stages) > 1 or any(size > 1 and not cut for cut, size, _ in axes)):
-                flat = self.engine.access.read(share.slot, WEIGHT).flatten()
+        for info in self.held:
+            axes = list(zip(info.cuts, ranks.grid.tensor, (ranks.place.row, ranks.place.column), strict=True))
+            if info.slot and (len(info.stages) > 1 or any(size > 1 and not cut for cut, size, _ in axes)):
+                flat = self.engine.access.read(info.slot, WEIGHT).flatten()
                 sample = flat[:: len(flat) // _SAMPLE_NUMEL | 1].to(torch.complex128).real
-                own[f"{share.name} {[place for cut, _, place in axes if cut]}"] = sample.tolist()
+                own[f"{info.name} {[place for cut, _, place in axes if cut]}"] = sample.tolist()
         first: dict[str, torch.Tensor] = {}
-        everyone = ranks.replica.gather_values(own, "comparing weights")
-        for key, values in (item for each in everyone for item in each.items()):
+        world = ranks.replica.gather_values(own, "comparing weights")
+        for key, values in (item for each in world for item in each.items()):
             sample = torch.tensor(values, dtype=torch.float64, device="cpu")
             if (sample - first.setdefault(key, sample)).norm() > _DRIFT * sample.norm():
                 raise ElixirError(
@@ -146,18 +148,18 @@ class Shares:
         ranks, replica = self.ranks, self.ranks.replica
         if replica.size == 1:
             return own
-        ranks.meet(doing)
+        ranks.barrier(doing)
         offered = {key: (t.shape, dtype_name(t.dtype)) for key, t in own.items() if self.is_first_copy(key)}
-        places = map(ranks.grid.place, ranks.grid.along(ranks.everyone.rank, "stage", *TENSOR_AXES))
+        places = map(ranks.grid.place, ranks.grid.along(ranks.world.rank, "stage", *TENSOR_AXES))
         found: dict[str, torch.Tensor] = {}
         for source, (place, listed) in enumerate(zip(places, replica.gather_values(offered, doing), strict=True)):
             for key, (shape, dtype) in listed.items():
                 part = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
-                replica.share(part.copy_(own[key].detach()) if source == replica.rank else part, source, doing)
-                if (share := self.by_name.get(key)) and any(share.cuts):
+                replica.broadcast_cpu(part.copy_(own[key].detach()) if source == replica.rank else part, source, doing)
+                if (info := self.by_name.get(key)) and any(info.cuts):
                     if key not in found:
-                        found[key] = part.new_empty(share.meta.shape)
-                    (target := self.view(share, found[key], place)).copy_(part.view(target.shape))
+                        found[key] = part.new_empty(info.meta.shape)
+                    (target := self.view(info, found[key], place)).copy_(part.view(target.shape))
                 else:
                     found[key] = part
         return found

@@ -2,53 +2,57 @@
 
 import torch
 
-from elixir_runtime.comm.groups import Peers
-from elixir_runtime.memory.buffer_pool import Cache, Lease
-from elixir_runtime.memory.flat_param import Store
-from elixir_runtime.memory.streams import Lanes
+from elixir_runtime.comm.groups import Communicator
+from elixir_runtime.memory.buffer_pool import Allocation, BufferPool
+from elixir_runtime.memory.flat_param import FlatParam
+from elixir_runtime.memory.streams import Streams
 from elixir_runtime.utils.torch_compat import outside_modes
 
 
-class Weights:
-    def __init__(self, stores: list[Store], cache: Cache, lanes: Lanes, peers: Peers) -> None:
-        self.cache, self._lanes, self._peers = cache, lanes, peers
-        self._resident = {store.index: Lease(store.whole) for store in stores if store.whole is not None}
+class Unsharder:
+    def __init__(self, flat_params: list[FlatParam], pool: BufferPool, streams: Streams, comm: Communicator) -> None:
+        self.pool, self._streams, self._comm = pool, streams, comm
+        self._resident = {
+            flat_param.index: Allocation(flat_param.full) for flat_param in flat_params if flat_param.full is not None
+        }
         self.uploaded_bytes = 0
 
-    def present(self, store: Store) -> Lease | None:
+    def present(self, flat_param: FlatParam) -> Allocation | None:
         """Weights whose update has not reached the device yet count as absent."""
-        if store.stale:
+        if flat_param.stale:
             return None
-        return self._resident.get(store.index) or self.cache.leases.get(store.index)
+        return self._resident.get(flat_param.index) or self.pool.allocations.get(flat_param.index)
 
-    def would_block(self, store: Store) -> bool:
-        return self._lanes.upload.blocks_on(store.updated)
+    def would_block(self, flat_param: FlatParam) -> bool:
+        return self._streams.upload.blocks_on(flat_param.updated)
 
     @outside_modes
-    def fetch(self, store: Store, offset_bytes: int) -> bool:
+    def fetch(self, flat_param: FlatParam, offset_bytes: int) -> bool:
         """Queue the upload and the all-gather that the chunk needs. Returns whether it needed any."""
-        lanes, peers, held = self._lanes, self._peers, self.present(store)
+        streams, comm, held = self._streams, self._comm, self.present(flat_param)
         # What a cache holds may differ between ranks, so it spares a transfer only when there is one rank.
-        if held and (store.whole is not None or (peers.size == 1 and held.span.start == offset_bytes)):
+        if held and (flat_param.full is not None or (comm.size == 1 and held.span.start == offset_bytes)):
             return False
-        if store.whole is None:
-            lease, after = self.cache.take(store, offset_bytes)
+        if flat_param.full is None:
+            allocation, after = self.pool.take(flat_param, offset_bytes)
         else:
-            lease, after = self._resident[store.index], []
-        after += store.updated
-        shard = lease.tensor[store.owned] if store.device_weights is None else store.device_weights
-        source = store.weights
-        if store.device_weights is None or (store.stale and source is not shard):
-            after = [lanes.upload.run(lambda: shard.copy_(source, non_blocking=True), after)]
+            allocation, after = self._resident[flat_param.index], []
+        after += flat_param.updated
+        shard = allocation.tensor[flat_param.owned] if flat_param.device_weights is None else flat_param.device_weights
+        source = flat_param.weights
+        if flat_param.device_weights is None or (flat_param.stale and source is not shard):
+            after = [streams.upload.run(lambda: shard.copy_(source, non_blocking=True), after)]
             self.uploaded_bytes += source.nbytes
-        if store.is_sharded:
-            whole: torch.Tensor = lease.tensor
-            after = [lanes.network.run(lambda: peers.all_gather(whole, shard), after)]
-        lease.filled = store.fetched = after[0] if len(after) == 1 else lanes.upload.run(lambda: None, after)
-        lease.awaited = store.stale = False
+        if flat_param.is_sharded:
+            full: torch.Tensor = allocation.tensor
+            after = [streams.network.run(lambda: comm.all_gather(full, shard), after)]
+        allocation.filled = flat_param.fetched = (
+            after[0] if len(after) == 1 else streams.upload.run(lambda: None, after)
+        )
+        allocation.awaited = flat_param.stale = False
         return True
 
-    def outdate(self, store: Store) -> None:
+    def invalidate(self, flat_param: FlatParam) -> None:
         """The owned weights have changed."""
-        self.cache.leases.pop(store.index, None)
-        store.stale = not store.is_plain
+        self.pool.allocations.pop(flat_param.index, None)
+        flat_param.stale = not flat_param.is_plain

@@ -26,17 +26,17 @@ _LIVE: "weakref.WeakKeyDictionary[ElixirModule, None]" = weakref.WeakKeyDictiona
 
 def is_current(elixir: ElixirModule, model: nn.Module) -> bool:
     """Whether the plan still is for the model, which a merge, a new adapter or unfreezing changes."""
-    shares, parameters = elixir._shares.by_id, list(model.parameters())
-    if elixir._engine.is_unwrapped or elixir.module is not model or shares.keys() != set(map(id, parameters)):
+    param_map, parameters = elixir._param_map.by_id, list(model.parameters())
+    if elixir._engine.is_unwrapped or elixir.module is not model or param_map.keys() != set(map(id, parameters)):
         return False
-    return all(shares[id(parameter)].chunk.trainable for parameter in parameters if parameter.requires_grad)
+    return all(param_map[id(parameter)].chunk.trainable for parameter in parameters if parameter.requires_grad)
 
 
 def take_back(model: nn.Module) -> None:
     """Unwrap and close whatever earlier trainer holds any of the model's parameters. Every rank calls this."""
     parameters = set(map(id, model.parameters()))
     for elixir in list(_LIVE):
-        if not parameters.isdisjoint(elixir._shares.by_id):
+        if not parameters.isdisjoint(elixir._param_map.by_id):
             release(elixir)
 
 
@@ -89,7 +89,7 @@ class Endings:
             return method(*args, **kwargs)
         elixir = self._elixir
         is_joint = elixir._unwrapper.all_ranks_come()
-        is_uncast = all(share.own_dtype == share.meta.dtype for share in elixir._shares.by_name.values())
+        is_uncast = all(info.own_dtype == info.meta.dtype for info in elixir._param_map.by_name.values())
         # A model that only the plan can run is merged in its shards, where that gives the same bits.
         if self._fits_the_device() or not (is_joint and is_uncast and elixir.plan.mesh is None):
             self._unwrap(is_joint)

@@ -50,7 +50,7 @@ def _claim_workspaces(device: torch.device) -> int:
     return torch.cuda.memory_allocated(device) - before
 
 
-class Memory:
+class Allocator:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.held_bytes: dict[Tier, int] = {"device": 0, "host": 0}

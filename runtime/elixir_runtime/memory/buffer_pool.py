@@ -7,13 +7,13 @@ import torch
 from elixir_planner.plan.placement import ALIGN_BYTES
 from elixir_planner.utils.units import round_up
 
-from .allocator import Memory
-from .flat_param import Store
-from .streams import Done, Lane
+from .allocator import Allocator
+from .flat_param import FlatParam
+from .streams import Event, Stream
 
 
 @dataclass(eq=False)
-class Lease:
+class Allocation:
     """A whole chunk on the device.
 
     Note [Cache hazards]: compute must wait for `filled` before it touches the tensor, and whoever takes the memory
@@ -22,56 +22,60 @@ class Lease:
 
     tensor: torch.Tensor
     span: range = range(0)
-    filled: Done = None
-    used: Done = None
+    filled: Event = None
+    used: Event = None
     awaited: bool = False
     exposed: bool = False  # Its address was handed out, so there may be uses that `used` does not cover.
 
-    def ready(self, compute: Lane) -> torch.Tensor:
+    def ready(self, compute: Stream) -> torch.Tensor:
         if not self.awaited:
             compute.wait([self.filled])
             self.awaited = True
         return self.tensor
 
 
-class Cache:
-    def __init__(self, compute: Lane) -> None:
+class BufferPool:
+    def __init__(self, compute: Stream) -> None:
         self._memory, self._compute = torch.empty(0, dtype=torch.uint8, device=compute.device), compute
-        self.leases: dict[int, Lease] = {}  # By chunk, least recently taken first.
-        self._earlier: list[Lease] = []  # Every lease of which some byte has not been taken over.
+        self.allocations: dict[int, Allocation] = {}  # By chunk, least recently taken first.
+        self._earlier: list[Allocation] = []  # Every lease of which some byte has not been taken over.
         self.evictions = 0
 
-    def allocate(self, memory: Memory, size_bytes: int) -> None:
+    def allocate(self, memory: Allocator, size_bytes: int) -> None:
         self._memory = memory.zeros("device", size_bytes, torch.uint8)
 
-    def take(self, store: Store, offset_bytes: int) -> tuple[Lease, list[Done]]:
+    def take(self, flat_param: FlatParam, offset_bytes: int) -> tuple[Allocation, list[Event]]:
         """A new lease, and what must finish before it is written."""
-        span = range(offset_bytes, offset_bytes + store.chunk.size_bytes)
+        span = range(offset_bytes, offset_bytes + flat_param.chunk.size_bytes)
         hit = [old for old in self._earlier if old.span.start < span.stop and span.start < old.span.stop]
-        after = [done for old in hit for done in (old.filled, self._compute.mark() if old.exposed else old.used)]
-        self.leases.pop(store.index, None)
-        for index in [index for index, lease in self.leases.items() if lease in hit]:
-            del self.leases[index]
+        after = [
+            done for old in hit for done in (old.filled, self._compute.record_event() if old.exposed else old.used)
+        ]
+        self.allocations.pop(flat_param.index, None)
+        for index in [index for index, allocation in self.allocations.items() if allocation in hit]:
+            del self.allocations[index]
             self.evictions += 1
         self._earlier = [old for old in self._earlier if old not in hit]
         for old in hit:
             for rest in (range(old.span.start, span.start), range(span.stop, old.span.stop)):
                 if rest:
-                    self._earlier.append(Lease(old.tensor, rest, old.filled, old.used, exposed=old.exposed))
-        lease = self.leases[store.index] = Lease(self._memory[span.start : span.stop].view(store.dtype), span)
-        self._earlier.append(lease)
-        return lease, after
+                    self._earlier.append(Allocation(old.tensor, rest, old.filled, old.used, exposed=old.exposed))
+        allocation = self.allocations[flat_param.index] = Allocation(
+            self._memory[span.start : span.stop].view(flat_param.dtype), span
+        )
+        self._earlier.append(allocation)
+        return allocation, after
 
-    def find_room(self, store: Store, avoid: set[int]) -> int:
+    def find_room(self, flat_param: FlatParam, avoid: set[int]) -> int:
         """An offset for a fetch outside the schedule: it spares the chunks in `avoid`, and then the newest."""
-        size = store.chunk.size_bytes
-        starts = {0} | {round_up(lease.span.stop, ALIGN_BYTES) for lease in self.leases.values()}
+        size = flat_param.chunk.size_bytes
+        starts = {0} | {round_up(allocation.span.stop, ALIGN_BYTES) for allocation in self.allocations.values()}
 
         def harm(start: int) -> tuple[int, int]:
             hit = [
                 (index in avoid, age)
-                for age, (index, lease) in enumerate(self.leases.items(), 1)
-                if lease.span.start < start + size and start < lease.span.stop
+                for age, (index, allocation) in enumerate(self.allocations.items(), 1)
+                if allocation.span.start < start + size and start < allocation.span.stop
             ]
             return sum(spared for spared, _ in hit), max((age for _, age in hit), default=0)
 

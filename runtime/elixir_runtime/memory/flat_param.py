@@ -11,8 +11,8 @@ from elixir_planner.plan.schema import Chunk
 from elixir_planner.utils.dtypes import dtype_named, master_dtype, state_dtype
 from elixir_planner.utils.units import round_up
 
-from .allocator import Memory
-from .streams import Done, wait_on_host
+from .allocator import Allocator
+from .streams import Event, wait_on_host
 
 
 def changed_in_kind(name: str) -> ElixirError:
@@ -22,57 +22,57 @@ def changed_in_kind(name: str) -> ElixirError:
     )
 
 
-class Store:
+class FlatParam:
     """This rank owns the elements `owned` of the chunk: all of them at ZeRO level 0, else its shard.
 
     `weights` is the owned copy that updates write. `device_weights` is the owned copy on the device, if one stays
-    there; the two are one tensor unless the CPU updates it. `whole` and `whole_grad` are None where they live in
+    there; the two are one tensor unless the CPU updates it. `full` and `full_grad` are None where they live in
     the caches instead.
     """
 
-    def __init__(self, index: int, chunk: Chunk, rank: int, nproc: int, memory: Memory) -> None:
+    def __init__(self, index: int, chunk: Chunk, rank: int, nproc: int, memory: Allocator) -> None:
         self.index, self.chunk, self.placement = index, chunk, chunk.placement
         self.dtype, self._memory = dtype_named(chunk.dtype), memory
         self.is_plain = chunk.placement.is_plain(nproc, chunk.trainable)
         self.is_sharded = nproc > 1 and chunk.placement.zero > 0
         self.owned_numel = chunk.numel // nproc if self.is_sharded else chunk.numel
         self.owned = self.owned_by(rank)
-        self.slots: list[Slot] = []
+        self.slots: list[ParamSlot] = []
         p, dtype = chunk.placement, self.dtype
 
-        self.whole = None if p.caches_weights(nproc) else memory.zeros("device", chunk.numel, dtype)
-        self.device_weights = self._owned_part(self.whole, "device") if p.weights == "device" else None
+        self.full = None if p.caches_weights(nproc) else memory.zeros("device", chunk.numel, dtype)
+        self.device_weights = self._owned_part(self.full, "device") if p.weights == "device" else None
         on_host = self.device_weights is None or (p.update == "host" and chunk.trainable)
         self.weights = self._owned_part(None, "host") if on_host or self.device_weights is None else self.device_weights
 
-        self.whole_grad: torch.Tensor | None = None
+        self.full_grad: torch.Tensor | None = None
         self.extra: torch.Tensor | None = None
         self.grad = memory.zeros("device", 0, dtype)
         # Views for each slot, made once: a step of a small model has no time to spare on the host.
-        self.grad_pieces: dict[Slot, torch.Tensor] = {}  # Of `grad`.
-        self.grad_targets: dict[Slot, torch.Tensor] = {}  # Of `whole_grad`.
+        self.grad_pieces: dict[ParamSlot, torch.Tensor] = {}  # Of `grad`.
+        self.grad_targets: dict[ParamSlot, torch.Tensor] = {}  # Of `full_grad`.
         if chunk.trainable and (extra_dtype := master_dtype(dtype)) is not None:
             self.extra = memory.zeros(p.state, self.owned_numel, extra_dtype, pin=p.update == "device")
         self.state: list[torch.Tensor] = []  # Room for optimizer state. `ShardedState` knows what lies in it.
 
-        self.updated: list[Done] = []  # The last write of the weights and state.
-        self.fetched: Done = None  # The last read of them by a lane.
-        self.reduced: Done = None  # The last write of `grad`.
+        self.updated: list[Event] = []  # The last write of the weights and state.
+        self.fetched: Event = None  # The last read of them by a lane.
+        self.reduced: Event = None  # The last write of `grad`.
         self.stale = False  # `weights` is newer than the copies on the device. Alike on every rank.
 
     def owned_by(self, rank: int) -> slice:
         start = rank * self.owned_numel if self.is_sharded else 0
         return slice(start, start + self.owned_numel)
 
-    def _owned_part(self, whole: torch.Tensor | None, tier: Any) -> torch.Tensor:
-        return self._memory.zeros(tier, self.owned_numel, self.dtype) if whole is None else whole[self.owned]
+    def _owned_part(self, full: torch.Tensor | None, tier: Any) -> torch.Tensor:
+        return self._memory.zeros(tier, self.owned_numel, self.dtype) if full is None else full[self.owned]
 
     def allocate_gradient(self, nproc: int) -> None:
         if self.chunk.trainable:
             if not self.placement.caches_grads(nproc):
-                self.whole_grad = self._memory.zeros("device", self.chunk.numel, self.dtype)
-                self.grad_targets = {slot: slot.within(self.whole_grad) for slot in self.slots}
-            self.grad = self._owned_part(self.whole_grad, self.placement.grads)
+                self.full_grad = self._memory.zeros("device", self.chunk.numel, self.dtype)
+                self.grad_targets = {slot: slot.within(self.full_grad) for slot in self.slots}
+            self.grad = self._owned_part(self.full_grad, self.placement.grads)
             self.grad_pieces = {slot: self.grad[slot.piece] for slot in self.slots}
 
     def grow_state(self, count: int) -> None:
@@ -88,24 +88,24 @@ class Store:
 
 
 @dataclass(eq=False)
-class Slot:
+class ParamSlot:
     """One parameter. Its elements lie in memory order, so a channels-last weight stays so."""
 
     index: int
     name: str
-    store: Store
+    flat_param: FlatParam
     offset: int
     meta: torch.Tensor  # Shape, strides and dtype.
     parameter: torch.Tensor
     is_bound: bool = False
     has_grad: bool = False
-    state_owner: object = None  # A token of the optimizer whose state lies in this piece of `store.state`.
+    state_owner: object = None  # A token of the optimizer whose state lies in this piece of `flat_param.state`.
     short: torch.Tensor | None = None  # See `masters.split`: kept until the first update, for exact round trips.
 
     def __post_init__(self) -> None:
         self.span = slice(self.offset, self.offset + self.meta.numel())
-        self.piece, self.part = self.overlap(self.store.owned)
-        self.padded_stop = min(round_up(self.piece.stop, ALIGN_NUMEL), self.store.owned_numel)
+        self.piece, self.part = self.overlap(self.flat_param.owned)
+        self.padded_stop = min(round_up(self.piece.stop, ALIGN_NUMEL), self.flat_param.owned_numel)
 
     def overlap(self, owned: slice) -> tuple[slice, slice]:
         """The elements that lie in `owned`: counted from its start, and from the parameter's."""
@@ -116,31 +116,35 @@ class Slot:
         here, there = start - owned.start, start - self.offset
         return slice(here, here + length), slice(there, there + length)
 
-    def within(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole.as_strided(self.meta.shape, self.meta.stride(), whole.storage_offset() + self.offset)
+    def within(self, full: torch.Tensor) -> torch.Tensor:
+        return full.as_strided(self.meta.shape, self.meta.stride(), full.storage_offset() + self.offset)
 
     def alias(self) -> torch.Tensor:
         """Unlike a view, this has a version counter of its own, so writes to its neighbours do not upset autograd."""
-        assert self.store.whole is not None
-        return self.within(self.store.whole).data
+        assert self.flat_param.full is not None
+        return self.within(self.flat_param.full).data
 
-    def has_strayed(self) -> bool:
+    def is_repointed(self) -> bool:
         """Whether this is a plain parameter that was pointed elsewhere, as `p.data = x` and cuDNN's RNNs do."""
-        store, parameter = self.store, self.parameter
-        if not (self.is_bound and store.is_plain) or store.whole is None or self.span.stop == self.span.start:
+        flat_param, parameter = self.flat_param, self.parameter
+        if not (self.is_bound and flat_param.is_plain) or flat_param.full is None or self.span.stop == self.span.start:
             return False
-        if parameter.data_ptr() == store.whole.data_ptr() + self.offset * store.dtype.itemsize:
+        if parameter.data_ptr() == flat_param.full.data_ptr() + self.offset * flat_param.dtype.itemsize:
             return False
-        if (parameter.shape, parameter.dtype, parameter.device) != (self.meta.shape, store.dtype, store.whole.device):
+        if (parameter.shape, parameter.dtype, parameter.device) != (
+            self.meta.shape,
+            flat_param.dtype,
+            flat_param.full.device,
+        ):
             raise changed_in_kind(self.name)
         return True
 
-    def reclaim(self) -> None:
+    def write_back(self) -> None:
         """Done as late as possible, since it overwrites what `backup = p.data` still shows."""
-        if self.has_strayed():
+        if self.is_repointed():
             home, values = self.alias(), self.parameter.data
-            if self.store.extra is not None:
-                self.store.extra[self.piece].masked_fill_(self.flattened(home != values)[self.part], 0)
+            if self.flat_param.extra is not None:
+                self.flat_param.extra[self.piece].masked_fill_(self.flattened(home != values)[self.part], 0)
             self.parameter.data = home.copy_(values)
 
     def shaped(self, flat: torch.Tensor) -> torch.Tensor:

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from elixir_planner.plan.placement import STAGING_LANES
+from elixir_planner.plan.placement import STAGING_STREAMS
 
-Done = torch.cuda.Event | Future[Any] | None  # Completion of queued work. None: it is complete.
+Event = torch.cuda.Event | Future[Any] | None  # Completion of queued work. None: it is complete.
 Work = Callable[[], object]
 
 
-def wait_on_host(after: Iterable[Done]) -> None:
+def wait_on_host(after: Iterable[Event]) -> None:
     for done in after:
         if isinstance(done, Future):
             done.result()
@@ -24,49 +24,49 @@ def wait_on_host(after: Iterable[Done]) -> None:
             done.synchronize()
 
 
-class Lane:
+class Stream:
     """Runs work at once, in the caller's own order: on a GPU that is the current stream."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.tail: Done = None
+        self.tail: Event = None
 
-    def wait(self, after: Iterable[Done]) -> None:
+    def wait(self, after: Iterable[Event]) -> None:
         for done in after:
             if isinstance(done, Future):
                 done.result()
             elif done is not None:
                 torch.cuda.current_stream(self.device).wait_event(done)
 
-    def mark(self) -> Done:
+    def record_event(self) -> Event:
         return torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
 
-    def blocks_on(self, after: Iterable[Done]) -> bool:
+    def blocks_on(self, after: Iterable[Event]) -> bool:
         """Whether `run` would hold the caller up."""
         return any(isinstance(done, Future) and not done.done() for done in after)
 
-    def run(self, work: Work, after: Iterable[Done] = ()) -> Done:
+    def run(self, work: Work, after: Iterable[Event] = ()) -> Event:
         self.wait(after)
         with torch.no_grad():
             work()
-        self.tail = self.mark()
+        self.tail = self.record_event()
         return self.tail
 
     def close(self) -> None:
         self.tail = None
 
 
-class StreamLane(Lane):
+class CudaStream(Stream):
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
         self.stream = torch.cuda.Stream(device, priority=-1)  # Small kernels here must not queue behind compute.
 
-    def run(self, work: Work, after: Iterable[Done] = ()) -> Done:
+    def run(self, work: Work, after: Iterable[Event] = ()) -> Event:
         with torch.cuda.stream(self.stream):
             return super().run(work, after)
 
 
-class ThreadLane(Lane):
+class ThreadStream(Stream):
     def __init__(self, name: str, threads: int | None = None) -> None:
         super().__init__(torch.device("cpu"))
         self._pool = ThreadPoolExecutor(1, f"elixir-{name}")
@@ -77,11 +77,11 @@ class ThreadLane(Lane):
             self._pool.submit(torch.set_num_threads, threads).result()
             torch.set_num_threads(default)
 
-    def blocks_on(self, after: Iterable[Done]) -> bool:
+    def blocks_on(self, after: Iterable[Event]) -> bool:
         return False
 
-    def run(self, work: Work, after: Iterable[Done] = ()) -> Done:
-        def job(after: list[Done]) -> None:
+    def run(self, work: Work, after: Iterable[Event] = ()) -> Event:
+        def job(after: list[Event]) -> None:
             wait_on_host(after)
             with torch.no_grad():
                 work()
@@ -95,25 +95,25 @@ class ThreadLane(Lane):
         super().close()
 
 
-class Lanes:
+class Streams:
     """Without `overlap`, every transfer and update is finished before the computation goes on."""
 
     def __init__(self, device: torch.device, overlap: bool, cpu_threads: int) -> None:
-        def lane(name: str) -> Lane:
+        def stream(name: str) -> Stream:
             if not overlap:
                 return self.compute
-            return StreamLane(device) if device.type == "cuda" else ThreadLane(name)
+            return CudaStream(device) if device.type == "cuda" else ThreadStream(name)
 
         self.device, self.overlap, self.cpu_threads = device, overlap, cpu_threads
-        self.compute = Lane(device)
-        self.upload, self.download, self.network = lane("upload"), lane("download"), lane("network")
-        self.staging = [lane("staging") for _ in range(STAGING_LANES)]
-        self.cpu = ThreadLane("update", cpu_threads)
-        self.settled: Done = None  # The computation as of the last pass or update.
+        self.compute = Stream(device)
+        self.upload, self.download, self.network = stream("upload"), stream("download"), stream("network")
+        self.staging = [stream("staging") for _ in range(STAGING_STREAMS)]
+        self.cpu = ThreadStream("update", cpu_threads)
+        self.settled: Event = None  # The computation as of the last pass or update.
         self._aside = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     @property
-    def transfers(self) -> list[Lane]:
+    def transfers(self) -> list[Stream]:
         return [self.upload, self.download, self.network, *self.staging]
 
     @contextmanager
@@ -124,8 +124,8 @@ class Lanes:
             yield
 
     def synchronize(self) -> None:
-        wait_on_host([lane.tail for lane in (self.cpu, *self.transfers)] + [self.compute.mark()])
+        wait_on_host([stream.tail for stream in (self.cpu, *self.transfers)] + [self.compute.record_event()])
 
     def close(self) -> None:
-        for lane in (self.cpu, *self.transfers):
-            lane.close()
+        for stream in (self.cpu, *self.transfers):
+            stream.close()

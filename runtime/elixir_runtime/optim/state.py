@@ -11,30 +11,30 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.optimizer_probe import dry_runs
 from elixir_planner.modeling.optimizer_probe.copies import NO_STATE, Options, StateLayout, options_of
 from elixir_runtime.engine.param_io import STATE
-from elixir_runtime.engine.param_map import Share, Shares
-from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.engine.param_map import ParamInfo, ParamMap
+from elixir_runtime.memory.flat_param import ParamSlot
 
 from .kernels import adam
 
 
 class ShardedState:
-    """The tensor `layouts[slot].keys[n]` lies in the slot's piece of `store.state[n]`.
+    """The tensor `layouts[slot].keys[n]` lies in the slot's piece of `flat_param.state[n]`.
 
     Every rank has the layouts of all its stage's parameters, even of those that it owns no piece of. Until a
     parameter has state, its pieces are zero.
     """
 
-    def __init__(self, shares: Shares, name: str) -> None:
-        self.shares, self._engine, self._name = shares, shares.engine, name
-        self.layouts: dict[Slot, StateLayout] = {}
+    def __init__(self, param_map: ParamMap, name: str) -> None:
+        self.param_map, self._engine, self._name = param_map, param_map.engine, name
+        self.layouts: dict[ParamSlot, StateLayout] = {}
         self._token = object()
         self._tensor_keys: set[str] = set()  # What the optimizer has been seen to call its tensors.
         self._scalar_examples: dict[str, Any] = {}
 
-    def owns(self, slot: Slot) -> bool:
+    def owns(self, slot: ParamSlot) -> bool:
         return slot.state_owner is self._token
 
-    def check_owned(self, slots: Iterable[Slot]) -> None:
+    def check_owned(self, slots: Iterable[ParamSlot]) -> None:
         for slot in slots:
             if slot.state_owner is not self._token:
                 raise ElixirError(
@@ -42,15 +42,15 @@ class ShardedState:
                     "Give each parameter to one optimizer"
                 )
 
-    def claim(self, slots: Iterable[Slot]) -> None:
+    def claim(self, slots: Iterable[ParamSlot]) -> None:
         """Take over those that this optimizer has not had before."""
         for slot in slots:
             if slot not in self.layouts:
                 if slot.state_owner is not None:
-                    self._zero(slot, range(len(slot.store.state)))
+                    self._zero(slot, range(len(slot.flat_param.state)))
                 slot.state_owner, self.layouts[slot] = self._token, NO_STATE
 
-    def _zero(self, slot: Slot, numbers: Iterable[int]) -> None:
+    def _zero(self, slot: ParamSlot, numbers: Iterable[int]) -> None:
         for number in numbers:
             self._engine.access.write_piece(slot, STATE + number, torch.zeros((), device="cpu"))
 
@@ -63,10 +63,10 @@ class ShardedState:
                 "Pass it to search() as optimizer=, with the options that it will come to have"
             )
 
-    def make_room(self, slots: Iterable[Slot], layout: StateLayout) -> None:
+    def make_room(self, slots: Iterable[ParamSlot], layout: StateLayout) -> None:
         self.check_room(layout)
-        for store in dict.fromkeys(slot.store for slot in slots):
-            store.grow_state(len(layout.keys))
+        for flat_param in dict.fromkeys(slot.flat_param for slot in slots):
+            flat_param.grow_state(len(layout.keys))
 
     def _learn(self, layout: StateLayout) -> StateLayout:
         self._tensor_keys.update(layout.keys)
@@ -88,17 +88,17 @@ class ShardedState:
             following, needs_check = dry_runs.dry_run(optimizer, options, layout)
         return self._learn(following), needs_check
 
-    def layout_of(self, share: Share, entry: Mapping[str, Any]) -> StateLayout:
+    def layout_of(self, info: ParamInfo, entry: Mapping[str, Any]) -> StateLayout:
         """Checks the state of one parameter, as torch.optim would hold it, and sorts it into tensors and scalars."""
         if not isinstance(entry, Mapping):
-            raise ElixirError(f"the optimizer's state of {share.name} must be a dict, not a {type(entry).__name__}")
+            raise ElixirError(f"the optimizer's state of {info.name} must be a dict, not a {type(entry).__name__}")
         keys, scalars = [], {}
         for key, value in entry.items():
-            fits = isinstance(value, torch.Tensor) and value.shape == share.meta.shape
+            fits = isinstance(value, torch.Tensor) and value.shape == info.meta.shape
             if key in self._tensor_keys and not fits and value is not None:
                 raise ElixirError(
-                    f"the state of {share.name} is for another optimizer or shape: "
-                    f"{key!r} must be a tensor of shape {tuple(share.meta.shape)}"
+                    f"the state of {info.name} is for another optimizer or shape: "
+                    f"{key!r} must be a tensor of shape {tuple(info.meta.shape)}"
                 )
             if fits and (key in self._tensor_keys or key not in self._scalar_examples):
                 keys.append(key)
@@ -112,25 +112,25 @@ class ShardedState:
         self.check_room(layout)
         return layout
 
-    def assign(self, layouts: Mapping[Slot, StateLayout]) -> None:
+    def assign(self, layouts: Mapping[ParamSlot, StateLayout]) -> None:
         """Give parameters other state, whose tensors must be written next."""
         alike: dict[Hashable, StateLayout] = {}  # Neighbours that share a layout are updated as one.
         self.claim(layouts)
         for slot, layout in layouts.items():
-            slot.store.grow_state(len(layout.keys))
+            slot.flat_param.grow_state(len(layout.keys))
             self._zero(slot, range(len(layout.keys), len(self.layouts[slot].keys)))
             self.layouts[slot] = alike.setdefault(layout.fingerprint, layout)
 
-    def replace(self, layouts: Mapping[Slot, StateLayout]) -> None:
+    def replace(self, layouts: Mapping[ParamSlot, StateLayout]) -> None:
         """Like `assign`, but every other parameter loses its state."""
         self.assign({slot: NO_STATE for slot in self.layouts if self.owns(slot)} | dict(layouts))
 
-    def write(self, slot: Slot, key: str, whole: torch.Tensor) -> None:
-        own = self.shares.take(self.shares.by_name[slot.name], whole.detach())
+    def write(self, slot: ParamSlot, key: str, full: torch.Tensor) -> None:
+        own = self.param_map.take(self.param_map.by_name[slot.name], full.detach())
         self._engine.access.put(slot, self.place_of(slot, key), slot.flattened(own))
 
-    def place_of(self, slot: Slot, key: str) -> int:
-        """What `Access` calls this tensor."""
+    def place_of(self, slot: ParamSlot, key: str) -> int:
+        """What `ParamIO` calls this tensor."""
         self.check_owned([slot])
         if key not in self.layouts[slot].keys:
             raise ElixirError(f"the optimizer no longer keeps {key!r} for {slot.name}. Read optimizer.state again")

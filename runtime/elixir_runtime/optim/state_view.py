@@ -18,10 +18,10 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.optimizer_probe.copies import StateLayout, fingerprint
 from elixir_planner.utils.dtypes import state_dtype
 from elixir_runtime.engine.lazy_source import Source
-from elixir_runtime.engine.lazy_tensor import StandIn
+from elixir_runtime.engine.lazy_tensor import LazyTensor
 from elixir_runtime.engine.param_io import STATE
-from elixir_runtime.engine.param_map import Shares
-from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.engine.param_map import ParamMap
+from elixir_runtime.memory.flat_param import ParamSlot
 
 from .forwarded_state import ForwardedState
 from .state import ShardedState
@@ -40,10 +40,10 @@ class _Entries(defaultdict[torch.Tensor, Any]):
 
 
 class _StateSource(Source):
-    def __init__(self, state: ShardedState, slot: Slot, key: str) -> None:
-        super().__init__(state.shares.engine, slot, STATE)
+    def __init__(self, state: ShardedState, slot: ParamSlot, key: str) -> None:
+        super().__init__(state.param_map.engine, slot, STATE)
         self._state, self._key, self.dtype = state, key, state_dtype(slot.meta.dtype)
-        self._is_split = any(state.shares.by_name[slot.name].cuts)
+        self._is_split = any(state.param_map.by_name[slot.name].cuts)
 
     def copy(self) -> torch.Tensor:
         if self._is_split:
@@ -72,20 +72,20 @@ def _weakly(value: Any) -> Callable[[], Any]:
 
 class StateView:
     def __init__(self, state: ShardedState) -> None:
-        self.state, self._shares = state, state.shares
+        self.state, self._param_map = state, state.param_map
         self._all: MutableMapping[torch.Tensor, Any] | None = None
-        self._entries: dict[Slot, MutableMapping[str, Any]] = {}
-        self._stand_ins = weakref.WeakValueDictionary[tuple[Slot, str], StandIn]()
-        self._sources = weakref.WeakValueDictionary[tuple[Slot, str], _StateSource]()
+        self._entries: dict[ParamSlot, MutableMapping[str, Any]] = {}
+        self._lazy_tensors = weakref.WeakValueDictionary[tuple[ParamSlot, str], LazyTensor]()
+        self._sources = weakref.WeakValueDictionary[tuple[ParamSlot, str], _StateSource]()
         self._forwarded: Callable[[], ForwardedState | None] = lambda: None  # A weak reference.
 
     @classmethod
-    def of(cls, optimizer: Optimizer, shares: Shares) -> "StateView":
+    def of(cls, optimizer: Optimizer, param_map: ParamMap) -> "StateView":
         """An optimizer that has been wrapped for this model before keeps its state."""
         given: object = optimizer.state
-        if isinstance(given, ForwardedState) and given.view._shares is shares:
+        if isinstance(given, ForwardedState) and given.view._param_map is param_map:
             return given.view
-        return cls(ShardedState(shares, type(optimizer).__name__))
+        return cls(ShardedState(param_map, type(optimizer).__name__))
 
     def take_over(self, optimizer: Optimizer) -> None:
         """Move whatever state the optimizer has into the shards."""
@@ -130,12 +130,12 @@ class StateView:
     def _fill_all(self) -> None:
         """Entries that are already shown stay as they are."""
         assert self._all is not None
-        for slot, layout in self.state.layouts.items() if not self._shares.engine.closed else ():
+        for slot, layout in self.state.layouts.items() if not self._param_map.engine.closed else ():
             if slot not in self._entries and layout and self.state.owns(slot):
                 self._entries[slot] = self._fill(slot, _Entry())
-        self._all.update({self._shares.by_name[slot.name].parameter: entry for slot, entry in self._entries.items()})
+        self._all.update({self._param_map.by_name[slot.name].parameter: entry for slot, entry in self._entries.items()})
 
-    def _fill(self, slot: Slot, entry: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+    def _fill(self, slot: ParamSlot, entry: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
         layout = self.state.layouts[slot]
         for key in entry.keys() - layout.scalars.keys() - set(layout.keys):
             del entry[key]
@@ -145,18 +145,18 @@ class StateView:
                 shown.detach().copy_(value)
             else:
                 entry[key] = value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
-        entry.update({key: self._stand_in(slot, key) for key in layout.keys})
+        entry.update({key: self._lazy_tensor(slot, key) for key in layout.keys})
         return entry
 
-    def _stand_in(self, slot: Slot, key: str) -> StandIn:
-        if (stand_in := self._stand_ins.get((slot, key))) is None:
-            share = self._shares.by_name[slot.name]
+    def _lazy_tensor(self, slot: ParamSlot, key: str) -> LazyTensor:
+        if (lazy := self._lazy_tensors.get((slot, key))) is None:
+            info = self._param_map.by_name[slot.name]
             source = self._sources.get((slot, key)) or _StateSource(self.state, slot, key)
-            meta = share.meta if any(share.cuts) else slot.meta
+            meta = info.meta if any(info.cuts) else slot.meta
             with torch.inference_mode(False):
-                stand_in = StandIn(source, meta.to(source.dtype))
-            self._sources[slot, key], self._stand_ins[slot, key] = source, stand_in
-        return stand_in
+                lazy = LazyTensor(source, meta.to(source.dtype))
+            self._sources[slot, key], self._lazy_tensors[slot, key] = source, lazy
+        return lazy
 
     def refresh(self) -> None:
         """After the state has changed: let go of the dicts, and bring those that someone holds up to date."""
@@ -180,18 +180,18 @@ class StateView:
         if self._all is not None:
             self._fill_all()
 
-    def _slot_of(self, parameter: Any) -> Slot | None:
+    def _slot_of(self, parameter: Any) -> ParamSlot | None:
         """None for a parameter that is frozen in the plan, or that another stage holds."""
-        if (share := self._shares.by_id.get(id(parameter))) is None:
+        if (info := self._param_map.by_id.get(id(parameter))) is None:
             what = f"a tensor of shape {tuple(parameter.shape)}" if torch.is_tensor(parameter) else repr(parameter)
             raise ElixirError(f"optimizer.state has an entry for {what}, which is no parameter of the model. Delete it")
-        return share.slot if share.chunk.trainable else None
+        return info.slot if info.chunk.trainable else None
 
-    def _is_unchanged(self, slot: Slot, entry: Any) -> bool:
+    def _is_unchanged(self, slot: ParamSlot, entry: Any) -> bool:
         layout = self.state.layouts.get(slot)
         if layout is None or not isinstance(entry, Mapping) or entry.keys() != {*layout.keys, *layout.scalars}:
             return False
-        same_tensors = all(entry[key] is self._stand_ins.get((slot, key), self) for key in layout.keys)
+        same_tensors = all(entry[key] is self._lazy_tensors.get((slot, key), self) for key in layout.keys)
         return same_tensors and all(fingerprint(entry[key]) == fingerprint(v) for key, v in layout.scalars.items())
 
     def apply_edits(self) -> None:
@@ -204,41 +204,41 @@ class StateView:
             deleted = []
         else:
             return
-        edited: dict[Slot, Mapping[str, Any]] = {slot: {} for slot in deleted}
+        edited: dict[ParamSlot, Mapping[str, Any]] = {slot: {} for slot in deleted}
         edited |= {slot: entry for slot, entry in self._entries.items() if not self._is_unchanged(slot, entry)}
         order = sorted((s for s in edited if s not in self.state.layouts or self.state.owns(s)), key=lambda s: s.index)
         if order:
-            self._store({slot: edited[slot] for slot in order})
+            self._flat_param({slot: edited[slot] for slot in order})
             for slot in self._entries.keys() & order:
                 self._fill(slot, self._entries[slot])
 
-    def _store(self, entries: Mapping[Slot, Mapping[str, Any]]) -> None:
+    def _flat_param(self, entries: Mapping[ParamSlot, Mapping[str, Any]]) -> None:
         """Everything is checked and read before any rank changes its shards."""
-        layouts: dict[Slot, StateLayout] = {}
-        written: dict[tuple[Slot, str], torch.Tensor] = {}
+        layouts: dict[ParamSlot, StateLayout] = {}
+        written: dict[tuple[ParamSlot, str], torch.Tensor] = {}
         untouched = set()
         for slot, entry in entries.items():
-            layouts[slot] = layout = self.state.layout_of(self._shares.by_name[slot.name], entry)
+            layouts[slot] = layout = self.state.layout_of(self._param_map.by_name[slot.name], entry)
             old_keys = self.state.layouts[slot].keys if slot in self.state.layouts else ()
             for number, key in enumerate(layout.keys):
                 value = entry[key]
-                if value is self._stand_ins.get((slot, key)) and old_keys[number : number + 1] == (key,):
+                if value is self._lazy_tensors.get((slot, key)) and old_keys[number : number + 1] == (key,):
                     untouched.add((slot, key))
                 else:
-                    written[slot, key] = value.clone().cpu() if isinstance(value, StandIn) else value
+                    written[slot, key] = value.clone().cpu() if isinstance(value, LazyTensor) else value
         self._retire([place for place in self._sources if place[0] in entries and place not in untouched])
         self.state.assign(layouts)
         for (slot, key), value in written.items():
             self.state.write(slot, key, value)
 
-    def _retire(self, places: list[tuple[Slot, str]]) -> None:
+    def _retire(self, places: list[tuple[ParamSlot, str]]) -> None:
         """Whoever still holds one of these tensors keeps its values. See Note [Retired sources]."""
         for place in places:
-            self._stand_ins.pop(place, None)
+            self._lazy_tensors.pop(place, None)
             if (source := self._sources.pop(place, None)) is not None:
                 source.retire()
         try:
-            self._shares.engine.meet()
+            self._param_map.engine.barrier()
         except ElixirError as error:
             raise ElixirError(f"optimizer.state was changed, which every rank must do alike: {error}") from error
 

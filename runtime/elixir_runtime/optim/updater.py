@@ -1,7 +1,7 @@
 """Sends each chunk's update to the processor that the plan chose, in the order that the next forward needs them.
 
 Note [Update hazards]: an update starts after `ready`, by which time every transfer and kernel of the step is
-complete. Whatever touches the chunk next (a fetch, a gradient buffer, a read) waits for `store.updated`.
+complete. Whatever touches the chunk next (a fetch, a gradient buffer, a read) waits for `flat_param.updated`.
 """
 
 import itertools
@@ -15,8 +15,8 @@ from elixir_planner.plan.placement import ALIGN_NUMEL, SCRATCH_BYTES_PER_ELEMENT
 from elixir_planner.utils.units import round_up
 from elixir_runtime.engine.engine import Engine
 from elixir_runtime.engine.grad_reduce import piece_norms
-from elixir_runtime.memory.flat_param import Slot, Store
-from elixir_runtime.memory.streams import Done, wait_on_host
+from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
+from elixir_runtime.memory.streams import Event, wait_on_host
 from elixir_runtime.optim.kernels.args import Operands
 
 from .step_fn import Rule
@@ -24,10 +24,10 @@ from .step_fn import Rule
 
 class Updater:
     def __init__(self, engine: Engine) -> None:
-        self._engine, plan, lanes = engine, engine.plan, engine.lanes
+        self._engine, plan, streams = engine, engine.plan, engine.streams
         self._host_factor = torch.ones((), dtype=torch.float64, device="cpu", pin_memory=engine.device.type == "cuda")
-        buffers = engine.staging.chunk(len(lanes.staging)) if len(engine.staging) else []
-        self._staging = itertools.cycle(zip(lanes.staging, buffers, strict=False))
+        buffers = engine.staging.chunk(len(streams.staging)) if len(engine.staging) else []
+        self._staging = itertools.cycle(zip(streams.staging, buffers, strict=False))
         self._small_numel = min(plan.tile_numel, SCRATCH_TILE_NUMEL)
         # An update in the computation's own order runs while the activations' memory is free.
         room = max(plan.predicted.activation_bytes, default=0) // (2 * SCRATCH_BYTES_PER_ELEMENT)
@@ -35,76 +35,88 @@ class Updater:
         if engine.device.type == "cpu":
             self._large_numel = min(self._large_numel, SCRATCH_TILE_NUMEL)
         self._factor: torch.Tensor | None = None
-        self._owned = [[s for s in store.slots if s.piece.stop > s.piece.start] for store in engine.stores]
+        self._owned = [
+            [s for s in flat_param.slots if s.piece.stop > s.piece.start] for flat_param in engine.flat_params
+        ]
 
     def fence(self) -> None:
         """Order the computation after every transfer, and after the last update."""
-        lanes = self._engine.lanes
-        lanes.compute.wait([lane.tail for lane in (lanes.cpu, *lanes.transfers)])
+        streams = self._engine.streams
+        streams.compute.wait([stream.tail for stream in (streams.cpu, *streams.transfers)])
 
-    def grad_norm(self, slots: set[Slot]) -> torch.Tensor:
+    def grad_norm(self, slots: set[ParamSlot]) -> torch.Tensor:
         """The 2-norm over all ranks, without the loss scale: a float64 on the device, alike on every rank."""
         engine = self._engine
         norms = [torch.zeros(1, device=engine.device, dtype=torch.float64)]
-        for store in engine.stores:
-            chosen = [slot for slot in store.slots if slot in slots]
-            if not chosen or not (store.is_sharded or engine.peers.rank == 0):
+        for flat_param in engine.flat_params:
+            chosen = [slot for slot in flat_param.slots if slot in slots]
+            if not chosen or not (flat_param.is_sharded or engine.comm.rank == 0):
                 continue
-            if len(chosen) == len(store.slots) and store.index in engine.gradients.norms:
-                norms.append(engine.gradients.norms[store.index])
-            elif store.index in engine.gradients.norms:
-                taken = zip(store.slots, engine.gradients.norms[store.index].split(1), strict=True)
+            if len(chosen) == len(flat_param.slots) and flat_param.index in engine.gradients.norms:
+                norms.append(engine.gradients.norms[flat_param.index])
+            elif flat_param.index in engine.gradients.norms:
+                taken = zip(flat_param.slots, engine.gradients.norms[flat_param.index].split(1), strict=True)
                 norms += [norm for slot, norm in taken if slot in slots]
             else:
-                if store.placement.grads == "host":
-                    store.settle()
-                norms.append(piece_norms(store, [store.grad_pieces[slot] for slot in chosen]).to(engine.device))
+                if flat_param.placement.grads == "host":
+                    flat_param.settle()
+                norms.append(
+                    piece_norms(flat_param, [flat_param.grad_pieces[slot] for slot in chosen]).to(engine.device)
+                )
         total = torch.cat(norms).square().sum()
-        if engine.peers.size > 1:
-            lanes = engine.lanes
-            lanes.compute.wait([lanes.network.run(lambda: engine.peers.all_reduce(total), [lanes.compute.mark()])])
+        if engine.comm.size > 1:
+            streams = engine.streams
+            streams.compute.wait(
+                [streams.network.run(lambda: engine.comm.all_reduce(total), [streams.compute.record_event()])]
+            )
         return total.sqrt() / engine.gradients.scale
 
-    def update(self, rules: dict[Slot, Rule], factor: torch.Tensor) -> None:
+    def update(self, rules: dict[ParamSlot, Rule], factor: torch.Tensor) -> None:
         """Queue the update of the parameters in `rules`, with their gradients times `factor`."""
-        engine, lanes = self._engine, self._engine.lanes
+        engine, streams = self._engine, self._engine.streams
         self._factor = factor  # Other streams read it, so the allocator must not reuse it before the next fence.
         self._host_factor.copy_(factor, non_blocking=True)
-        ready = lanes.compute.mark()
-        stores = [store for store in engine.stores if any(slot in rules for slot in store.slots)]
-        for store in sorted(stores, key=lambda store: store.placement.update != "host"):  # The CPU is the slowest.
-            store.updated = [ready]
-            for rule, operands in self._runs(store, rules):
-                store.updated += self._dispatch(store.placement, rule, operands, factor, ready)
-            engine.weights.outdate(store)
+        ready = streams.compute.record_event()
+        flat_params = [
+            flat_param for flat_param in engine.flat_params if any(slot in rules for slot in flat_param.slots)
+        ]
+        for flat_param in sorted(
+            flat_params, key=lambda flat_param: flat_param.placement.update != "host"
+        ):  # The CPU is the slowest.
+            flat_param.updated = [ready]
+            for rule, operands in self._runs(flat_param, rules):
+                flat_param.updated += self._dispatch(flat_param.placement, rule, operands, factor, ready)
+            engine.weights.invalidate(flat_param)
         for slot in rules:
             slot.short = None
         torch.autograd.graph.increment_version([slot.parameter for slot in rules])
-        lanes.settled = lanes.compute.mark()
-        if not lanes.overlap:
-            wait_on_host([lanes.cpu.tail])
+        streams.settled = streams.compute.record_event()
+        if not streams.overlap:
+            wait_on_host([streams.cpu.tail])
 
-    def _runs(self, store: Store, rules: dict[Slot, Rule]) -> Iterator[tuple[Rule, Operands]]:
+    def _runs(self, flat_param: FlatParam, rules: dict[ParamSlot, Rule]) -> Iterator[tuple[Rule, Operands]]:
         """Neighbours with the same rule are updated as one, the padding between them included."""
-        for rule, run in itertools.groupby(self._owned[store.index], rules.get):
+        for rule, run in itertools.groupby(self._owned[flat_param.index], rules.get):
             if rule is not None:
                 slots = list(run)
-                operands = Operands(store.weights, store.extra, store.grad, tuple(store.state[: rule.state_count]))
+                operands = Operands(
+                    flat_param.weights, flat_param.extra, flat_param.grad, tuple(flat_param.state[: rule.state_count])
+                )
                 yield rule, operands.cut(slots[0].piece.start, slots[-1].padded_stop)
 
     def _dispatch(
-        self, placement: Placement, rule: Rule, operands: Operands, factor: torch.Tensor, ready: Done
-    ) -> list[Done]:
-        lanes = self._engine.lanes
+        self, placement: Placement, rule: Rule, operands: Operands, factor: torch.Tensor, ready: Event
+    ) -> list[Event]:
+        streams = self._engine.streams
         if placement.update == "host":
-            work = partial(rule.apply, operands, self._host_factor, SCRATCH_TILE_NUMEL, lanes.cpu_threads)
-            return [lanes.cpu.run(work, [ready])]
+            work = partial(rule.apply, operands, self._host_factor, SCRATCH_TILE_NUMEL, streams.cpu_threads)
+            return [streams.cpu.run(work, [ready])]
         if not placement.offloads:
-            return [lanes.compute.run(partial(rule.apply, operands, factor, self._large_numel, lanes.cpu_threads))]
+            return [streams.compute.run(partial(rule.apply, operands, factor, self._large_numel, streams.cpu_threads))]
         done = {}
         for tile in operands.tiles(self._engine.plan.tile_numel):
-            lane, buffer = next(self._staging)
-            done[lane] = lane.run(partial(self._stream, placement, rule, tile, factor, buffer), [ready])
+            stream, buffer = next(self._staging)
+            done[stream] = stream.run(partial(self._stream, placement, rule, tile, factor, buffer), [ready])
         return list(done.values())
 
     def _stream(

@@ -11,7 +11,7 @@ from torch import nn
 from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.microbatch import microbatches_of
 from elixir_planner.utils.torch_compat import in_backward
-from elixir_runtime.engine.param_map import Shares
+from elixir_runtime.engine.param_map import ParamMap
 
 RunForward = Callable[[Any], torch.Tensor]  # It calls the model on a micro-batch, and returns the loss.
 
@@ -29,19 +29,19 @@ def accumulate(model: Any, batches: list[Any], run_forward: RunForward) -> torch
 
 
 class Runner:
-    def __init__(self, shares: Shares) -> None:
-        self._shares, self._pipeline = shares, None
-        own = weakref.proxy(shares)
-        shares.ranks.on_other_seeds = lambda: own.compare_copies()
-        if shares.plan.grid.stages > 1:
+    def __init__(self, param_map: ParamMap) -> None:
+        self._param_map, self._pipeline = param_map, None
+        own = weakref.proxy(param_map)
+        param_map.ranks.on_other_seeds = lambda: own.compare_copies()
+        if param_map.plan.grid.stages > 1:
             from .pipeline import Pipeline  # torch.distributed.pipelining is slow to import.
 
-            self._pipeline = Pipeline(shares)
+            self._pipeline = Pipeline(param_map)
 
     def run(self, model: Any, batch: Any, run_forward: RunForward) -> torch.Tensor:
         """`model` is the ElixirModule."""
-        self._shares.ranks.meet("in forward_backward()", batch)
-        batches = microbatches_of(batch, self._shares.plan.microbatches)
+        self._param_map.ranks.barrier("in forward_backward()", batch)
+        batches = microbatches_of(batch, self._param_map.plan.microbatches)
         if self._pipeline is None:
             return accumulate(model, batches, run_forward)
         with model._diagnosis.explaining():
@@ -51,7 +51,7 @@ class Runner:
         """A hook for a model that several ranks share."""
         if self._pipeline is None:
             if not in_backward():
-                self._shares.ranks.meet("calling the model", (args, kwargs))
+                self._param_map.ranks.barrier("calling the model", (args, kwargs))
         elif not self._pipeline.runner.is_running:
             raise ElixirError(
                 "this model is cut into pipeline stages, so it cannot be called. "

@@ -14,12 +14,12 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.parallel.pp.p2p_buffer import Message, message_numel
-from elixir_planner.parallel.pp.remote_tensor import Ghost, form_of
-from elixir_planner.parallel.pp.stage import Outlines, StageRunner, strays
+from elixir_planner.parallel.pp.p2p_buffer import BufferLayout, buffer_numel
+from elixir_planner.parallel.pp.remote_tensor import RemoteTensor, meta_of
+from elixir_planner.parallel.pp.stage import OutputSpecs, StageRunner, off_path_error
 from elixir_planner.utils.module_state import ModuleState
 from elixir_planner.utils.pytree import map_tensors, snapshot
-from elixir_runtime.engine.param_map import Shares
+from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.optim.grad_scaler import unscaling_others
 from elixir_runtime.utils.rng import draw_seed, generators_kept, seed_all, seeded
 
@@ -28,7 +28,7 @@ from .pipeline_checks import refuse_kept, side_values, watch_hooks
 from .tied_weights import Ties
 
 _DOING = "running the pipeline"
-_MAX_REHEARSALS = 1024
+_MAX_INFERRED = 1024
 
 
 def _signature(value: Any) -> Any:
@@ -61,17 +61,22 @@ class _Stage(PipelineStage):
 
 
 class Pipeline:
-    def __init__(self, shares: Shares) -> None:
-        assert shares.plan.mesh is not None
-        self._shares, self._engine, self._ranks, self._mesh = shares, shares.engine, shares.ranks, shares.plan.mesh
-        self._index, self._device = shares.ranks.place.stage, shares.ranks.device
+    def __init__(self, param_map: ParamMap) -> None:
+        assert param_map.plan.mesh is not None
+        self._param_map, self._engine, self._ranks, self._mesh = (
+            param_map,
+            param_map.engine,
+            param_map.ranks,
+            param_map.plan.mesh,
+        )
+        self._index, self._device = param_map.ranks.place.stage, param_map.ranks.device
         self._is_last = self._index == self._mesh.grid.stages - 1
-        self.runner, self._ties = StageRunner(shares.model, self._mesh, self._index, self._device), Ties(shares)
-        self.runner.own_randomness = lambda: seeded(draw_seed(), shares.ranks.device)
-        wide = any(share.meta.dtype == torch.float64 for share in shares.by_name.values())
+        self.runner, self._ties = StageRunner(param_map.model, self._mesh, self._index, self._device), Ties(param_map)
+        self.runner.own_randomness = lambda: seeded(draw_seed(), param_map.ranks.device)
+        wide = any(info.meta.dtype == torch.float64 for info in param_map.by_name.values())
         self._loss_dtype = torch.float64 if wide else torch.float32
-        self._rehearsed: dict[Any, tuple[Outlines, list[Message]]] = {}
-        self._messages: list[Message] = []  # What each stage receives.
+        self._inferred: dict[Any, tuple[OutputSpecs, list[BufferLayout]]] = {}
+        self._messages: list[BufferLayout] = []  # What each stage receives.
         self._schedule: Any = None
         self._key: Any = None
         self._failure: Exception | None = None
@@ -85,7 +90,7 @@ class Pipeline:
         self._scale, self._syncing = loss_scale, backward.syncing
         self._losses: list[torch.Tensor] = []
         self._sending: list[Callable[[], None]] = []
-        with self._engine.agreement.lock:
+        with self._engine.negotiator.lock:
             self._engine.rest()
             self._engine.sync_buffers()
         # Gradients are averaged in the last backward pass, and buffers are copied before the next batch.
@@ -96,10 +101,10 @@ class Pipeline:
                 with self._noting_failure():
                     self._ties.open()
             # Every stage starts a micro-batch from the same seed, and afterwards has its own generators back.
-            self._seed = self._ranks.pipeline.share_value(draw_seed(), 0, _DOING)
+            self._seed = self._ranks.pipeline.broadcast_value(draw_seed(), 0, _DOING)
             with generators_kept(), self._ranks.pipeline.reporting(_DOING):
                 count = len(batches)
-                inputs = [torch.zeros(count, message_numel([]), device=self._device)] if self._index == 0 else []
+                inputs = [torch.zeros(count, buffer_numel([]), device=self._device)] if self._index == 0 else []
                 self._schedule.step(*inputs, target=torch.zeros(count) if trains else None, return_outputs=False)
             for finish in self._sending:
                 finish()
@@ -115,50 +120,50 @@ class Pipeline:
 
     def _prepare(self, batch: Any) -> None:
         """torch's stages have buffers of fixed sizes, so a batch of other shapes gets new ones."""
-        model, everyone = self._shares.model, self._ranks.everyone
+        model, world = self._param_map.model, self._ranks.world
         modes = [module.training + 2 * bool(module._forward_hooks) for module in model.modules()]
         modes += [p.requires_grad for p in model.parameters()]
         key = (_signature(batch), bytes(modes), torch.is_grad_enabled(), torch.is_autocast_enabled(self._device.type))
-        wishes = torch.tensor([key not in self._rehearsed, key != self._key], dtype=torch.uint8, device="cpu")
-        is_new, has_changed = everyone.exchange(wishes, _DOING).any(dim=0).tolist()
+        requests = torch.tensor([key not in self._inferred, key != self._key], dtype=torch.uint8, device="cpu")
+        is_new, has_changed = world.all_gather_cpu(requests, _DOING).any(dim=0).tolist()
         if is_new or has_changed:
             self._schedule = self._key = None
             if is_new:
-                self._rehearsed = dict(list(self._rehearsed.items())[-_MAX_REHEARSALS:]) | {key: self._rehearse(batch)}
-            self.runner.outlines, self._messages = self._rehearsed[key]
+                self._inferred = dict(list(self._inferred.items())[-_MAX_INFERRED:]) | {key: self._infer_shapes(batch)}
+            self.runner.output_specs, self._messages = self._inferred[key]
             self._schedule, self._key = self._build(), key
 
-    def _rehearse(self, batch: Any) -> tuple[Outlines, list[Message]]:
+    def _infer_shapes(self, batch: Any) -> tuple[OutputSpecs, list[BufferLayout]]:
         """Each stage in turn runs a micro-batch that leaves no trace, and tells the later ones the shapes."""
-        runner, model, messages = self.runner, self._shares.model, list[Message]([[]])
-        runner.outlines, left = {}, list[Any]()
+        runner, model, messages = self.runner, self._param_map.model, list[BufferLayout]([[]])
+        runner.output_specs, left = {}, list[Any]()
         for stage in range(self._mesh.grid.stages - 1):
             if stage == self._index:
                 state, before = ModuleState(model), side_values(model)
-                received = torch.zeros(message_numel(messages[stage]), device=self._device, requires_grad=True)
+                received = torch.zeros(buffer_numel(messages[stage]), device=self._device, requires_grad=True)
                 kept = watch_hooks(model, self._mesh)
                 with generators_kept(), self._noting_failure():
                     for module in model.modules():
                         module._buffers.update(map_tensors(module._buffers, torch.clone))
                     copy = snapshot(map_tensors(batch, torch.clone))
                     runner.run(functools.partial(self._run_forward, copy), received, messages[stage], records=True)
-                left = [(*key, form_of(t)) for key, t in side_values(model).items() if before.get(key) is not t]
+                left = [(*key, meta_of(t)) for key, t in side_values(model).items() if before.get(key) is not t]
                 state.restore()
                 with self._noting_failure():
                     refuse_kept(kept)
             self._raise_together()
-            runner.outlines, sent, left = self._ranks.pipeline.share_value(
-                (runner.outlines, runner.sent, left), stage, _DOING
+            runner.output_specs, sent, left = self._ranks.pipeline.broadcast_value(
+                (runner.output_specs, runner.sent, left), stage, _DOING
             )
             for name, key, form in left if stage < self._index else ():  # A loss that reads these must not miss them.
-                vars(model.get_submodule(name))[key] = Ghost(form, self._device, f"{name}.{key}")
+                vars(model.get_submodule(name))[key] = RemoteTensor(form, self._device, f"{name}.{key}")
             messages.append([(form, needs_grad) for form, needs_grad in sent])
-        return runner.outlines, messages
+        return runner.output_specs, messages
 
     def _build(self) -> Any:
         mesh, index, trains = self._mesh, self._index, torch.is_grad_enabled()
-        received = (message_numel(self._messages[index]),) if index else (1, message_numel([]))
-        sent = () if self._is_last else (message_numel(self._messages[index + 1]),)
+        received = (buffer_numel(self._messages[index]),) if index else (1, buffer_numel([]))
+        sent = () if self._is_last else (buffer_numel(self._messages[index + 1]),)
         stage = _Stage(
             _Module(self._forward),
             index,
@@ -185,9 +190,9 @@ class Pipeline:
                     self._losses.append(result.detach().reshape(()))
                     result = (result.to(self._loss_dtype) * (self._scale / self._mesh.microbatches)).float().reshape(())
                 elif self.runner.sent != self._messages[index + 1]:
-                    raise strays(f"what it gives to {self._mesh.boundaries[index].unit} has changed its shapes")
+                    raise off_path_error(f"what it gives to {self._mesh.boundaries[index].unit} has changed its shapes")
         if self._failure is not None:
-            shape = () if self._is_last else (message_numel(self._messages[index + 1]),)
+            shape = () if self._is_last else (buffer_numel(self._messages[index + 1]),)
             result = received.flatten()[0] * received.new_zeros(shape)
         if result.requires_grad:  # The data ranks of this stage need it in their collectives, whatever it computes.
             result.register_hook(lambda _: self._engine.backward.enter())
@@ -195,22 +200,22 @@ class Pipeline:
 
     def _backward(self, number: int, run: Callable[[], None]) -> None:
         """Which gradients exist goes from host to host, so that no host waits for its device to learn it."""
-        backward, runner, peers, index = self._engine.backward, self.runner, self._ranks.pipeline, self._index
+        backward, runner, comm, index = self._engine.backward, self.runner, self._ranks.pipeline, self._index
         runner.graded_inputs.flags = [False] * len(self._messages[index])
         if not self._is_last:
             flags = torch.empty(len(self._messages[index + 1]) + 1, dtype=torch.bool, device="cpu")
-            runner.graded_outputs.flags = peers.receive(flags, index + 1, _DOING)[1:].tolist()
+            runner.graded_outputs.flags = comm.receive(flags, index + 1, _DOING)[1:].tolist()
         (output,), (received,) = self._schedule._stage.fwd_cache[number]
         own = {id(received), *(id(slot.parameter) for slot in self._engine.slots if self._scale != 1)}
         backward.syncing, backward.loss_scale = self._syncing and number == self._mesh.microbatches - 1, self._scale
         with self._noting_failure(), unscaling_others(output, own, self._scale):
             run()
-        with self._noting_failure(), self._engine.agreement.lock:
+        with self._noting_failure(), self._engine.negotiator.lock:
             backward.recover()
         backward.syncing, backward.loss_scale = False, 1.0
         if index:
             flags = torch.tensor([True, *runner.graded_inputs.flags], device="cpu")  # gloo sends nothing empty.
-            self._sending.append(peers.send(flags, index - 1, _DOING))
+            self._sending.append(comm.send(flags, index - 1, _DOING))
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Any:
@@ -222,11 +227,11 @@ class Pipeline:
             self._failure = self._failure or (error.__cause__ if is_wrapped else error)  # type: ignore[assignment]
 
     def _raise_together(self) -> None:
-        everyone, failure, self._failure = self._ranks.everyone, self._failure, None
-        failed = everyone.exchange(torch.tensor([failure is not None], dtype=torch.uint8, device="cpu"), _DOING)
+        world, failure, self._failure = self._ranks.world, self._failure, None
+        failed = world.all_gather_cpu(torch.tensor([failure is not None], dtype=torch.uint8, device="cpu"), _DOING)
         if failed.any():
             rank = int(failed.argmax())
-            problem = everyone.share_text(f"{type(failure).__name__}: {failure}", rank, _DOING)
+            problem = world.broadcast_text(f"{type(failure).__name__}: {failure}", rank, _DOING)
             raise failure or ElixirError(
                 f"stage {self._mesh.grid.place(rank).stage} of the pipeline failed on rank {rank}, with {problem}\n"
                 "The gradients are incomplete: call zero_grad() on every rank before going on"

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.parallel.pp.remote_tensor import Ghost
+from elixir_planner.parallel.pp.remote_tensor import RemoteTensor
 from elixir_planner.plan.mesh import Mesh
 from elixir_planner.utils.pytree import tensors_in
 
@@ -25,7 +25,9 @@ def side_values(model: nn.Module) -> dict[tuple[str, str], torch.Tensor]:
     """Results that modules keep in attributes, such as a router's auxiliary loss."""
     held = ((name, key, value) for name, module in model.named_modules() for key, value in vars(module).items())
     tensors = ((name, key, value) for name, key, value in held if torch.is_tensor(value))
-    return {(name, key): tensor for name, key, tensor in tensors if not isinstance(tensor, Ghost) and tensor.grad_fn}
+    return {
+        (name, key): tensor for name, key, tensor in tensors if not isinstance(tensor, RemoteTensor) and tensor.grad_fn
+    }
 
 
 def watch_hooks(model: nn.Module, mesh: Mesh) -> "weakref.WeakSet[_Mark]":

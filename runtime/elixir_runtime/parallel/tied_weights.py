@@ -7,10 +7,10 @@ import torch
 from elixir_planner.errors import ElixirError
 from elixir_planner.utils.dtypes import state_dtype
 from elixir_runtime.checkpoint.shard_io import own_span, window_of
-from elixir_runtime.comm.groups import Peers
+from elixir_runtime.comm.groups import Communicator
 from elixir_runtime.engine.param_io import GRAD
-from elixir_runtime.engine.param_map import Shares
-from elixir_runtime.memory.flat_param import Slot
+from elixir_runtime.engine.param_map import ParamMap
+from elixir_runtime.memory.flat_param import ParamSlot
 
 _MAX_TILE_NUMEL = 2**24
 
@@ -23,13 +23,13 @@ def _overlap(span: slice, tile: slice) -> tuple[slice, slice]:
 
 
 class Ties:
-    def __init__(self, shares: Shares) -> None:
-        ranks, self._engine = shares.ranks, shares.engine
+    def __init__(self, param_map: ParamMap) -> None:
+        ranks, self._engine = param_map.ranks, param_map.engine
         by_stages = defaultdict(list)
-        for share in shares.by_name.values():
-            if share.slot and len(share.stages) > 1 and share.chunk.trainable:
-                by_stages[tuple(share.stages)].append(share.slot)
-        column = ranks.grid.along(ranks.everyone.rank, "stage", "data")
+        for info in param_map.by_name.values():
+            if info.slot and len(info.stages) > 1 and info.chunk.trainable:
+                by_stages[tuple(info.stages)].append(info.slot)
+        column = ranks.grid.along(ranks.world.rank, "stage", "data")
         self._groups = [
             (ranks.among([rank for rank in column if ranks.grid.place(rank).stage in stages]), slots)
             for stages, slots in sorted(by_stages.items())
@@ -49,26 +49,26 @@ class Ties:
                 slot.parameter.grad.zero_()
 
     def close(self) -> None:
-        for peers, slots in self._groups:
+        for comm, slots in self._groups:
             mine = torch.tensor([slot.parameter.grad is not None for slot in slots], dtype=torch.uint8, device="cpu")
-            anywhere = peers.exchange(mine, "adding up tied gradients").any(dim=0).tolist()
+            anywhere = comm.all_gather_cpu(mine, "adding up tied gradients").any(dim=0).tolist()
             graded = [slot for slot, has in zip(slots, anywhere, strict=True) if has]
             for slot in (slot for slot in graded if slot.parameter.grad is None):
                 slot.parameter.grad = torch.zeros_like(slot.meta, device=self._engine.device)
-            with self._engine.agreement.lock, torch.no_grad():
+            with self._engine.negotiator.lock, torch.no_grad():
                 self._engine.prepare_update()
                 for slot in graded:
-                    self._add_up(peers, slot)
+                    self._add_up(comm, slot)
 
-    def _add_up(self, peers: Peers, slot: Slot) -> None:
+    def _add_up(self, comm: Communicator, slot: ParamSlot) -> None:
         """Stages shard it differently, so each rank gives its piece and takes it back. Activations are free now."""
         engine, numel = self._engine, slot.meta.numel()
         step = min(-(-numel // 4), _MAX_TILE_NUMEL)
         for start in range(0, numel, step or 1):
             tile = slice(start, min(start + step, numel))
-            total = torch.zeros(tile.stop - start, dtype=state_dtype(slot.store.dtype), device=engine.device)
+            total = torch.zeros(tile.stop - start, dtype=state_dtype(slot.flat_param.dtype), device=engine.device)
             given, at = _overlap(own_span(engine, slot), tile)
             engine.access.read_piece(window_of(slot, given), GRAD, total[at])
-            peers.all_reduce(total)
+            comm.all_reduce(total)
             taken, at = _overlap(slot.part, tile)
             engine.access.write_piece(window_of(slot, taken), GRAD, total[at])

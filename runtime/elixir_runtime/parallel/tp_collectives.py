@@ -8,30 +8,32 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
 from elixir_planner.parallel.tp import matmul_rules  # noqa: F401  It registers its rules.
-from elixir_planner.parallel.tp.redistribute import Links
+from elixir_planner.parallel.tp.redistribute import TensorCollectives
 from elixir_planner.plan.mesh import Cuts
-from elixir_runtime.comm.mesh_groups import Ranks
-from elixir_runtime.engine.lazy_tensor import StandIn
+from elixir_runtime.comm.mesh_groups import MeshGroups
+from elixir_runtime.engine.lazy_tensor import LazyTensor
 from elixir_runtime.utils.rng import draw_seed, seeded
 
 
-class MeshLinks(Links):
-    def __init__(self, ranks: Ranks, is_in_pass: Callable[[], bool] = lambda: True) -> None:
+class MeshCollectives(TensorCollectives):
+    def __init__(self, ranks: MeshGroups, is_in_pass: Callable[[], bool] = lambda: True) -> None:
         super().__init__(ranks.grid.tensor, (ranks.place.row, ranks.place.column))
-        self._ranks, self._device, self._peers, self._is_in_pass = ranks, ranks.device, ranks.axes, is_in_pass
-        self._meshes = [DeviceMesh.from_group(peers.group, ranks.device.type) for peers in ranks.axes if peers.size > 1]
+        self._ranks, self._device, self._comm, self._is_in_pass = ranks, ranks.device, ranks.axes, is_in_pass
+        self._meshes = [DeviceMesh.from_group(comm.group, ranks.device.type) for comm in ranks.axes if comm.size > 1]
 
     def _whole(self, tensor: torch.Tensor, axis: int, placement: Placement) -> torch.Tensor:
-        local = tensor.clone(memory_format=torch.contiguous_format) if type(tensor) is StandIn else tensor.contiguous()
-        with self._peers[axis].reporting("exchanging the parts of a split tensor"):
+        local = (
+            tensor.clone(memory_format=torch.contiguous_format) if type(tensor) is LazyTensor else tensor.contiguous()
+        )
+        with self._comm[axis].reporting("exchanging the parts of a split tensor"):
             return DTensor.from_local(local, self._meshes[axis], [placement], run_check=False).full_tensor()
 
-    def add_up(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
         return self._whole(tensor, axis, Partial())
 
-    def stack(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    def all_gather(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
         if not self._is_in_pass():  # Logging on one rank alone must not pair up with the others' next collective.
-            self._ranks.meet("reading a split tensor", tensor_only=True)
+            self._ranks.barrier("reading a split tensor", tensor_only=True)
         return self._whole(tensor.unsqueeze(0), axis, Shard(0))
 
     @contextmanager

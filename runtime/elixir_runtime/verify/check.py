@@ -205,8 +205,8 @@ class _Run:
             updates += self._step(group, step)
         self._judge.compare_weights(self._weights(), step)
         self._agree()
-        everyone = from_every_rank(self._judge.gaps)
-        gaps = {kind: max(each.get(kind, 0.0) for each in everyone) for kind in self._judge.gaps}
+        world = from_every_rank(self._judge.gaps)
+        gaps = {kind: max(each.get(kind, 0.0) for each in world) for kind in self._judge.gaps}
         return CheckReport(self._wrapped.plan, step, self._judge.compared, gaps, self._wrapped.memory_stats())
 
     def _step(self, group: list[Any], step: int) -> bool:
@@ -257,7 +257,7 @@ class _Run:
         gradients = model.gradients()
         buffers = {name: buffer.detach().to("cpu", copy=True) for name, buffer in model.named_buffers()}
         if model is self._wrapped:
-            buffers = self._wrapped._shares.gather(buffers, "comparing buffers")
+            buffers = self._wrapped._param_map.gather(buffers, "comparing buffers")
         return Outcome([loss.cpu() for loss in losses], gradients, buffers)
 
     def _weights(self) -> dict[str, torch.Tensor]:
@@ -269,7 +269,7 @@ class _Run:
 
     def _agree(self) -> None:
         for rank, difference in enumerate(from_every_rank(self._judge.first)):
-            if difference is not None and self._draws and self._wrapped._shares.ranks.replica.size > 1:
+            if difference is not None and self._draws and self._wrapped._param_map.ranks.replica.size > 1:
                 raise ElixirError(
                     f"the step draws random numbers, and a mesh draws other ones than DDP, so {difference}. "
                     "Set the model's dropout to 0 for the check"

@@ -11,11 +11,11 @@ from elixir_planner.parallel.tp.tensor import describes, name_of
 from elixir_planner.utils.dtypes import dtype_name, dtype_named
 from elixir_planner.utils.torch_compat import tensors_of, written_by
 
-Form = list[Any]  # A tensor's shape, dense strides and dtype, as JSON has them.
+TensorMeta = list[Any]  # A tensor's shape, dense strides and dtype, as JSON has them.
 _REMEDY = "Use model.state_dict() or model.gradients() to read it, and ElixirOptimizer(max_norm=) to clip"
 
 
-def form_of(tensor: torch.Tensor) -> Form:
+def meta_of(tensor: torch.Tensor) -> TensorMeta:
     """The order of the dimensions in memory is kept, so that a channels-last tensor stays so."""
     shape, given, strides, step = list(tensor.shape), tensor.stride(), [0] * tensor.dim(), 1
     for dim in sorted(range(len(shape)), key=lambda dim: (given[dim] or float("inf"), -dim)):
@@ -23,16 +23,18 @@ def form_of(tensor: torch.Tensor) -> Form:
     return [shape, strides, dtype_name(tensor.dtype)]
 
 
-class Ghost(torch.Tensor):
+class RemoteTensor(torch.Tensor):
     """`source` names the weight or the submodule from which it comes."""
 
-    holds_nothing = True
+    is_remote = True
     source: str
 
     @staticmethod
-    def __new__(cls: Any, form: Form, device: torch.device, source: str) -> "Ghost":
-        shape, strides, dtype = form
-        self: Ghost = torch.Tensor._make_wrapper_subclass(cls, shape, strides, dtype=dtype_named(dtype), device=device)
+    def __new__(cls: Any, meta: TensorMeta, device: torch.device, source: str) -> "RemoteTensor":
+        shape, strides, dtype = meta
+        self: RemoteTensor = torch.Tensor._make_wrapper_subclass(
+            cls, shape, strides, dtype=dtype_named(dtype), device=device
+        )
         torch._C._set_throw_on_mutable_data_ptr(self)
         self.source = source
         return self
@@ -44,11 +46,18 @@ class Ghost(torch.Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, first = name_of(func), args[0] if args else None
-        if name == "grad" and isinstance(first, Ghost):
+        if name == "grad" and isinstance(first, RemoteTensor):
             # Code that reads every gradient must not take this one for missing, and get a wrong norm.
             shown = len(args) == 1 and first.requires_grad
-            return Ghost(form_of(first), first.device, f"the gradient of {first.source}") if shown else None
-        if isinstance(first, Ghost) and name in ("tolist", "numpy", "__array__", "backward", "data_ptr", "__format__"):
+            return RemoteTensor(meta_of(first), first.device, f"the gradient of {first.source}") if shown else None
+        if isinstance(first, RemoteTensor) and name in (
+            "tolist",
+            "numpy",
+            "__array__",
+            "backward",
+            "data_ptr",
+            "__format__",
+        ):
             raise first.absent(f"{name}()")
         with torch._C.DisableTorchFunctionSubclass():
             if describes(name):
@@ -59,15 +68,15 @@ class Ghost(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        ghost = next(tensor for tensor in tensors_of(*args, *kwargs.values()) if isinstance(tensor, Ghost))
+        remote = next(tensor for tensor in tensors_of(*args, *kwargs.values()) if isinstance(tensor, RemoteTensor))
         written = written_by(func, args, kwargs)
-        if not all(isinstance(tensor, Ghost) for tensor in written) or func.namespace == "c10d":
-            raise ghost.absent(name)
-        device = kwargs.get("device") or ghost.device
+        if not all(isinstance(tensor, RemoteTensor) for tensor in written) or func.namespace == "c10d":
+            raise remote.absent(name)
+        device = kwargs.get("device") or remote.device
         # The stages' generators must stay in step, for what the model draws next and for the copies of a tied weight.
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             func(
-                *pytree.tree_map_only(Ghost, lambda t: torch.zeros(t.shape, dtype=t.dtype, device=device), args),
+                *pytree.tree_map_only(RemoteTensor, lambda t: torch.zeros(t.shape, dtype=t.dtype, device=device), args),
                 **kwargs,
             )
 
@@ -79,11 +88,13 @@ class Ghost(torch.Tensor):
         try:
             result = func(*metas, **meta_kwargs)
         except (RuntimeError, NotImplementedError) as error:
-            raise ghost.absent(name) from error
+            raise remote.absent(name) from error
         if written and isinstance(result, torch.Tensor):
             return written[0]
         return pytree.tree_map_only(
-            torch.Tensor, lambda t: Ghost([t.shape, t.stride(), dtype_name(t.dtype)], device, ghost.source), result
+            torch.Tensor,
+            lambda t: RemoteTensor([t.shape, t.stride(), dtype_name(t.dtype)], device, remote.source),
+            result,
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -96,8 +107,8 @@ class Ghost(torch.Tensor):
         raise self.absent("saving")
 
 
-def ghost_weight(name: str, like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Ghost:
-    weight = Ghost([*form_of(like)[:2], dtype_name(dtype)], device, name)
+def remote_weight(name: str, like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> RemoteTensor:
+    weight = RemoteTensor([*meta_of(like)[:2], dtype_name(dtype)], device, name)
     vars(weight)["_is_param"] = True
     return weight.requires_grad_(like.requires_grad)  # type: ignore[return-value]
 
@@ -106,33 +117,33 @@ class NotPlain(Exception):
     """An output holds an object that no other stage could make again."""
 
 
-def outline(value: Any, seen: list[Any]) -> Any:
+def output_spec(value: Any, seen: list[Any]) -> Any:
     """An output as JSON, with the forms of its tensors. What is in `seen`, the arguments at first, is referred to."""
     if value is None:
         return None
     if type(value) in (tuple, list):
-        return [type(value).__name__, [outline(item, seen) for item in value]]
+        return [type(value).__name__, [output_spec(item, seen) for item in value]]
     if type(value) is dict and all(isinstance(key, str) for key in value):
-        return ["dict", {key: outline(item, seen) for key, item in value.items()}]
+        return ["dict", {key: output_spec(item, seen) for key, item in value.items()}]
     for position, earlier in enumerate(() if isinstance(value, int | float | str) else seen):
         if earlier is value:
             return ["same", position]
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         raise NotPlain(type(value).__name__)
     seen.append(value)
-    return ["tensor", form_of(value)]
+    return ["tensor", meta_of(value)]
 
 
-def haunt(outlined: Any, seen: list[Any], device: torch.device, source: str) -> Any:
-    """The output that `outline` described, with ghosts for its tensors."""
-    if outlined is None:
+def from_output_spec(spec: Any, seen: list[Any], device: torch.device, source: str) -> Any:
+    """The output that `output_spec` described, with ghosts for its tensors."""
+    if spec is None:
         return None
-    kind, content = outlined
+    kind, content = spec
     if kind == "tensor":
-        seen.append(Ghost(content, device, source))
+        seen.append(RemoteTensor(content, device, source))
         return seen[-1]
     if kind == "dict":
-        return {key: haunt(item, seen, device, source) for key, item in content.items()}
+        return {key: from_output_spec(item, seen, device, source) for key, item in content.items()}
     if kind == "same":
         return seen[content]
-    return (tuple if kind == "tuple" else list)(haunt(item, seen, device, source) for item in content)
+    return (tuple if kind == "tuple" else list)(from_output_spec(item, seen, device, source) for item in content)

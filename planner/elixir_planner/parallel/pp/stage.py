@@ -14,15 +14,15 @@ import torch
 from torch import nn
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.parallel.tp.tensor import whole
+from elixir_planner.parallel.tp.tensor import full_tensor
 from elixir_planner.plan.mesh import Crossing, Mesh
 from elixir_planner.utils.pytree import tensors_in
-from elixir_planner.utils.torch_compat import become, in_backward
+from elixir_planner.utils.torch_compat import in_backward, swap_identity
 
-from .p2p_buffer import Graded, Message, Pack, Unpack
-from .remote_tensor import Ghost, NotPlain, form_of, haunt, outline
+from .p2p_buffer import BufferLayout, Graded, Pack, Unpack
+from .remote_tensor import NotPlain, RemoteTensor, from_output_spec, meta_of, output_spec
 
-Outlines = dict[str, Any]  # What each call of a unit returns.
+OutputSpecs = dict[str, Any]  # What each call of a unit returns.
 
 
 def call_key(unit: str, call: int) -> str:
@@ -58,7 +58,7 @@ class _UnitForward:
         return self._stage.call_unit(self._name, self.__wrapped__, args, kwargs)
 
 
-def strays(problem: str) -> ElixirError:
+def off_path_error(problem: str) -> ElixirError:
     return ElixirError(
         f"this forward pass does not follow the one that the pipeline was cut for: {problem}. Between the stages, "
         "the order of the submodules and the shapes may depend on the batch's shapes only. Search without pipeline="
@@ -66,7 +66,7 @@ def strays(problem: str) -> ElixirError:
 
 
 class StageRunner:
-    """`outlines` must have the earlier stages' calls. A run with `records` adds this stage's."""
+    """`output_specs` must have the earlier stages' calls. A run with `records` adds this stage's."""
 
     def __init__(self, model: nn.Module, mesh: Mesh, index: int, device: torch.device) -> None:
         self._device = device
@@ -75,8 +75,8 @@ class StageRunner:
         self._forwards = [_UnitForward(self, unit.name, model.get_submodule(unit.name)) for unit in mesh.units]
         for forward in self._forwards:
             vars(forward.module)["forward"] = forward
-        self.outlines: Outlines = {}
-        self.sent: Message = []  # By the last run.
+        self.output_specs: OutputSpecs = {}
+        self.sent: BufferLayout = []  # By the last run.
         self.graded_inputs, self.graded_outputs = Graded(), Graded()
         self.skipped = 0  # Calls, in all runs.
         self.on_edge: Callable[[], None] = lambda: None  # Called wherever a run does other than the plain model.
@@ -88,13 +88,13 @@ class StageRunner:
         self._arriving: dict[Crossing, torch.Tensor] = {}
         self._leaving: dict[Crossing, tuple[torch.Tensor, object]] = {}
 
-    def run(self, step: Callable[[], Any], received: torch.Tensor, message: Message, records: bool = False) -> Any:
+    def run(self, step: Callable[[], Any], received: torch.Tensor, layout: BufferLayout, records: bool = False) -> Any:
         """`step` calls the model. Returns what goes to the next stage, or on the last stage what `step` returns."""
         self._calls.clear()
         self.is_running, self._records, self._has_entered = True, records, self._entry is None
         try:
-            if self._entry and message:
-                arrived = Unpack.apply(message, self.graded_inputs, received)
+            if self._entry and layout:
+                arrived = Unpack.apply(layout, self.graded_inputs, received)
                 self._arriving = dict(zip(self._entry.crossings, arrived, strict=True))
             result = step()
         except _Leave:
@@ -102,23 +102,25 @@ class StageRunner:
         finally:
             self.is_running, self._arriving, self._leaving = False, {}, {}
         if missed := self._exit if self._has_entered else self._entry:
-            raise strays(f"it does not call {missed.unit}")
-        if isinstance(result, Ghost):
-            raise strays(f"its loss needs {result.source}, which stays on an earlier stage")
+            raise off_path_error(f"it does not call {missed.unit}")
+        if isinstance(result, RemoteTensor):
+            raise off_path_error(f"its loss needs {result.source}, which stays on an earlier stage")
         return result
 
     def _pack(self, received: torch.Tensor) -> torch.Tensor:
         assert self._exit is not None
         for crossing in self._exit.crossings:
             if crossing not in self._leaving:
-                raise strays(f"it does not call {crossing.unit}")
+                raise off_path_error(f"it does not call {crossing.unit}")
             tensor, changes = self._leaving[crossing]
-            if isinstance(tensor, Ghost):
-                raise strays(f"it needs {tensor.source}, which stays on an earlier stage")
+            if isinstance(tensor, RemoteTensor):
+                raise off_path_error(f"it needs {tensor.source}, which stays on an earlier stage")
             if changes != _changes(tensor):  # The next stage would do the same to it again.
-                raise strays(f"an {crossing.side} of {crossing.unit} is edited or hooked before it leaves its stage")
-        tensors = [whole(self._leaving[crossing][0]) for crossing in self._exit.crossings]
-        self.sent = [(form_of(tensor), tensor.requires_grad) for tensor in tensors]
+                raise off_path_error(
+                    f"an {crossing.side} of {crossing.unit} is edited or hooked before it leaves its stage"
+                )
+        tensors = [full_tensor(self._leaving[crossing][0]) for crossing in self._exit.crossings]
+        self.sent = [(meta_of(tensor), tensor.requires_grad) for tensor in tensors]
         return Pack.apply(self.sent, self.graded_outputs, received, *tensors)  # type: ignore[no-any-return]
 
     @torch.compiler.disable(recursive=False)
@@ -144,12 +146,12 @@ class StageRunner:
 
     @torch.compiler.disable
     def _skip(self, name: str, key: str, args: Any, kwargs: Any) -> Any:
-        if key not in self.outlines:
-            raise strays(f"it calls {name} on this stage, and did not on the one that has it")
+        if key not in self.output_specs:
+            raise off_path_error(f"it calls {name} on this stage, and did not on the one that has it")
         self.on_edge()
         self.own_randomness()
         self.skipped += 1
-        return haunt(self.outlines[key], arguments_of(args, kwargs), self._device, name)
+        return from_output_spec(self.output_specs[key], arguments_of(args, kwargs), self._device, name)
 
     @torch.compiler.disable(recursive=False)
     def _run_unit(self, key: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -161,9 +163,9 @@ class StageRunner:
             self._in_unit = False
         if self._records:
             try:
-                self.outlines[key] = outline(output, arguments_of(args, kwargs))
+                self.output_specs[key] = output_spec(output, arguments_of(args, kwargs))
             except NotPlain as error:
-                raise strays(f"the call {key} returns a {error}") from None
+                raise off_path_error(f"the call {key} returns a {error}") from None
         return output
 
     @torch.compiler.disable
@@ -173,15 +175,15 @@ class StageRunner:
             for crossing in (c for c in boundary.crossings if (c.unit, c.call, c.side) == (name, call, side)):
                 tensors = tensors_in(values)
                 if crossing.position >= len(tensors):
-                    raise strays(f"{name} has fewer {side}s")
+                    raise off_path_error(f"{name} has fewer {side}s")
                 if in_custom_function():
-                    raise strays(f"{name} runs in a reentrant checkpoint, where use_reentrant=False is needed")
+                    raise off_path_error(f"{name} runs in a reentrant checkpoint, where use_reentrant=False is needed")
                 if boundary is self._exit:
                     self._leaving[crossing] = tensors[crossing.position], _changes(tensors[crossing.position])
                 elif self._arriving[crossing].shape == tensors[crossing.position].shape:
-                    become(tensors[crossing.position], self._arriving.pop(crossing))
+                    swap_identity(tensors[crossing.position], self._arriving.pop(crossing))
                 else:
-                    raise strays(f"an {side} of {name} has another shape")
+                    raise off_path_error(f"an {side} of {name} has another shape")
 
     def close(self) -> None:
         for forward in self._forwards:

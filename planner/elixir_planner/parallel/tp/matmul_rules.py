@@ -10,8 +10,8 @@ from torch.nn import functional
 from elixir_planner.plan.mesh import Cut, Cuts
 
 from .pointwise_rules import broadcast, leader, rule
-from .redistribute import Links, add_up, move
-from .tensor import cuts_of, name_of, share, wrap
+from .redistribute import TensorCollectives, all_reduce, redistribute
+from .tensor import cuts_of, local_shard, name_of, wrap
 
 PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__", "mm", "addmm")
 _OUTPUTS, _INPUTS = 0, 1
@@ -46,11 +46,11 @@ def as_linear(func: Any, args: Any, kwargs: Any) -> Linear | None:
     return Linear(x, weight, bias) if fits else None
 
 
-def _finish(local: torch.Tensor, links: Links, cuts: Cuts, gathers: bool) -> torch.Tensor:
+def _finish(local: torch.Tensor, collectives: TensorCollectives, cuts: Cuts, gathers: bool) -> torch.Tensor:
     """Results stay split along the first axis only, which is where the next layer's row split wants them."""
     kept = (None if gathers else cuts[0], None)
-    local = move(local, links, cuts, kept)
-    return wrap(local, kept, links) if any(kept) else local
+    local = redistribute(local, collectives, cuts, kept)
+    return wrap(local, kept, collectives) if any(kept) else local
 
 
 @rule(*PRODUCTS)
@@ -63,18 +63,18 @@ def _product(func: Any, args: Any, kwargs: Any) -> Any:
         cuts = tuple(Cut(_INPUTS, cut.groups) if cut and cut.dim == last else None for cut in cuts_of(x))
     if not any(cuts):
         return NotImplemented
-    links = leader(linear, {}).links
+    collectives = leader(linear, {}).collectives
 
     def along(side: int, dim: int) -> Cuts:
         return tuple(Cut(dim, cut.groups) if cut and cut.dim == side else None for cut in cuts)
 
     spread, summed = ([axis for axis, cut in enumerate(along(side, 0)) if cut] for side in (_OUTPUTS, _INPUTS))
-    x, own = share(x, links, along(_INPUTS, last), spread), share(weight, links, cuts)
-    bias = bias if bias is None else share(bias, links, along(_OUTPUTS, 0))
-    result = add_up(functional.linear(x, own, None if summed else bias), links, summed)
+    x, own = local_shard(x, collectives, along(_INPUTS, last), spread), local_shard(weight, collectives, cuts)
+    bias = bias if bias is None else local_shard(bias, collectives, along(_OUTPUTS, 0))
+    result = all_reduce(functional.linear(x, own, None if summed else bias), collectives, summed)
     if summed and bias is not None:
         result = result + bias.to(result.dtype)
-    return _finish(result, links, along(_OUTPUTS, last), getattr(weight, "gathers", False))
+    return _finish(result, collectives, along(_OUTPUTS, last), getattr(weight, "gathers", False))
 
 
 @rule("bmm", "baddbmm")
@@ -94,16 +94,16 @@ def _look_up(func: Any, args: Any, kwargs: Any) -> Any:
     (ids, weight), cuts, padding = args, cuts_of(args[1]), kwargs["padding_idx"]
     if kwargs["max_norm"] or kwargs["scale_grad_by_freq"] or not any(cuts) or any(c and c.groups > 1 for c in cuts):
         return NotImplemented
-    links, count = weight.links, len(weight.held)
+    collectives, count = weight.collectives, len(weight.held)
     summed = [axis for axis, cut in enumerate(cuts) if cut and cut.dim == 0]
-    start = sum(links.places[axis] for axis in summed) * count
+    start = sum(collectives.places[axis] for axis in summed) * count
     # An id that no rank has is left to fail, as on the whole table.
     elsewhere = ((ids < start) & (ids >= 0)) | ((ids >= start + count) & (ids < len(weight)))
     own_padding = None if padding is None else padding % len(weight) - start
     own_padding = own_padding if own_padding in range(count) else None
     found = functional.embedding((ids - start).masked_fill(elsewhere, 0), weight.local, own_padding)
-    result = add_up(found.masked_fill(elsewhere.unsqueeze(-1), 0), links, summed)
-    return _finish(result, links, tuple(Cut(ids.dim()) if cut and cut.dim else None for cut in cuts), True)
+    result = all_reduce(found.masked_fill(elsewhere.unsqueeze(-1), 0), collectives, summed)
+    return _finish(result, collectives, tuple(Cut(ids.dim()) if cut and cut.dim else None for cut in cuts), True)
 
 
 @rule("scaled_dot_product_attention")
@@ -112,10 +112,10 @@ def _attend(func: Any, args: Any, kwargs: Any) -> Any:
     query, key, value = (given.pop(name) for name in ("query", "key", "value"))
     if (lead := leader((query, key, value), {})) is None or not query.dim() == key.dim() == value.dim() > 2:
         return NotImplemented
-    for cut, size in zip(lead.cuts, lead.links.sizes, strict=True):
+    for cut, size in zip(lead.cuts, lead.collectives.sizes, strict=True):
         if cut and cut.dim == query.dim() - 3 and key.shape[-3] % (cut.groups * size):  # Too few heads to share out.
             key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
-    with lead.links.own_randomness(lead.cuts) if given.get("dropout_p") else nullcontext():
+    with lead.collectives.own_randomness(lead.cuts) if given.get("dropout_p") else nullcontext():
         return broadcast(func, (query, key, value), given, kept=2)
 
 

@@ -14,7 +14,7 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.plan.mesh import Cut, Cuts, local_shape
 from elixir_planner.utils.torch_compat import tensors_of
 
-from .tensor import RULES, Rule, Split, cuts_of, edited, name_of, share, whole
+from .tensor import RULES, Rule, SplitTensor, cuts_of, edited, full_tensor, local_shard, name_of
 
 _ARITHMETIC = "add sub mul div truediv true_divide pow and or xor".split()
 _ELEMENT_WISE = """neg __neg__ __invert__ abs exp log log1p sqrt rsqrt square reciprocal sin cos tanh erf sigmoid relu
@@ -48,7 +48,7 @@ def recut(cuts: Cuts, change: Callable[[int], int]) -> Cuts:
     return tuple(cut and Cut(change(cut.dim), cut.groups) for cut in cuts)
 
 
-def cuts_any(x: Split, dims: Sequence[int]) -> bool:
+def cuts_any(x: SplitTensor, dims: Sequence[int]) -> bool:
     return any(cut and cut.dim in [dim % x.dim() for dim in dims] for cut in x.cuts)
 
 
@@ -69,7 +69,7 @@ def broadcast(func: Any, args: Any, kwargs: Any, kept: int = 0) -> Any:
         shape = value.shape
         cuts = tuple(cut if cut and len(shape) >= -cut.dim and shape[cut.dim] > 1 else None for cut in ends)
         spread = [axis for axis, cut in enumerate(ends) if cut and not cuts[axis]]
-        return share(value, lead.links, recut(cuts, lambda dim: dim + len(shape)), spread)
+        return local_shard(value, lead.collectives, recut(cuts, lambda dim: dim + len(shape)), spread)
 
     result = func(*map(align, args), **{key: align(value) for key, value in kwargs.items()})
     return lead.like(result, recut(ends, lambda dim: dim + result.dim()))
@@ -90,10 +90,12 @@ def _in_place(func: Any, args: Any, kwargs: Any) -> Any:
 
 
 @unary("dropout")
-def _dropout(func: Any, x: Split, p: float = 0.5, training: bool = True, inplace: bool = False, **rest: Any) -> Any:
+def _dropout(
+    func: Any, x: SplitTensor, p: float = 0.5, training: bool = True, inplace: bool = False, **rest: Any
+) -> Any:
     if not (p and rest.get("train", training)):
         return x
-    with x.links.own_randomness(x.cuts):
+    with x.collectives.own_randomness(x.cuts):
         local = torch.nn.functional.dropout(x.local, p, True, inplace)
     return edited(x, local) if inplace else x.like(local, x.cuts)
 
@@ -102,22 +104,22 @@ def _dropout(func: Any, x: Split, p: float = 0.5, training: bool = True, inplace
 def _convert(func: Any, args: Any, kwargs: Any) -> Any:
     """Another tensor only lends its dtype and device."""
     x, *rest = args
-    rest = [value.held if isinstance(value, Split) else value for value in rest]
-    if not isinstance(x, Split):
+    rest = [value.held if isinstance(value, SplitTensor) else value for value in rest]
+    if not isinstance(x, SplitTensor):
         return func(x, *rest, **kwargs)
     result = func(local := x.local, *rest, **kwargs)
     return x if result is local else x.like(result, x.cuts) if isinstance(result, torch.Tensor) else result
 
 
 @unary("softmax", "log_softmax", "cumsum")
-def _along(func: Any, x: Split, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _along(func: Any, x: SplitTensor, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(dim, int) or cuts_any(x, [dim]):
         return NotImplemented
     return x.like(func(x.local, dim, *args, **kwargs), x.cuts)
 
 
 @unary("sum", "mean", "amax", "amin")
-def _reduce(func: Any, x: Split, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _reduce(func: Any, x: SplitTensor, dim: Any = None, *args: Any, **kwargs: Any) -> Any:
     dims = [dim] if isinstance(dim, int) else dim
     if not dims or cuts_any(x, dims):
         return NotImplemented
@@ -145,7 +147,7 @@ def shape_after(func: Any, shape: Sequence[int], args: Any, kwargs: Any) -> tupl
 
 
 @unary("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
-def _reshape(func: Any, x: Split, *args: Any, **kwargs: Any) -> Any:
+def _reshape(func: Any, x: SplitTensor, *args: Any, **kwargs: Any) -> Any:
     """A cut keeps its place among the flat elements. It needs a new dimension that has that place inside it."""
     if any(isinstance(value, torch.dtype | torch.Tensor) for value in (*args, *kwargs.values())) or not x.numel():
         return NotImplemented
@@ -154,45 +156,45 @@ def _reshape(func: Any, x: Split, *args: Any, **kwargs: Any) -> Any:
     for axis, cut in ((axis, cut) for axis, cut in enumerate(x.cuts) if cut):
         before = math.prod(x.shape[: cut.dim]) * cut.groups
         for dim, outer in enumerate(itertools.accumulate((1, *shape[:-1]), lambda a, b: a * b)):
-            if before % outer == 0 and outer * shape[dim] % (before * x.links.sizes[axis]) == 0:
+            if before % outer == 0 and outer * shape[dim] % (before * x.collectives.sizes[axis]) == 0:
                 cuts[axis] = Cut(dim, before // outer)
     if len({cut.dim for cut in cuts if cut}) < sum(map(bool, x.cuts)):
         return NotImplemented
-    return x.like(x.local.reshape(local_shape(shape, tuple(cuts), x.links.sizes)), tuple(cuts))
+    return x.like(x.local.reshape(local_shape(shape, tuple(cuts), x.collectives.sizes)), tuple(cuts))
 
 
 @unary("view_as", "reshape_as")
-def _reshape_as(func: Any, x: Split, other: torch.Tensor) -> Any:
+def _reshape_as(func: Any, x: SplitTensor, other: torch.Tensor) -> Any:
     return x.reshape(other.shape)
 
 
 @unary("transpose", "permute", "t", "T", "mT", "swapaxes", "swapdims", "movedim", "moveaxis")
-def _permute(func: Any, x: Split, *args: Any, **kwargs: Any) -> Any:
+def _permute(func: Any, x: SplitTensor, *args: Any, **kwargs: Any) -> Any:
     order = shape_after(func, range(x.dim()), args, kwargs)
     return x.like(x.local.permute(order), recut(x.cuts, order.index))
 
 
 @unary("expand")
-def _expand(func: Any, x: Split, *args: Any, **kwargs: Any) -> Any:
+def _expand(func: Any, x: SplitTensor, *args: Any, **kwargs: Any) -> Any:
     shape = shape_after(func, x.shape, args, kwargs)
     cuts = recut(x.cuts, lambda dim: dim + len(shape) - x.dim())
-    return x.like(x.local.expand(local_shape(shape, cuts, x.links.sizes)), cuts)
+    return x.like(x.local.expand(local_shape(shape, cuts, x.collectives.sizes)), cuts)
 
 
 @unary("repeat_interleave")
-def _repeat(func: Any, x: Split, repeats: Any, dim: int | None = None, **_: Any) -> Any:
+def _repeat(func: Any, x: SplitTensor, repeats: Any, dim: int | None = None, **_: Any) -> Any:
     return (
         x.like(func(x.local, repeats, dim), x.cuts) if isinstance(repeats, int) and dim is not None else NotImplemented
     )
 
 
 @unary("narrow")
-def _narrow(func: Any, x: Split, dim: int, start: int, length: int) -> Any:
+def _narrow(func: Any, x: SplitTensor, dim: int, start: int, length: int) -> Any:
     """Along a cut dimension, only whole groups can be taken."""
     dim, cuts = dim % x.dim(), list(x.cuts)
     for axis, cut in enumerate(cuts):
         if cut and cut.dim == dim:
-            group, size = x.shape[dim] // cut.groups, x.links.sizes[axis]
+            group, size = x.shape[dim] // cut.groups, x.collectives.sizes[axis]
             if start % group or length % group or not length:
                 return NotImplemented
             cuts[axis], start, length = Cut(dim, length // group), start // size, length // size
@@ -200,7 +202,7 @@ def _narrow(func: Any, x: Split, dim: int, start: int, length: int) -> Any:
 
 
 @unary("split", "chunk", "split_with_sizes")
-def _pieces(func: Any, x: Split, *args: Any, **kwargs: Any) -> Any:
+def _pieces(func: Any, x: SplitTensor, *args: Any, **kwargs: Any) -> Any:
     dim = kwargs.pop("dim") if "dim" in kwargs else args[1] if len(args) > 1 else 0
     sizes = args[0] if args else next(iter(kwargs.values()))
     if not cuts_any(x, [dim]):
@@ -213,7 +215,7 @@ def _pieces(func: Any, x: Split, *args: Any, **kwargs: Any) -> Any:
 
 
 @unary("unbind")
-def _unbind(func: Any, x: Split, dim: int = 0) -> Any:
+def _unbind(func: Any, x: SplitTensor, dim: int = 0) -> Any:
     if cuts_any(x, [dim]):
         return NotImplemented
     return tuple(x.like(part, recut(x.cuts, lambda old: old - (dim % x.dim() < old))) for part in x.local.unbind(dim))
@@ -248,7 +250,7 @@ def _join(func: Any, args: Any, kwargs: Any) -> Any:
     lead = leader(parts, {})
     if cuts_any(lead, [dim]):
         return NotImplemented
-    shares = [part if part.shape == (0,) else share(part, lead.links, lead.cuts) for part in parts]
+    shares = [part if part.shape == (0,) else local_shard(part, lead.collectives, lead.cuts) for part in parts]
     return lead.like(torch.cat(shares, dim), lead.cuts)
 
 
@@ -264,12 +266,12 @@ def _differentiate(func: Any, args: Any, kwargs: Any) -> Any:
     inputs = args[1] if func is torch.autograd.grad else kwargs.pop("inputs", None)
     inputs = [inputs] if isinstance(inputs, torch.Tensor) else inputs
     with torch.enable_grad():
-        shares = inputs and [x.local if isinstance(x, Split) else x for x in inputs]
-        outputs, kwargs = pytree.tree_map_only(Split, whole, (args[0], kwargs))
+        shares = inputs and [x.local if isinstance(x, SplitTensor) else x for x in inputs]
+        outputs, kwargs = pytree.tree_map_only(SplitTensor, full_tensor, (args[0], kwargs))
     if func is not torch.autograd.grad:
         return func(outputs, *args[1:], inputs=shares, **kwargs)
     found = zip(inputs, func(outputs, shares, **kwargs), strict=True)
-    return tuple(x.like(grad, x.cuts) if isinstance(x, Split) and grad is not None else grad for x, grad in found)
+    return tuple(x.like(grad, x.cuts) if isinstance(x, SplitTensor) and grad is not None else grad for x, grad in found)
 
 
 @rule("grad", "data")
@@ -277,28 +279,32 @@ def _part(func: Any, args: Any, kwargs: Any) -> Any:
     if func is torch.autograd.grad:
         return _differentiate(func, args, kwargs)
     x, *assigned = args
-    if not isinstance(x, Split):
+    if not isinstance(x, SplitTensor):
         return NotImplemented
     if not assigned:
         found = getattr(x.held, name_of(func))
         return None if found is None else x.like(found, x.cuts)
     # By name, since `func` is torch's own setter, which would pass over that of a share that is offloaded.
     (value,) = assigned
-    setattr(x.held, name_of(func), None if value is None else share(value.detach(), x.links, x.cuts).contiguous())
+    setattr(
+        x.held,
+        name_of(func),
+        None if value is None else local_shard(value.detach(), x.collectives, x.cuts).contiguous(),
+    )
     return None
 
 
 @unary("register_hook")
-def _hook(func: Any, x: Split, hook: Any) -> Any:
-    cuts, links = x.cuts, x.links
+def _hook(func: Any, x: SplitTensor, hook: Any) -> Any:
+    cuts, collectives = x.cuts, x.collectives
 
     def on_share(grad: torch.Tensor) -> torch.Tensor | None:
-        result = hook(Split(grad, cuts, links))
-        return result if result is None else share(result, links, cuts)
+        result = hook(SplitTensor(grad, cuts, collectives))
+        return result if result is None else local_shard(result, collectives, cuts)
 
     return x.local.register_hook(on_share)
 
 
 @unary("retain_grad", "register_post_accumulate_grad_hook")
-def _unsupported(func: Any, x: Split, *args: Any) -> Any:
+def _unsupported(func: Any, x: SplitTensor, *args: Any) -> Any:
     raise ElixirError(f"{name_of(func)}() does not work on a split tensor. Use register_hook(), or model.gradients()")

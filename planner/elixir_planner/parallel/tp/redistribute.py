@@ -14,17 +14,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 from elixir_planner.plan.mesh import Cut, Cuts
 
 
-class Links:
+class TensorCollectives:
     """The collectives of one rank's tensor axes. These have the right shapes and no peers, as a trace needs."""
 
     def __init__(self, sizes: Sequence[int], places: Sequence[int] = (0, 0)) -> None:
         self.sizes, self.places = sizes, places
         self.entered: Any = WeakIdKeyDictionary()  # Layers that read one tensor share its backward collectives.
 
-    def add_up(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    def all_reduce(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
         return tensor.clone(memory_format=torch.contiguous_format)
 
-    def stack(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
+    def all_gather(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
         """Every rank's tensor, along a new first dimension."""
         return tensor.contiguous().expand(self.sizes[axis], *tensor.shape).clone(memory_format=torch.contiguous_format)
 
@@ -36,12 +36,12 @@ class Links:
         return nullcontext()
 
 
-def share_view(whole: torch.Tensor, cuts: Cuts, sizes: Sequence[int], places: Sequence[int]) -> torch.Tensor:
+def shard_view(full: torch.Tensor, cuts: Cuts, sizes: Sequence[int], places: Sequence[int]) -> torch.Tensor:
     """One rank's elements, as a view in which each cut dimension is two: the groups, and the share of each."""
     found = [(cut, size, place) for cut, size, place in zip(cuts, sizes, places, strict=True) if cut]
     for cut, size, place in sorted(found, key=lambda entry: -entry[0].dim):
-        whole = whole.unflatten(cut.dim, (cut.groups, size, -1)).select(cut.dim + 1, place)
-    return whole
+        full = full.unflatten(cut.dim, (cut.groups, size, -1)).select(cut.dim + 1, place)
+    return full
 
 
 def _linear(forward: Any, backward: str) -> Any:
@@ -61,30 +61,34 @@ def _linear(forward: Any, backward: str) -> Any:
     return Move.apply
 
 
-def _take(tensor: torch.Tensor, links: Links, axis: int, cut: Cut) -> torch.Tensor:
-    return share_view(tensor, (cut,), [links.sizes[axis]], [links.places[axis]]).flatten(cut.dim, cut.dim + 1)
+def _take(tensor: torch.Tensor, collectives: TensorCollectives, axis: int, cut: Cut) -> torch.Tensor:
+    return shard_view(tensor, (cut,), [collectives.sizes[axis]], [collectives.places[axis]]).flatten(
+        cut.dim, cut.dim + 1
+    )
 
 
-def _gather(tensor: torch.Tensor, links: Links, axis: int, cut: Cut) -> torch.Tensor:
-    stacked = links.stack(tensor, axis).unflatten(cut.dim + 1, (cut.groups, -1))
+def _gather(tensor: torch.Tensor, collectives: TensorCollectives, axis: int, cut: Cut) -> torch.Tensor:
+    stacked = collectives.all_gather(tensor, axis).unflatten(cut.dim + 1, (cut.groups, -1))
     return stacked.movedim(0, cut.dim + 1).flatten(cut.dim, cut.dim + 2).contiguous()
 
 
 _MOVES = {
     "take": _linear(_take, "gather"),
     "gather": _linear(_gather, "take"),
-    "add up": _linear(lambda tensor, links, axis, _: links.add_up(tensor, axis), "spread"),
+    "add up": _linear(lambda tensor, collectives, axis, _: collectives.all_reduce(tensor, axis), "spread"),
     "spread": _linear(lambda tensor, *_: tensor, "add up"),
 }
 
 
-def add_up(tensor: torch.Tensor, links: Links, axes: Sequence[int]) -> torch.Tensor:
+def all_reduce(tensor: torch.Tensor, collectives: TensorCollectives, axes: Sequence[int]) -> torch.Tensor:
     for axis in axes:
-        tensor = _MOVES["add up"](tensor, links, axis, None)
+        tensor = _MOVES["add up"](tensor, collectives, axis, None)
     return tensor
 
 
-def move(local: torch.Tensor, links: Links, have: Cuts, want: Cuts, spread: Sequence[int] = ()) -> torch.Tensor:
+def redistribute(
+    local: torch.Tensor, collectives: TensorCollectives, have: Cuts, want: Cuts, spread: Sequence[int] = ()
+) -> torch.Tensor:
     """This rank's share under `want`. On the axes in `spread` it stays whole, for work that differs by rank."""
     changed = [axis for axis, cut in enumerate(want) if cut != have[axis]]
     steps = [("gather", axis, have[axis]) for axis in changed if have[axis]]
@@ -93,11 +97,11 @@ def move(local: torch.Tensor, links: Links, have: Cuts, want: Cuts, spread: Sequ
     # What is remembered must be an alias, which holds no memory of its own.
     is_alias = all(name != "gather" and (cut is None or cut.groups == 1) for name, _, cut in steps)
     key = (steps, local._version) if steps and is_alias and local.grad_fn and torch.is_grad_enabled() else None
-    if key and (known := links.entered.get(local)) and known[0] == key:
+    if key and (known := collectives.entered.get(local)) and known[0] == key:
         return known[1]  # type: ignore[no-any-return]
     moved = local
     for name, axis, cut in steps:
-        moved = _MOVES[name](moved, links, axis, cut)
+        moved = _MOVES[name](moved, collectives, axis, cut)
     if key:
-        links.entered[local] = key, moved
+        collectives.entered[local] = key, moved
     return moved

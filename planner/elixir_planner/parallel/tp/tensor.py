@@ -14,11 +14,11 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.plan.mesh import UNCUT, Cuts, whole_shape
+from elixir_planner.plan.mesh import UNCUT, Cuts, full_shape
 from elixir_planner.utils.pytree import map_tensors
-from elixir_planner.utils.torch_compat import become, shares_memory
+from elixir_planner.utils.torch_compat import shares_memory, swap_identity
 
-from .redistribute import Links, move
+from .redistribute import TensorCollectives, redistribute
 from .write_log import WriteLog
 
 Rule = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # It returns NotImplemented for what it does not cover.
@@ -43,12 +43,12 @@ def describes(name: str) -> bool:
     return name in _OWN or (name.startswith("is_") and name not in ("is_contiguous", "is_nonzero"))
 
 
-class Split(torch.Tensor):
+class SplitTensor(torch.Tensor):
     """One without cuts is a view of a gathered copy, which must not be edited since the edit would be lost."""
 
     held: torch.Tensor
     cuts: Cuts
-    links: Links
+    collectives: TensorCollectives
     # Plain attributes hide torch's properties, which would each take a turn through `__torch_function__`.
     shape: torch.Size = torch.Size()
     ndim: int = 0
@@ -57,12 +57,12 @@ class Split(torch.Tensor):
     node: Any = None  # The wrapper's `grad_fn`, for as long as it only leads to the share's.
 
     @staticmethod
-    def __new__(cls: Any, held: torch.Tensor, cuts: Cuts, links: Links) -> "Split":
-        shape = torch.Size(whole_shape(held.shape, cuts, links.sizes))
-        self: Split = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=held.dtype, device=held.device)
+    def __new__(cls: Any, held: torch.Tensor, cuts: Cuts, collectives: TensorCollectives) -> "SplitTensor":
+        shape = torch.Size(full_shape(held.shape, cuts, collectives.sizes))
+        self: SplitTensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=held.dtype, device=held.device)
         torch._C._set_throw_on_mutable_data_ptr(self)
-        vars(self).update(held=held, cuts=cuts, links=links, shape=shape, ndim=len(shape))
-        links.on_split()
+        vars(self).update(held=held, cuts=cuts, collectives=collectives, shape=shape, ndim=len(shape))
+        collectives.on_split()
         return self
 
     def dim(self) -> int:
@@ -79,11 +79,11 @@ class Split(torch.Tensor):
             return self.held
         local: torch.Tensor = _Unwrap.apply(self)
         if not is_leaf:  # From now on the share has it, so that edits in place count.
-            become(self, self.like(local, self.cuts))
+            swap_identity(self, self.like(local, self.cuts))
         return local
 
-    def like(self, local: torch.Tensor, cuts: Cuts) -> "Split":
-        result = wrap(local, cuts, self.links)
+    def like(self, local: torch.Tensor, cuts: Cuts) -> "SplitTensor":
+        result = wrap(local, cuts, self.collectives)
         result.gathers = self.gathers
         return result
 
@@ -91,40 +91,40 @@ class Split(torch.Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
-        if describes(name) or (name in _AUTOGRAD and isinstance(args[0], Split) and not args[0].weight_name):
+        if describes(name) or (name in _AUTOGRAD and isinstance(args[0], SplitTensor) and not args[0].weight_name):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if any(getattr(kind, "holds_nothing", False) for kind in types):
+        if any(getattr(kind, "is_remote", False) for kind in types):
             return NotImplemented
         if name in _ADDRESSES:
             raise ElixirError(
                 f"{name} would hand out the memory of a split tensor, of which this rank holds only a part. "
                 "Use copy.deepcopy(tensor) for a plain copy, or pin the layer to 'replicate' in splits"
             )
-        if name in _LOCAL and isinstance(args[0], Split):
+        if name in _LOCAL and isinstance(args[0], SplitTensor):
             return func(args[0].held, *args[1:], **kwargs)
         if name in RULES and "out" not in kwargs and (result := RULES[name](func, args, kwargs)) is not NotImplemented:
             return result
-        return run_whole(func, args, kwargs)
+        return run_on_full_tensors(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Only autograd gets here, with what a custom function has saved or returned."""
-        if any(getattr(kind, "holds_nothing", False) for kind in types):
+        if any(getattr(kind, "is_remote", False) for kind in types):
             return NotImplemented
         if func is torch.ops.aten.detach.default:
-            return Split(args[0].held.detach(), args[0].cuts, args[0].links)
+            return SplitTensor(args[0].held.detach(), args[0].cuts, args[0].collectives)
         with torch.no_grad():
             if func._schema.is_mutable:
-                return run_whole(func, args, kwargs or {})
-            args, kwargs = pytree.tree_map_only(Split, whole, (args, kwargs or {}))
+                return run_on_full_tensors(func, args, kwargs or {})
+            args, kwargs = pytree.tree_map_only(SplitTensor, full_tensor, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Split(shape={tuple(self.shape)}, dtype={self.dtype}, on this rank: {tuple(self.held.shape)})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        values = whole(self).detach().clone()
+        values = full_tensor(self).detach().clone()
         return nn.Parameter(values, self.requires_grad) if self.weight_name else values
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -135,9 +135,9 @@ class _Wrap(torch.autograd.Function):
     """Rules work on the shares' own history. This one serves custom functions, which see only the wrapper."""
 
     @staticmethod
-    def forward(ctx: Any, local: torch.Tensor, cuts: Cuts, links: Links) -> Split:
-        ctx.cuts, ctx.links, ctx.local, ctx.version = cuts, links, local, local._version
-        return Split(local, cuts, links)
+    def forward(ctx: Any, local: torch.Tensor, cuts: Cuts, collectives: TensorCollectives) -> SplitTensor:
+        ctx.cuts, ctx.collectives, ctx.local, ctx.version = cuts, collectives, local, local._version
+        return SplitTensor(local, cuts, collectives)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
@@ -146,57 +146,61 @@ class _Wrap(torch.autograd.Function):
                 "a split tensor is both edited in place and given to a custom autograd function, so its history is "
                 "unclear. Edit a .clone() of it, or pin the layer that makes it to 'replicate' in splits"
             )
-        return share(grad, ctx.links, ctx.cuts), None, None
+        return local_shard(grad, ctx.collectives, ctx.cuts), None, None
 
 
 class _Unwrap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, split: Split) -> torch.Tensor:
-        ctx.cuts, ctx.links = split.cuts, split.links
+    def forward(ctx: Any, split: SplitTensor) -> torch.Tensor:
+        ctx.cuts, ctx.collectives = split.cuts, split.collectives
         return split.held.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
-        return move(grad, ctx.links, ctx.cuts, UNCUT)
+        return redistribute(grad, ctx.collectives, ctx.cuts, UNCUT)
 
 
-def wrap(local: torch.Tensor, cuts: Cuts, links: Links) -> Split:
+def wrap(local: torch.Tensor, cuts: Cuts, collectives: TensorCollectives) -> SplitTensor:
     if not (local.requires_grad and torch.is_grad_enabled()):
-        return Split(local, cuts, links)
-    split: Split = _Wrap.apply(local, cuts, links)
+        return SplitTensor(local, cuts, collectives)
+    split: SplitTensor = _Wrap.apply(local, cuts, collectives)
     with torch._C.DisableTorchFunctionSubclass():
         split.node = split.grad_fn
     return split
 
 
 def cuts_of(tensor: Any) -> Cuts:
-    return tensor.cuts if isinstance(tensor, Split) else UNCUT
+    return tensor.cuts if isinstance(tensor, SplitTensor) else UNCUT
 
 
-def share(tensor: torch.Tensor, links: Links, cuts: Cuts, spread: Sequence[int] = ()) -> torch.Tensor:
+def local_shard(
+    tensor: torch.Tensor, collectives: TensorCollectives, cuts: Cuts, spread: Sequence[int] = ()
+) -> torch.Tensor:
     """This rank's part of a split or plain tensor under `cuts`."""
-    return move(tensor.local if isinstance(tensor, Split) else tensor, links, cuts_of(tensor), cuts, spread)
+    return redistribute(
+        tensor.local if isinstance(tensor, SplitTensor) else tensor, collectives, cuts_of(tensor), cuts, spread
+    )
 
 
-def whole(tensor: torch.Tensor) -> torch.Tensor:
-    return share(tensor, tensor.links, UNCUT) if isinstance(tensor, Split) else tensor
+def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return local_shard(tensor, tensor.collectives, UNCUT) if isinstance(tensor, SplitTensor) else tensor
 
 
-def edited(split: Split, local: torch.Tensor) -> Split:
+def edited(split: SplitTensor, local: torch.Tensor) -> SplitTensor:
     """After an edit in place, the wrapper needs the share's new history."""
     if torch.is_grad_enabled() and not split.weight_name and (local.requires_grad or split.node):
-        become(split, split.like(local, split.cuts))
+        swap_identity(split, split.like(local, split.cuts))
     return split
 
 
-def run_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_on_full_tensors(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an operator on gathered copies, and write back those that it changed."""
-    splits = {id(leaf): leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Split)}
+    splits = {id(leaf): leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)}
     tracks = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(tracks):  # Views of inference tensors have no history.
-        copies = {key: whole(split) for key, split in splits.items()}
+        copies = {key: full_tensor(split) for key, split in splits.items()}
     histories = {key: copy.grad_fn for key, copy in copies.items()}
-    args, kwargs = pytree.tree_map_only(Split, lambda split: copies[id(split)], (args, kwargs))
+    args, kwargs = pytree.tree_map_only(SplitTensor, lambda split: copies[id(split)], (args, kwargs))
     with WriteLog(copies) as log:
         result = func(*args, **kwargs)
     if isinstance(result, np.ndarray):  # A write to it could not last.
@@ -211,14 +215,14 @@ def run_whole(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for key, copy in copies.items():
             if tensor is copy and (key in log.written or not any(splits[key].cuts)):
                 return splits[key]
-            if not isinstance(tensor, Split) and shares_memory(tensor, copy):
-                return wrap(tensor, UNCUT, splits[key].links)
+            if not isinstance(tensor, SplitTensor) and shares_memory(tensor, copy):
+                return wrap(tensor, UNCUT, splits[key].collectives)
         return tensor
 
     return map_tensors(result, guard)
 
 
-def _write_back(split: Split, copy: torch.Tensor, operator: str) -> None:
+def _write_back(split: SplitTensor, copy: torch.Tensor, operator: str) -> None:
     if not any(split.cuts):
         raise ElixirError(
             f"{operator} edits a part of a split tensor through a view, which the ranks cannot do. "
@@ -228,10 +232,12 @@ def _write_back(split: Split, copy: torch.Tensor, operator: str) -> None:
         raise ElixirError(
             f"{operator} changes the shape of a split tensor in place. Use the form that returns a new one"
         )
-    edited(split, split.local.copy_(share(copy, split.links, split.cuts)))
+    edited(split, split.local.copy_(local_shard(copy, split.collectives, split.cuts)))
 
 
-def split_weight(name: str, local: torch.Tensor, cuts: Cuts, links: Links, gathers: bool) -> Split:
+def split_weight(
+    name: str, local: torch.Tensor, cuts: Cuts, collectives: TensorCollectives, gathers: bool
+) -> SplitTensor:
     """What the model sees in the place of a parameter of which `local` is this rank's share."""
 
     def refuse(_: torch.Tensor) -> None:
@@ -239,13 +245,13 @@ def split_weight(name: str, local: torch.Tensor, cuts: Cuts, links: Links, gathe
             f"{name} is split, and a custom autograd function uses it. Search with splits={{{name!r}: 'replicate'}}"
         )
 
-    weight = Split(local, cuts, links)
+    weight = SplitTensor(local, cuts, collectives)
     with torch._C.DisableTorchFunctionSubclass():
         weight.requires_grad_(True).register_hook(refuse)
     vars(weight).update(gathers=gathers, weight_name=name, _is_param=True)
     return weight
 
 
-def whole_outputs(module: nn.Module, args: Any, output: Any) -> Any:
+def full_outputs(module: nn.Module, args: Any, output: Any) -> Any:
     """A forward hook: the caller of a model gets ordinary tensors."""
-    return map_tensors(output, whole)
+    return map_tensors(output, full_tensor)

@@ -20,9 +20,9 @@ from elixir_planner.utils.units import parse_bytes, parse_choice
 from elixir_runtime.checkpoint.paths import folder_named
 from elixir_runtime.checkpoint.safetensors_io import write_file
 from elixir_runtime.checkpoint.shard_io import read_span, tiles
-from elixir_runtime.comm.errors import together
+from elixir_runtime.comm.errors import errors_on_all_ranks
 from elixir_runtime.engine.param_io import WEIGHT
-from elixir_runtime.engine.param_map import Share, Shares
+from elixir_runtime.engine.param_map import ParamInfo, ParamMap
 from elixir_runtime.memory.allocator import trim_heap
 
 from . import conversions, peft
@@ -36,109 +36,109 @@ _DTYPES = {
 
 
 def save_pretrained(
-    shares: Shares, directory: str | os.PathLike[str], max_shard_size: int | str, dtype: torch.dtype | str | None
+    param_map: ParamMap, directory: str | os.PathLike[str], max_shard_size: int | str, dtype: torch.dtype | str | None
 ) -> None:
     folder, shard_bytes = folder_named(directory), parse_bytes(max_shard_size, "max_shard_size", 0)
     if shard_bytes == 0:
         raise ElixirError(f'max_shard_size={max_shard_size!r} leaves no room: give a size such as "5GB"')
     cast = None if dtype is None else parse_choice(dtype, "dtype", _DTYPES)
-    peers, doing = shares.ranks.everyone, f"exporting to {folder}"
-    with shares.engine.agreement.lock, torch.no_grad():
-        shares.meet(_DOING)
-        courier = _Courier(shares, cast)
+    comm, doing = param_map.ranks.world, f"exporting to {folder}"
+    with param_map.engine.negotiator.lock, torch.no_grad():
+        param_map.barrier(_DOING)
+        gatherer = _Gatherer(param_map, cast)
         # The draft is published on leaving the stack, by when every rank has said that it sent good tiles.
-        with together(peers, doing), ExitStack() as stack, together(peers, doing):
-            if peers.rank > 0:
-                courier.serve()
+        with errors_on_all_ranks(comm, doing), ExitStack() as stack, errors_on_all_ranks(comm, doing):
+            if comm.rank > 0:
+                gatherer.serve()
             else:
                 try:
-                    _write(shares, courier, folder, stack.enter_context(drafting(folder)), shard_bytes)
+                    _write(param_map, gatherer, folder, stack.enter_context(drafting(folder)), shard_bytes)
                 finally:
-                    courier.dismiss()
+                    gatherer.dismiss()
     trim_heap()
 
 
-def _write(shares: Shares, courier: "_Courier", folder: Path, draft: Path, shard_bytes: int) -> None:
-    if peft.has_adapters(shares.model):
+def _write(param_map: ParamMap, gatherer: "_Gatherer", folder: Path, draft: Path, shard_bytes: int) -> None:
+    if peft.has_adapters(param_map.model):
         if (folder / "README.md").is_file():  # PEFT adds to a model card that is already there.
             shutil.copyfile(folder / "README.md", draft / "README.md")
-        peft.write_adapters(shares.model, draft, courier.whole)
+        peft.write_adapters(param_map.model, draft, gatherer.full)
     else:
-        _write_model(shares, courier, draft, shard_bytes)
+        _write_model(param_map, gatherer, draft, shard_bytes)
 
 
-class _Courier:
+class _Gatherer:
     """Rank 0 asks for one tile at a time, so it can give up at any point without leaving the others behind."""
 
-    def __init__(self, shares: Shares, cast: torch.dtype | None) -> None:
-        self._shares, self._peers, self._cast = shares, shares.ranks.everyone, cast
-        self._listed, self._others = list(shares.by_name.values()), shares.gather_others(_DOING)
-        self._numbers = {share: number for number, share in enumerate(self._listed)}
-        own = shares.model.state_dict(keep_vars=True)
-        self.shares = {key: shares.by_id[id(value)] for key, value in own.items() if key not in self._others}
+    def __init__(self, param_map: ParamMap, cast: torch.dtype | None) -> None:
+        self._param_map, self._comm, self._cast = param_map, param_map.ranks.world, cast
+        self._listed, self._others = list(param_map.by_name.values()), param_map.gather_others(_DOING)
+        self._numbers = {info: number for number, info in enumerate(self._listed)}
+        own = param_map.model.state_dict(keep_vars=True)
+        self.param_map = {key: param_map.by_id[id(value)] for key, value in own.items() if key not in self._others}
 
     def _announce(self, *numbers: int) -> list[int]:
-        self._peers.share(request := torch.tensor(numbers, device="cpu"), 0, _DOING)
+        self._comm.broadcast_cpu(request := torch.tensor(numbers, device="cpu"), 0, _DOING)
         return request.tolist()
 
-    def _stored_dtype(self, share: Share) -> torch.dtype:
-        return state_dtype(share.meta.dtype) if share.chunk.trainable else share.meta.dtype
+    def _stored_dtype(self, info: ParamInfo) -> torch.dtype:
+        return state_dtype(info.meta.dtype) if info.chunk.trainable else info.meta.dtype
 
     def dtype(self, key: str) -> torch.dtype:
-        stored = self._stored_dtype(self.shares[key])
+        stored = self._stored_dtype(self.param_map[key])
         return self._cast if self._cast and stored.is_floating_point else stored
 
-    def _tile(self, share: Share, span: slice, is_mine: bool) -> torch.Tensor:
-        if is_mine and share.slot:
-            return read_span(self._shares.engine, share.slot, WEIGHT, span)
-        return torch.empty(span.stop - span.start, dtype=self._stored_dtype(share), device="cpu")
+    def _tile(self, info: ParamInfo, span: slice, is_mine: bool) -> torch.Tensor:
+        if is_mine and info.slot:
+            return read_span(self._param_map.engine, info.slot, WEIGHT, span)
+        return torch.empty(span.stop - span.start, dtype=self._stored_dtype(info), device="cpu")
 
     def serve(self) -> None:
         failure = None
         while (request := self._announce(0, 0, 0, 0))[0] >= 0:
-            share, span, owner = self._listed[request[0]], slice(request[1], request[2]), request[3]
+            info, span, owner = self._listed[request[0]], slice(request[1], request[2]), request[3]
             if owner > 0:
                 try:
-                    tile = self._tile(share, span, owner == self._peers.rank)
+                    tile = self._tile(info, span, owner == self._comm.rank)
                 except Exception as error:  # The others are already waiting for this tile.
-                    failure, tile = error, self._tile(share, span, False)
-                self._peers.share(tile, owner, _DOING)
+                    failure, tile = error, self._tile(info, span, False)
+                self._comm.broadcast_cpu(tile, owner, _DOING)
         if failure is not None:
             raise failure
 
     def dismiss(self) -> None:
         self._announce(-1, 0, 0, 0)
 
-    def _holders(self, share: Share) -> list[int]:
+    def _holders(self, info: ParamInfo) -> list[int]:
         """The ranks of the first replica that have the weight between them."""
-        grid = self._shares.ranks.grid
+        grid = self._param_map.ranks.grid
         ranks = grid.along(0, "stage", *TENSOR_AXES)
-        return [rank for rank in ranks if self._shares.is_first_copy(share.name, grid.place(rank))]
+        return [rank for rank in ranks if self._param_map.is_first_copy(info.name, grid.place(rank))]
 
-    def stream(self, share: Share, holder: int | None = None) -> Iterator[torch.Tensor]:
+    def stream(self, info: ParamInfo, holder: int | None = None) -> Iterator[torch.Tensor]:
         """A holder's share in memory order. Rank 0's own tiles are announced too, as a sign of life."""
-        owners = self._shares.ranks.grid.along(self._holders(share)[0] if holder is None else holder, "data")
-        owners, member = owners if share.chunk.placement.zero else owners[:1], share.member
-        edges = [number * share.chunk.numel // len(owners) - member.offset for number in range(len(owners) + 1)]
+        owners = self._param_map.ranks.grid.along(self._holders(info)[0] if holder is None else holder, "data")
+        owners, member = owners if info.chunk.placement.zero else owners[:1], info.member
+        edges = [number * info.chunk.numel // len(owners) - member.offset for number in range(len(owners) + 1)]
         for owner, (start, stop) in zip(owners, pairwise(edges), strict=True):
             for span in tiles(slice(max(start, 0), min(stop, member.numel))):
-                self._announce(self._numbers[share], span.start, span.stop, owner)
-                tile = self._tile(share, span, owner == 0)
+                self._announce(self._numbers[info], span.start, span.stop, owner)
+                tile = self._tile(info, span, owner == 0)
                 if owner > 0:
-                    self._peers.share(tile, owner, _DOING)
+                    self._comm.broadcast_cpu(tile, owner, _DOING)
                 yield tile
 
-    def whole(self, key: str) -> torch.Tensor:
-        if (share := self.shares.get(key)) is None:
+    def full(self, key: str) -> torch.Tensor:
+        if (info := self.param_map.get(key)) is None:
             return self._others[key].detach().to("cpu", copy=True)  # type: ignore[no-any-return]
-        result = torch.empty_like(share.meta, dtype=self.dtype(key), device="cpu")
-        for holder in self._holders(share):
-            is_split, start = any(share.cuts), 0
-            flat = result.new_empty(share.member.numel) if is_split else result.as_strided((result.numel(),), (1,))
-            for tile in self.stream(share, holder):
+        result = torch.empty_like(info.meta, dtype=self.dtype(key), device="cpu")
+        for holder in self._holders(info):
+            is_split, start = any(info.cuts), 0
+            flat = result.new_empty(info.member.numel) if is_split else result.as_strided((result.numel(),), (1,))
+            for tile in self.stream(info, holder):
                 flat[start : (start := start + len(tile))] = tile
             if is_split:
-                target = self._shares.view(share, result, self._shares.ranks.grid.place(holder))
+                target = self._param_map.view(info, result, self._param_map.ranks.grid.place(holder))
                 target.copy_(flat.view(target.shape))
         return result
 
@@ -157,9 +157,9 @@ def _without_ties(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {key: value for key, value in own.items() if key not in redundant}
 
 
-def _write_model(shares: Shares, courier: _Courier, draft: Path, shard_bytes: int) -> None:
-    model, own = shares.model, _without_ties(shares.model)
-    dtypes = {key: courier.dtype(key) for key in own if key in courier.shares}
+def _write_model(param_map: ParamMap, gatherer: _Gatherer, draft: Path, shard_bytes: int) -> None:
+    model, own = param_map.model, _without_ties(param_map.model)
+    dtypes = {key: gatherer.dtype(key) for key in own if key in gatherer.param_map}
     metas = {key: torch.empty(t.shape, dtype=dtypes.get(key, t.dtype), device="meta") for key, t in own.items()}
     if conversions.is_transformers(model):
         floats = [kind for kind in dtypes.values() if kind.is_floating_point]
@@ -171,12 +171,12 @@ def _write_model(shares: Shares, courier: _Courier, draft: Path, shard_bytes: in
     def contents() -> Iterator[Iterable[torch.Tensor]]:
         for group in groups:
             if group.convert:
-                made = group.convert(courier.whole)
+                made = group.convert(gatherer.full)
                 yield from ([made.pop(key)] for key in group.outputs)
-            elif (share := courier.shares.get(group.inputs[0])) and share.meta.is_contiguous() and not any(share.cuts):
-                yield courier.stream(share)
+            elif (info := gatherer.param_map.get(group.inputs[0])) and info.meta.is_contiguous() and not any(info.cuts):
+                yield gatherer.stream(info)
             else:
-                yield [courier.whole(group.inputs[0])]
+                yield [gatherer.full(group.inputs[0])]
 
     outputs = {key: meta for group in groups for key, meta in group.outputs.items()}
     files, stream = _cut_files(outputs, shard_bytes), contents()
@@ -184,7 +184,7 @@ def _write_model(shares: Shares, courier: _Courier, draft: Path, shard_bytes: in
         write_file(draft / name, members, islice(stream, len(members)))
     if len(files) > 1:
         totals = {
-            "total_parameters": sum(share.meta.numel() for share in shares.by_name.values()),
+            "total_parameters": sum(info.meta.numel() for info in param_map.by_name.values()),
             "total_size": sum(meta.nbytes for meta in outputs.values()),
         }
         index = {"metadata": totals, "weight_map": {key: name for name, members in files.items() for key in members}}

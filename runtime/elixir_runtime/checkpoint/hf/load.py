@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from elixir_planner.errors import ElixirError
-from elixir_runtime.checkpoint.shard_io import narrow, outdate, part_to_load, tiles
-from elixir_runtime.comm.errors import explain, together
+from elixir_runtime.checkpoint.shard_io import invalidate, narrow, part_to_load, tiles
+from elixir_runtime.comm.errors import errors_on_all_ranks, explain
 from elixir_runtime.engine.param_io import WEIGHT
-from elixir_runtime.engine.param_map import Share, Shares
+from elixir_runtime.engine.param_map import ParamInfo, ParamMap
 from elixir_runtime.memory.allocator import trim_heap
 
 from . import conversions, peft
@@ -121,17 +121,17 @@ class Pretrained:
         in_body = base.base_model is base or key.startswith(f"{base.base_model_prefix}.")
         return not in_body or "pooler" in key.split(".")
 
-    def fill(self, shares: Shares) -> list[Share]:
+    def fill(self, param_map: ParamMap) -> list[ParamInfo]:
         """Returns the parameters that still have no values."""
-        engine, peers, unfilled = shares.engine, shares.ranks.everyone, shares.unfilled()
+        engine, comm, unfilled = param_map.engine, param_map.ranks.world, param_map.unfilled()
         if self._source is None:
             return unfilled
         filled: set[int] = set()
         total_bytes = sum(group.outputs[key].nbytes for group, keys in self._steps for key in keys)
         with (
-            together(peers, self._doing),
+            errors_on_all_ranks(comm, self._doing),
             contextlib.closing(self._folder),
-            progress_bar(f"Loading {self._source}", total_bytes, peers.rank == 0) as progress,
+            progress_bar(f"Loading {self._source}", total_bytes, comm.rank == 0) as progress,
             torch.no_grad(),
         ):
             own = peft.base_tensors(self._model)
@@ -141,8 +141,8 @@ class Pretrained:
                 for key in keys:
                     for tensor in (tensor for tensor in own[key] if id(tensor) not in filled):
                         filled.add(id(tensor))
-                        if id(tensor) in shares.by_id:
-                            self._fill_share(shares, shares.by_id[id(tensor)], group, key, made)
+                        if id(tensor) in param_map.by_id:
+                            self._fill_parameter(param_map, param_map.by_id[id(tensor)], group, key, made)
                         elif tensor.is_meta:
                             buffers[id(tensor)] = self._whole(group, key, made).to(
                                 engine.device, tensor.dtype, copy=True
@@ -155,9 +155,9 @@ class Pretrained:
             if conversions.is_transformers(self._base):
                 self._adopt_settings()
         trim_heap()
-        for note in self._notes if peers.rank == 0 else ():
+        for note in self._notes if comm.rank == 0 else ():
             warnings.warn(note, stacklevel=3)
-        return [share for share in unfilled if id(share.parameter) not in filled]
+        return [info for info in unfilled if id(info.parameter) not in filled]
 
     def _whole(self, group: Group, key: str, made: conversions.Tensors) -> torch.Tensor:
         if not made:
@@ -166,19 +166,21 @@ class Pretrained:
             )
         return made[key]
 
-    def _fill_share(self, shares: Shares, share: Share, group: Group, key: str, made: conversions.Tensors) -> None:
-        if (slot := share.slot) is None:
+    def _fill_parameter(
+        self, param_map: ParamMap, info: ParamInfo, group: Group, key: str, made: conversions.Tensors
+    ) -> None:
+        if (slot := info.slot) is None:
             return
-        part = part_to_load(shares, share, WEIGHT)
-        outdate(shares.engine, slot)
+        part = part_to_load(param_map, info, WEIGHT)
+        invalidate(param_map.engine, slot)
         for box in part.boxes():
             if group.convert is None and slot.meta.is_contiguous() and not part.stripes:
                 flat = self._folder.read_flat(group.inputs[0], box.span)
             else:
-                whole = self._whole(group, key, made)
-                flat = torch.empty(box.span.stop - box.span.start, dtype=whole.dtype, device="cpu")
+                full = self._whole(group, key, made)
+                flat = torch.empty(box.span.stop - box.span.start, dtype=full.dtype, device="cpu")
                 for offsets, within, sizes in part.pieces(box):
-                    narrow(part.shaped(box, flat), within, sizes).copy_(narrow(whole, offsets, sizes))
+                    narrow(part.shaped(box, flat), within, sizes).copy_(narrow(full, offsets, sizes))
             part.write(box.span, flat)
 
     def _adopt_settings(self) -> None:

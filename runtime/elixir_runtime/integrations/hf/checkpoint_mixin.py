@@ -25,7 +25,7 @@ from elixir_runtime.api.module import ElixirModule
 from elixir_runtime.checkpoint.hf.load import Pretrained
 from elixir_runtime.checkpoint.hf.peft import base_of
 from elixir_runtime.checkpoint.state_dict import read_masters
-from elixir_runtime.comm.errors import together
+from elixir_runtime.comm.errors import errors_on_all_ranks
 from elixir_runtime.utils.overrides import Override
 
 STATE_FOLDER = "elixir"
@@ -80,10 +80,10 @@ class SavingTrainer(Trainer):
 
     def _save_prompt_encoders(self, folder: Path) -> None:
         """PEFT saves only what a prompt encoder computes, from which training could not go on."""
-        shares = self.elixir._shares
-        wanted = [share for name, share in shares.by_name.items() if name.startswith("prompt_encoder.")]
+        param_map = self.elixir._param_map
+        wanted = [info for name, info in param_map.by_name.items() if name.startswith("prompt_encoder.")]
         if wanted:
-            state = read_masters(shares, wanted, "saving the prompt encoder")
+            state = read_masters(param_map, wanted, "saving the prompt encoder")
             if self.args.should_save:
                 save_file({name: values.contiguous() for name, values in state.items()}, folder / PROMPT_ENCODER_NAME)
 
@@ -129,17 +129,17 @@ class SavingTrainer(Trainer):
         self.accelerator.wait_for_everyone()  # Rank 0 goes on to delete checkpoints.
 
     def _load_export(self, folder: str) -> None:
-        shares, engine, doing = self._wrapped()._shares, self.elixir._engine, f"loading weights from {folder}"
-        with engine.agreement.lock:
-            engine.meet()
+        param_map, engine, doing = self._wrapped()._param_map, self.elixir._engine, f"loading weights from {folder}"
+        with engine.negotiator.lock:
+            engine.barrier()
             if self._is_peft:
-                with together(shares.ranks.everyone, doing):
+                with errors_on_all_ranks(param_map.ranks.world, doing):
                     state = _read_adapters(self.model, Path(folder))
                 self.elixir.load_state_dict(state, strict=False)
             else:
-                with together(shares.ranks.everyone, doing):
+                with errors_on_all_ranks(param_map.ranks.world, doing):
                     (pretrained := Pretrained(self.model, folder)).check()
-                pretrained.fill(shares)
+                pretrained.fill(param_map)
 
 
 def _read_adapters(model: Any, folder: Path) -> dict[str, torch.Tensor]:

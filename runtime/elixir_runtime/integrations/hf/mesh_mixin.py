@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from elixir_planner.errors import ElixirError
-from elixir_runtime.comm.mesh_groups import share_data
+from elixir_runtime.comm.mesh_groups import broadcast_data
 
 from .checkpoint_mixin import SavingTrainer
 
@@ -19,9 +19,9 @@ class MeshTrainer(SavingTrainer):
     _turn_count: tuple[Any] | None = None  # In a turn: its batch's `num_items_in_batch`.
 
     def _turns(self, inputs: Any, count: Any) -> Iterator[tuple[Any, Any]]:
-        replica = self.elixir._shares.ranks.replica
+        replica = self.elixir._param_map.ranks.replica
         for rank in range(replica.size):
-            yield self._prepare_input(share_data(replica, (inputs, count), rank, "sharing a batch"))
+            yield self._prepare_input(broadcast_data(replica, (inputs, count), rank, "sharing a batch"))
 
     def _weight(self, count: Any) -> int:
         """A loss that is divided by the whole batch's count must add up over the micro-batches, not average."""
@@ -32,7 +32,7 @@ class MeshTrainer(SavingTrainer):
         elixir, step, losses = self.elixir, super().training_step, list[torch.Tensor]()
         if elixir.plan.mesh is None:
             return step(model, inputs, num_items_in_batch)
-        replica = elixir._shares.ranks.replica
+        replica = elixir._param_map.ranks.replica
 
         def run_forward(batch: tuple[Any, Any]) -> torch.Tensor:
             self.accelerator.held_losses = held = list[torch.Tensor]()
@@ -53,7 +53,7 @@ class MeshTrainer(SavingTrainer):
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, **kwargs: Any) -> Any:
         elixir, step, own = self.elixir, super().prediction_step, None
-        replica, is_pipeline = elixir._shares.ranks.replica, elixir.plan.grid.stages > 1
+        replica, is_pipeline = elixir._param_map.ranks.replica, elixir.plan.grid.stages > 1
         if replica.size == 1:
             return step(model, inputs, prediction_loss_only, **kwargs)
         if is_pipeline and not prediction_loss_only:

@@ -99,7 +99,9 @@ class ElixirTrainer(MeshTrainer):
         try:
             release(elixir)
         except ElixirError:
-            if self.model_init is None or not elixir._shares.by_id.keys().isdisjoint(map(id, self.model.parameters())):
+            if self.model_init is None or not elixir._param_map.by_id.keys().isdisjoint(
+                map(id, self.model.parameters())
+            ):
                 raise
             # Each trial of a search must be able to start, however large the model that the last one leaves.
             warnings.warn("the model that model_init has replaced is dropped, as it cannot be unwrapped", stacklevel=2)
