@@ -16,6 +16,7 @@ from torch import nn
 from elixir_planner.errors import ElixirError
 from elixir_planner.parallel.tp.tensor import full_tensor
 from elixir_planner.plan.mesh import Crossing, Mesh
+from elixir_planner.utils.forward_override import ForwardOverride
 from elixir_planner.utils.pytree import tensors_in
 from elixir_planner.utils.torch_compat import in_backward, swap_identity
 
@@ -47,11 +48,10 @@ class _Leave(Exception):
     """The next stage starts here."""
 
 
-class _UnitForward:
+class _UnitForward(ForwardOverride):
     def __init__(self, stage: "StageRunner", name: str, module: nn.Module) -> None:
-        self._stage, self._name, self.module = stage, name, module
-        self.own = vars(module).get("forward")
-        self.__wrapped__ = module.forward
+        super().__init__(module)
+        self._stage, self._name = stage, name
 
     @torch.compiler.disable(recursive=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -72,9 +72,8 @@ class StageRunner:
         self._device = device
         self._entry = mesh.boundaries[index - 1] if index else None
         self._exit = mesh.boundaries[index] if index < len(mesh.boundaries) else None
-        self._forwards = [_UnitForward(self, unit.name, model.get_submodule(unit.name)) for unit in mesh.units]
-        for forward in self._forwards:
-            vars(forward.module)["forward"] = forward
+        units = {unit.name: model.get_submodule(unit.name) for unit in mesh.units}
+        self._forwards = [_UnitForward(self, name, module) for name, module in units.items()]
         self.output_specs: OutputSpecs = {}
         self.sent: BufferLayout = []  # By the last run.
         self.graded_inputs, self.graded_outputs = Graded(), Graded()
@@ -186,7 +185,5 @@ class StageRunner:
                     raise off_path_error(f"an {side} of {name} has another shape")
 
     def close(self) -> None:
-        for forward in self._forwards:
-            vars(forward.module).pop("forward")
-            if forward.own is not None:
-                vars(forward.module)["forward"] = forward.own
+        for forward in reversed(self._forwards):
+            forward.remove()
