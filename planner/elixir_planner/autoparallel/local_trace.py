@@ -13,7 +13,6 @@ from elixir_planner.modeling.step import cast_dtype
 from elixir_planner.parallel.pp.p2p_buffer import BufferLayout, buffer_numel
 from elixir_planner.parallel.pp.remote_tensor import remote_weight
 from elixir_planner.parallel.pp.stage import StageRunner
-from elixir_planner.parallel.tp import matmul_rules  # noqa: F401  It registers its rules.
 from elixir_planner.parallel.tp.redistribute import TensorCollectives
 from elixir_planner.parallel.tp.tensor import SplitTensor, full_outputs, split_weight
 from elixir_planner.plan.mesh import Mesh, local_shape

@@ -7,7 +7,6 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
-from elixir_planner.parallel.tp import matmul_rules  # noqa: F401  It registers its rules.
 from elixir_planner.parallel.tp.redistribute import TensorCollectives
 from elixir_planner.plan.mesh import Cuts
 from elixir_runtime.comm.mesh_groups import MeshGroups

@@ -1,1 +1,8 @@
-"""Tensor parallelism: tensors of which each rank holds a shard."""
+"""Tensor parallelism: tensors of which each rank holds a shard.
+
+Importing the package registers the operators' rules, so a `SplitTensor` has them all wherever it is imported from.
+"""
+
+from . import matmul_rules, pointwise_rules
+
+__all__ = ["matmul_rules", "pointwise_rules"]
