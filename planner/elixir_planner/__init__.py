@@ -1,7 +1,7 @@
 """Finds where every tensor of a training job should live, without allocating any of them."""
 
+from elixir_planner.plan import Plan
 from elixir_planner.plan.hardware import Hardware
-from elixir_planner.plan.schema import Plan
 
 from .api import search, simple_search
 from .errors import ElixirError, InfeasibleError

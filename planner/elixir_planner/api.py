@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from elixir_planner.autoparallel.driver import MeshSearch
+from elixir_planner.modeling.optimizer_probe.describe import OptimizerLike
 from elixir_planner.modeling.step import StepFn
+from elixir_planner.plan import Plan
 from elixir_planner.plan.placement import Placement
-from elixir_planner.plan.schema import Plan
 from elixir_planner.solver.budget import Budget, HardwareLike, Size
-from elixir_planner.solver.config import OptimizerLike, SearchConfig
+from elixir_planner.solver.config import SearchConfig
 from elixir_planner.solver.driver import fit, layouts, pinned
 from elixir_planner.solver.space import SearchSpace
 from elixir_planner.solver.workload import TracedWorkload

@@ -8,9 +8,9 @@ from dataclasses import replace
 from elixir_planner.cost.chunk_cost import Cluster
 from elixir_planner.cost.simulator import Stopwatch, step_costs_of, step_seconds
 from elixir_planner.parallel.pp import p2p_buffer
+from elixir_planner.plan import Plan
 from elixir_planner.plan.mesh import TENSOR_AXES, Dimension, Mesh
 from elixir_planner.plan.placement import ALIGN_BYTES
-from elixir_planner.plan.schema import Plan
 from elixir_planner.solver.budget import Budget, ranks_per_host
 from elixir_planner.solver.config import SearchConfig
 from elixir_planner.solver.workload import TracedWorkload

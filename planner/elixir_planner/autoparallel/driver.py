@@ -9,8 +9,8 @@ from elixir_planner.modeling.input_casts import InputCasts
 from elixir_planner.modeling.microbatch import microbatches_of
 from elixir_planner.modeling.step import cast_dtype
 from elixir_planner.modeling.weights import weights_of
+from elixir_planner.plan import Plan
 from elixir_planner.plan.mesh import Candidate, Grid, Mesh, Replica, WeightSplit
-from elixir_planner.plan.schema import Plan
 from elixir_planner.solver.budget import Budget, ranks_per_host
 from elixir_planner.solver.config import SearchConfig
 from elixir_planner.solver.driver import best_plan

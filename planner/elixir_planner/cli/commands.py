@@ -11,10 +11,10 @@ from typing import Any
 
 from elixir_planner.api import search
 from elixir_planner.errors import ElixirError, InfeasibleError
-from elixir_planner.plan import hardware
+from elixir_planner.plan import Plan, hardware
 from elixir_planner.plan.hardware import Hardware
 from elixir_planner.plan.limits import MAX_NPROC
-from elixir_planner.plan.schema import FORMAT_VERSION, Plan
+from elixir_planner.plan.schema import FORMAT_VERSION
 from elixir_planner.plan.summary import describe_blocks, printable, table
 from elixir_planner.report.explain import explain, explain_profile
 from elixir_planner.report.page import render_page

@@ -9,8 +9,8 @@ from torch import nn
 from elixir_planner.api import read_config
 from elixir_planner.autoparallel.driver import MeshSearch
 from elixir_planner.errors import ElixirError, InfeasibleError
+from elixir_planner.plan import Plan
 from elixir_planner.plan.hardware import Hardware
-from elixir_planner.plan.schema import Plan
 from elixir_planner.solver.budget import Budget, Size
 from elixir_planner.utils import system
 from elixir_planner.utils.pytree import tensors_in

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from elixir_planner.plan.schema import Action, Pass, Plan, Stage
+from elixir_planner.plan import Plan
+from elixir_planner.plan.schema import Action, Pass, Stage
 
 from .chunk_cost import Cluster, Costs
 

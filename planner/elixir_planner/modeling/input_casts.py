@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from elixir_planner.plan import Plan
 from elixir_planner.utils.pytree import map_tensors, tensors_in
 
 from .step import cast_dtype
@@ -86,6 +87,10 @@ class InputCasts:
     precision: str | None
     uncast: frozenset[str] = frozenset()
     widens_losses: bool = False
+
+    @classmethod
+    def of(cls, plan: Plan) -> "InputCasts":
+        return cls(plan.precision, frozenset(plan.uncast_inputs), plan.widens_losses)
 
     def dtype(self, tensor: torch.Tensor, names: frozenset[str]) -> torch.dtype:
         return tensor.dtype if names <= self.uncast else cast_dtype(tensor, self.precision)

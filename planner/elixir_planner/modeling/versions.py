@@ -4,7 +4,8 @@ import sys
 
 from torch import nn
 
-from elixir_planner.plan.schema import Library, Plan
+from elixir_planner.plan import Plan
+from elixir_planner.plan.schema import Library
 
 
 def libraries_of(model: nn.Module) -> tuple[Library, ...]:

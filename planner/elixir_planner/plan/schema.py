@@ -1,12 +1,9 @@
 """The plan: frozen, plain data that the validator, the simulator and the runtime all read."""
 
 import math
-import os
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self, cast
 
-from elixir_planner.modeling.input_casts import InputCasts
-from elixir_planner.utils import serde
 from elixir_planner.utils.dtypes import dtype_named
 
 from .hardware import Hardware
@@ -133,8 +130,11 @@ class Library:
 
 
 @dataclass(frozen=True)
-class Plan:
-    """With a `mesh`, the chunks, passes and blocks are in `local_plans`, and `predicted` is for the fullest rank."""
+class PlanData:
+    """The fields of a `Plan`, without its checks and its methods for files and printing.
+
+    With a `mesh`, the chunks, passes and blocks are in `local_plans`, and `predicted` is for the fullest rank.
+    """
 
     nproc: int
     ranks_per_host: int
@@ -155,7 +155,7 @@ class Plan:
     predicted: Prediction
     notes: tuple[str, ...] = ()
     mesh: Mesh | None = None
-    local_plans: tuple["Plan", ...] = ()  # For each pipeline stage: how one rank's local model is data-parallel.
+    local_plans: tuple["PlanData", ...] = ()  # For each pipeline stage, the plan of one rank's part of the model.
     # Default budgets follow the memory that is free at the moment, which must not make equal plans differ.
     device_budget_bytes: int = field(default=0, compare=False)
     host_budget_bytes: int = field(default=0, compare=False)
@@ -166,10 +166,6 @@ class Plan:
     widens_losses: bool = False  # Whether a loss function meets one of those and a 16-bit prediction.
 
     @property
-    def input_casts(self) -> InputCasts:
-        return InputCasts(self.precision, frozenset(self.uncast_inputs), self.widens_losses)
-
-    @property
     def grid(self) -> Grid:
         return self.mesh.grid if self.mesh else Grid(data=self.nproc)
 
@@ -178,26 +174,6 @@ class Plan:
         return self.mesh.microbatches if self.mesh else 1
 
     @property
-    def rank_plans(self) -> tuple["Plan", ...]:
+    def rank_plans(self) -> tuple[Self, ...]:
         """The plan that the ranks of each pipeline stage run."""
-        return self.local_plans or (self,)
-
-    def to_json(self) -> str:
-        return serde.to_json(self, FORMAT_VERSION)
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        serde.write_text(path, self.to_json())
-
-    @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Plan":
-        return serde.read_file(cls, path, FORMAT_VERSION, "make it again with `elixir-plan search` or search()")
-
-    def __post_init__(self) -> None:
-        from .validate import validate  # It imports this module.
-
-        validate(self)
-
-    def __str__(self) -> str:
-        from .summary import summarize
-
-        return summarize(self)
+        return cast(tuple[Self, ...], self.local_plans) or (self,)

@@ -10,7 +10,7 @@ from elixir_planner.utils.units import format_bytes, format_seconds
 
 from .mesh import Mesh
 from .placement import Placement
-from .schema import Plan
+from .schema import PlanData
 
 NEGLIGIBLE_SECONDS = 1e-12  # A ratio to a smaller time says nothing, and may overflow.
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -62,14 +62,14 @@ def format_count(count: int) -> str:
     )
 
 
-def headline(plan: Plan) -> str:
+def headline(plan: PlanData) -> str:
     numel = {m.name: m.numel for local in plan.rank_plans for chunk in local.chunks for m in chunk.members}
     for split in plan.mesh.splits if plan.mesh else ():
         numel[split.name] *= math.prod(size for size, cut in zip(plan.grid.tensor, split.cuts, strict=True) if cut)
     return f"Plan for {format_count(sum(numel.values()))} parameters on {plan.nproc} x {plan.hardware.name}"
 
 
-def placement_rows(plan: Plan) -> list[tuple[str, ...]]:
+def placement_rows(plan: PlanData) -> list[tuple[str, ...]]:
     chunks, numel = Counter[str](), Counter[str]()
     for chunk in (chunk for local in plan.rank_plans for chunk in local.chunks):
         text = describe_placement(chunk.placement, chunk.trainable, plan.grid.data)
@@ -79,7 +79,7 @@ def placement_rows(plan: Plan) -> list[tuple[str, ...]]:
     return [("Placement", "chunks", "parameters" + " per tensor rank" * (plan.grid.rows > 1)), *rows]
 
 
-def describe_blocks(plan: Plan) -> str:
+def describe_blocks(plan: PlanData) -> str:
     modes = Counter(block.mode for local in plan.rank_plans for block in local.blocks)
     return ", ".join(f"{count} {mode}" for mode, count in modes.items())
 
@@ -96,7 +96,7 @@ def describe_mesh(mesh: Mesh) -> list[str]:
     return lines
 
 
-def summarize(plan: Plan) -> str:
+def summarize(plan: PlanData) -> str:
     predicted = plan.predicted
     lines = [
         f"{headline(plan)} ({plan.hardware.source} profile), {plan.precision or 'own dtypes'}, {plan.optimizer.name}",

@@ -10,7 +10,7 @@ from elixir_planner.utils.units import format_bytes
 
 from .limits import MAX_ACCUMULATION, MAX_CHUNK_NUMEL, MAX_CHUNKS, MAX_DIMENSIONS, MAX_NPROC, MAX_STATE_SLOTS
 from .placement import ALIGN_BYTES, ALIGN_NUMEL, STAGING_STREAMS
-from .schema import Action, Chunk, Pass, Plan
+from .schema import Action, Chunk, Pass, PlanData
 
 _TRAINABLE = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128)
 
@@ -20,7 +20,7 @@ def _require(condition: object, problem: str) -> None:
         raise ElixirError(f"the plan is inconsistent: {problem}")
 
 
-def validate(plan: Plan) -> None:
+def validate(plan: PlanData) -> None:
     _require(1 <= plan.nproc <= MAX_NPROC, f"nproc must be from 1 to {MAX_NPROC:,}, not {plan.nproc}")
     _require(1 <= plan.ranks_per_host <= plan.nproc, "ranks_per_host must be from 1 to nproc")
     if plan.mesh is not None or plan.local_plans:
@@ -44,7 +44,7 @@ def validate(plan: Plan) -> None:
     _require(len(replay.fetched) == len(plan.chunks), "a chunk is never fetched")
 
 
-def _check_mesh(plan: Plan) -> None:
+def _check_mesh(plan: PlanData) -> None:
     """Each local plan has checked itself."""
     mesh, local_plans = plan.mesh, plan.local_plans
     _require(mesh and not (plan.chunks or plan.passes or plan.blocks), "it must have a mesh, or chunks of its own")
@@ -73,7 +73,7 @@ def _check_mesh(plan: Plan) -> None:
     _require(len(units) == len(mesh.units) and named <= units, "its boundaries and units do not match")
 
 
-def _check_chunk(plan: Plan, index: int, chunk: Chunk) -> None:
+def _check_chunk(plan: PlanData, index: int, chunk: Chunk) -> None:
     dtype = dtype_named(chunk.dtype)
     _require(chunk.members, f"chunk {index} is empty")
     _require(dtype in _TRAINABLE or not chunk.trainable, f"chunk {index} trains {chunk.dtype}, which must be frozen")
@@ -96,7 +96,7 @@ def _check_chunk(plan: Plan, index: int, chunk: Chunk) -> None:
         _require(chunk.size_bytes <= plan.grad_cache_bytes, f"chunk {index} does not fit the gradient cache")
 
 
-def _check_memory(plan: Plan) -> None:
+def _check_memory(plan: PlanData) -> None:
     _require(plan.predicted.activation_bytes, "it has no activation curve")
     prints = [chunk.footprint(plan.nproc, plan.optimizer.state_slots) for chunk in plan.chunks]
     device = sum(each.device_bytes for each in prints) + plan.buffer_bytes + plan.staging_bytes
@@ -137,7 +137,7 @@ class _Cache:
 class _Replay:
     """Follows which chunks are present, and where, through the schedule."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: PlanData) -> None:
         self.plan = plan
         self.weights, self.grads = _Cache(plan.weight_cache_bytes), _Cache(plan.grad_cache_bytes)
         self.fetched: set[int] = set()

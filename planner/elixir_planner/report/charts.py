@@ -5,8 +5,9 @@ import itertools
 from markupsafe import Markup
 
 from elixir_planner.cost.simulator import Span
+from elixir_planner.plan import Plan
 from elixir_planner.plan.placement import Tier
-from elixir_planner.plan.schema import Chunk, Plan
+from elixir_planner.plan.schema import Chunk
 from elixir_planner.plan.summary import describe_placement
 from elixir_planner.utils.units import GIB, KIB, MIB, format_bytes, format_seconds
 

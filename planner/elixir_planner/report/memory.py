@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from elixir_planner.plan.schema import Plan
+from elixir_planner.plan import Plan
 
 
 class Row(NamedTuple):

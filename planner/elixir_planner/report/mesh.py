@@ -3,8 +3,8 @@
 import re
 from collections import Counter
 
+from elixir_planner.plan import Plan
 from elixir_planner.plan.mesh import Mesh
-from elixir_planner.plan.schema import Plan
 from elixir_planner.plan.summary import Section, describe_blocks, describe_mesh, format_count, share
 from elixir_planner.utils.units import format_bytes, format_seconds
 

@@ -4,7 +4,7 @@ from importlib import resources
 
 import jinja2
 
-from elixir_planner.plan.schema import Plan
+from elixir_planner.plan import Plan
 from elixir_planner.plan.summary import Section, describe_blocks, headline, placement_rows, share
 from elixir_planner.utils.units import format_bytes, format_seconds
 

@@ -5,7 +5,7 @@ import itertools
 from dataclasses import dataclass
 
 from elixir_planner.cost.simulator import Span, Stopwatch, simulate, step_costs_of, step_seconds
-from elixir_planner.plan.schema import Plan
+from elixir_planner.plan import Plan
 
 RESOURCES = {
     "compute": "device compute",

@@ -5,8 +5,6 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, get_args
 
-from torch.optim import Optimizer
-
 from elixir_planner.cost.chunk_cost import Cluster
 from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.optimizer_probe.describe import describe
@@ -23,7 +21,6 @@ from .workload import TracedWorkload
 
 _PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
 _PRECISIONS |= {"fp32": "fp32", "float32": "fp32"}
-OptimizerLike = str | type[Optimizer] | Optimizer
 
 
 class SearchConfig:

@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from elixir_planner.errors import InfeasibleError
+from elixir_planner.plan import Plan
 from elixir_planner.plan.placement import Placement
-from elixir_planner.plan.schema import Baseline, Chunk, Plan
+from elixir_planner.plan.schema import Baseline, Chunk
 from elixir_planner.utils.units import MIB, format_bytes
 
 from .budget import Budget, missing_units

@@ -6,8 +6,9 @@ from typing import Any
 
 from elixir_planner.cost.chunk_cost import Costs
 from elixir_planner.cost.simulator import StageTimes, StepCosts, Stopwatch, step_seconds
+from elixir_planner.plan import Plan
 from elixir_planner.plan.placement import ALIGN_BYTES, STAGING_STREAMS, Placement
-from elixir_planner.plan.schema import Block, Chunk, Mode, Plan, Prediction
+from elixir_planner.plan.schema import Block, Chunk, Mode, Prediction
 from elixir_planner.utils.units import round_up
 
 from .budget import Budget

@@ -14,10 +14,10 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.modeling.input_casts import InputCaster
+from elixir_planner.modeling.input_casts import InputCaster, InputCasts
 from elixir_planner.modeling.step import call_model, loss_of
 from elixir_planner.parallel.tp.tensor import full_outputs
-from elixir_planner.plan.schema import Plan
+from elixir_planner.plan import Plan
 from elixir_planner.utils.pytree import map_tensors
 from elixir_runtime.activations.blocks import Blocks
 from elixir_runtime.checkpoint import state_dict as state_dicts
@@ -69,7 +69,7 @@ class ElixirModule(nn.Module):
         self._loss_scale = LossScale(any(chunk.trainable and chunk.dtype == "float16" for chunk in chunks))
         self._parameter_ids = {id(slot.parameter) for slot in engine.slots}
         self._diagnosis = Diagnosis(engine)
-        self._caster = InputCaster(model, self.plan.input_casts)
+        self._caster = InputCaster(model, InputCasts.of(self.plan))
         self._edits = state_dicts.EditWatch()
         self._on_moved: Callable[[], None] = lambda: None  # For a trainer that keeps track of the weights' device.
         self._hooks: list[Any] = [

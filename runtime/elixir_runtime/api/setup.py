@@ -10,7 +10,8 @@ from torch import nn
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.versions import other_releases
-from elixir_planner.plan.schema import FORMAT_VERSION, Plan
+from elixir_planner.plan import Plan
+from elixir_planner.plan.schema import FORMAT_VERSION
 from elixir_planner.utils import serde
 from elixir_runtime.checkpoint.hf.load import Pretrained
 from elixir_runtime.checkpoint.meta_init import initialise

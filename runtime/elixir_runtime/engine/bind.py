@@ -10,7 +10,7 @@ from torch import nn
 from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.step import cast_dtype
 from elixir_planner.modeling.weights import weights_of
-from elixir_planner.plan.schema import Plan
+from elixir_planner.plan import Plan
 from elixir_planner.utils.dtypes import dtype_name
 from elixir_planner.utils.pytree import map_tensors
 from elixir_planner.utils.torch_compat import swap_identity

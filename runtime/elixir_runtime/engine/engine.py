@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.plan.schema import Plan
+from elixir_planner.plan import Plan
 from elixir_planner.utils import system
 from elixir_planner.utils.torch_compat import in_backward
 from elixir_runtime.comm.groups import Communicator

@@ -11,7 +11,8 @@ from collections import Counter, defaultdict
 
 import torch
 
-from elixir_planner.plan.schema import Pass, Phase, Plan
+from elixir_planner.plan import Plan
+from elixir_planner.plan.schema import Pass, Phase
 from elixir_runtime.comm.negotiation import Negotiator, Request, RequestKind
 from elixir_runtime.memory.buffer_pool import Allocation
 from elixir_runtime.memory.flat_param import FlatParam, ParamSlot

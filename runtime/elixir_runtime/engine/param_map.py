@@ -10,8 +10,9 @@ from torch import nn
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.parallel.tp.redistribute import shard_view
+from elixir_planner.plan import Plan
 from elixir_planner.plan.mesh import TENSOR_AXES, UNCUT, Coordinate, Cuts, local_shape
-from elixir_planner.plan.schema import Chunk, Member, Plan
+from elixir_planner.plan.schema import Chunk, Member
 from elixir_planner.utils.dtypes import dtype_name, dtype_named
 from elixir_runtime.comm.mesh_groups import MeshGroups
 from elixir_runtime.memory.flat_param import ParamSlot

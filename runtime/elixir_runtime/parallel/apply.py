@@ -11,8 +11,8 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.weights import weights_of
 from elixir_planner.parallel.pp.remote_tensor import remote_weight
 from elixir_planner.parallel.tp.tensor import split_weight
+from elixir_planner.plan import Plan
 from elixir_planner.plan.mesh import local_shape
-from elixir_planner.plan.schema import Plan
 from elixir_planner.utils.torch_compat import swap_identity
 from elixir_runtime.engine import bind
 from elixir_runtime.engine.param_map import ParamInfo, ParamMap

@@ -16,9 +16,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from elixir_planner import ElixirError, InfeasibleError, Plan, search
-from elixir_planner.modeling.optimizer_probe.describe import BY_NAME, describe
+from elixir_planner.modeling.optimizer_probe.describe import BY_NAME, OptimizerLike, describe
 from elixir_planner.modeling.step import StepFn, loss_of
-from elixir_planner.solver.config import OptimizerLike
 from elixir_planner.utils.pytree import map_tensors, snapshot
 from elixir_planner.utils.units import parse_choice, parse_count, tidy
 from elixir_runtime.api.module import ElixirModule

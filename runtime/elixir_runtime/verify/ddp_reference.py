@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.modeling.input_casts import InputCaster
+from elixir_planner.modeling.input_casts import InputCaster, InputCasts
 from elixir_planner.modeling.microbatch import microbatches_of
 from elixir_planner.modeling.step import call_model, cast_dtype, loss_of
-from elixir_planner.plan.schema import Plan
+from elixir_planner.plan import Plan
 from elixir_planner.utils.dtypes import dtype_named
 from elixir_planner.utils.pytree import map_tensors
 from elixir_runtime.parallel.microbatch import accumulate
@@ -111,7 +111,7 @@ class Reference:
         for name, buffer in self.module.named_buffers():
             if any(name in local.cast_buffers for local in plan.rank_plans):
                 buffer.data = buffer.data.to(cast_dtype(buffer, plan.precision))
-        caster = InputCaster(self.module, plan.input_casts)
+        caster = InputCaster(self.module, InputCasts.of(plan))
         self.module.register_forward_pre_hook(
             lambda _, *call: caster.enter(map_tensors(call, lambda tensor: tensor.to(device))),
             prepend=True,

@@ -10,6 +10,7 @@ from elixir_planner.utils.units import parse_choice
 
 from .dry_runs import check_optimizer, refusing, state_after_first_steps
 
+OptimizerLike = str | type[Optimizer] | Optimizer
 BY_NAME = {
     name.lower(): value
     for name, value in vars(torch.optim).items()
@@ -17,7 +18,7 @@ BY_NAME = {
 }
 
 
-def describe(optimizer: str | type[Optimizer] | Optimizer) -> OptimizerSpec:
+def describe(optimizer: OptimizerLike) -> OptimizerSpec:
     """Refuses an optimizer that cannot be sharded."""
     if isinstance(optimizer, type) and issubclass(optimizer, Optimizer):
         optimizer = _example(optimizer)
