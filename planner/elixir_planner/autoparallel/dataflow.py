@@ -7,16 +7,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from elixir_planner.parallel.pp.remote_tensor import NotPlain, TensorMeta, meta_of, output_spec
-from elixir_planner.parallel.pp.stage import arguments_of, in_custom_function
+from elixir_planner.parallel.pp.stage import arguments_of
 from elixir_planner.tracing.ir import Op, Trace
 from elixir_planner.tracing.patching import overridden
 from elixir_planner.tracing.recorder import Recorder
 from elixir_planner.utils.pytree import snapshot, tensors_in
-from elixir_planner.utils.torch_compat import tensors_of, written_by
+from elixir_planner.utils.torch_compat import (
+    TorchDispatchMode,
+    in_custom_function,
+    saved_tensor_hooks,
+    storage_id,
+    tensors_of,
+    written_by,
+)
 
 from .observe import Step
 
@@ -71,7 +77,7 @@ class Flow(TorchDispatchMode):
         self.edited_weights: set[int] = set()
         self.assignments: list[tuple[int, float]] = []  # From when until when a number that forward sets may be read.
         self._names = {id(module): name for name, module in model.named_modules()}
-        self._weight_storages = {p.untyped_storage()._cdata: index for index, p in enumerate(model.parameters())}
+        self._weight_storages = {storage_id(p): index for index, p in enumerate(model.parameters())}
         self._pack = recorder.pack
         self._weights = {id(parameter): index for index, parameter in enumerate(model.parameters())}
         self._buffers = {id(buffer) for buffer in model.buffers()}
@@ -102,7 +108,7 @@ class Flow(TorchDispatchMode):
             inputs, written = tensors_of(*args, *kwargs.values()), written_by(func, args, kwargs)
             if "batch_norm" in func.__name__:  # Its schema hides that it updates the statistics.
                 written += [tensor for tensor in inputs if id(tensor) in self._buffers]
-            storages = (tensor.untyped_storage()._cdata for tensor in written if tensor.layout == torch.strided)
+            storages = (storage_id(tensor) for tensor in written if tensor.layout == torch.strided)
             self.edited_weights.update(self._weight_storages[s] for s in storages if s in self._weight_storages)
             event = Event(
                 self.trace.ops[start:],
@@ -143,7 +149,7 @@ class Flow(TorchDispatchMode):
         return nodes
 
     def _visit(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+        hooks = saved_tensor_hooks()
         checkpoint = hooks[0] if hooks and hooks[0] != self._pack else None
         inputs = self._named((args, kwargs))
         visit = UnitCall(name, self._current, len(self.events), inputs, checkpoint, in_custom_function())

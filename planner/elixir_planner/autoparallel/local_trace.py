@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.step import cast_dtype
@@ -20,6 +19,7 @@ from elixir_planner.tracing.ir import Op, Trace
 from elixir_planner.tracing.recorder import Recorder
 from elixir_planner.utils.module_state import ModuleState
 from elixir_planner.utils.pytree import tensors_in
+from elixir_planner.utils.torch_compat import without_dispatch_modes
 
 from .observe import Step
 from .pp_partition import Partition
@@ -130,7 +130,7 @@ def _run_stage(step: Step, mesh: Mesh, cutting: Partition, stage: int, recorder:
 
 def _buffer(recorder: Recorder, layout: BufferLayout) -> torch.Tensor:
     """The pipeline's buffers are counted apart from the trace."""
-    with _disable_current_modes():
+    with without_dispatch_modes():
         buffer = recorder.fakes.empty([buffer_numel(layout)], [1], torch.float32)
     recorder.add_buffer(buffer)
     return buffer

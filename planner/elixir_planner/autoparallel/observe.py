@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from elixir_planner.modeling.input_casts import InputCasts
 from elixir_planner.modeling.step import StepFn, call_model, loss_of
@@ -15,6 +14,7 @@ from elixir_planner.tracing.ir import Trace
 from elixir_planner.tracing.recorder import Recorder
 from elixir_planner.tracing.tracer import trace_step
 from elixir_planner.utils.pytree import tensors_in
+from elixir_planner.utils.torch_compat import active_dispatch_modes
 
 Found = TypeVar("Found")
 
@@ -56,7 +56,7 @@ class Step:
         found: list[tuple[Trace, Found]] = []
 
         def step_fn(_: nn.Module, inp: Any) -> Any:
-            recorder = next(mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Recorder))
+            recorder = next(mode for mode in active_dispatch_modes() if isinstance(mode, Recorder))
             result, findings = run(recorder, inp)
             found.append((recorder.trace, findings))
             return result

@@ -12,21 +12,26 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.parallel.tp.matmul_rules import PRODUCTS, Linear, as_linear, multi_head_attention
+from elixir_planner.parallel.tp.matmul_rules import PRODUCTS, Linear, as_linear
 from elixir_planner.parallel.tp.redistribute import TensorCollectives
 from elixir_planner.parallel.tp.tensor import SplitTensor, cuts_of, full_tensor, local_shard, name_of, wrap
 from elixir_planner.plan.mesh import Cut, Cuts, Replica, WeightSplit
 from elixir_planner.solver.mesh_config import Pin, Pins
 from elixir_planner.tracing.recorder import Recorder
 from elixir_planner.utils.pytree import tensors_in
-from elixir_planner.utils.torch_compat import tensors_of
+from elixir_planner.utils.torch_compat import (
+    custom_function_of,
+    multi_head_attention,
+    saved_tensor_hooks,
+    storage_id,
+    tensors_of,
+    tree_map_only,
+)
 
 from .observe import Step
 
@@ -70,10 +75,6 @@ class _Layer:
         return Cut(dim, self.groups), Cut(1 - dim) if sizes[1] > 1 else None
 
 
-def _checkpoint() -> object:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
-
-
 class _CountingCollectives(TensorCollectives):
     gatherings = 0
 
@@ -88,7 +89,7 @@ class _Probe(TorchFunctionMode):
     def __init__(self, model: nn.Module, sizes: tuple[int, int], pins: dict[str, Pin], groups: dict[str, int]) -> None:
         super().__init__()
         self._sizes, self._pins, self._groups, self._collectives = sizes, pins, groups, _CountingCollectives(sizes)
-        self._weights = {p.untyped_storage()._cdata: (name, p) for name, p in model.named_parameters()}
+        self._weights = {storage_id(p): (name, p) for name, p in model.named_parameters()}
         self._sources: Any = WeakIdKeyDictionary()  # For each split tensor, the layers that it comes from.
         self._checkpoints: Any = WeakIdKeyDictionary()  # And the checkpoint in which it was made.
         self.layers: dict[str, _Layer] = {}
@@ -98,7 +99,7 @@ class _Probe(TorchFunctionMode):
     def _weight(self, tensor: Any, dims: int) -> tuple[str, Any] | None:
         if not isinstance(tensor, torch.Tensor) or isinstance(tensor, SplitTensor) or tensor.layout != torch.strided:
             return None
-        found = self._weights.get(tensor.untyped_storage()._cdata)
+        found = self._weights.get(storage_id(tensor))
         return found if found and found[1].dim() == dims else None
 
     def run(self, step: Step, recorder: Recorder, inp: Any) -> "_Probe":
@@ -114,10 +115,10 @@ class _Probe(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, start = kwargs or {}, name_of(func), len(self._ops)
         tensors = tensors_of(*args, *kwargs.values())
-        for tensor in (t for t in tensors if t in self._sources and self._checkpoints[t] != _checkpoint()):
+        for tensor in (t for t in tensors if t in self._sources and self._checkpoints[t] != saved_tensor_hooks()):
             self._note_gathering(self._sources[tensor], "a checkpoint")  # It would save the tensor whole.
         if func is not torch.autograd.grad and any(map(self._is_gathered, tensors)):
-            args, kwargs = pytree.tree_map_only(
+            args, kwargs = tree_map_only(
                 SplitTensor, lambda t: full_tensor(t) if self._is_gathered(t) else t, (args, kwargs)
             )
         if func is functional.multi_head_attention_forward:
@@ -148,9 +149,9 @@ class _Probe(TorchFunctionMode):
         if self._collectives.gatherings > before:
             self._note_gathering(sources, name_of(func))
         for tensor in (tensor for tensor in tensors_of(result) if any(cuts_of(tensor))):
-            self._sources[tensor], self._checkpoints[tensor] = sources, _checkpoint()
+            self._sources[tensor], self._checkpoints[tensor] = sources, saved_tensor_hooks()
         has_copy = any(isinstance(tensor, SplitTensor) and not any(tensor.cuts) for tensor in tensors_of(result))
-        return pytree.tree_map_only(SplitTensor, lambda tensor: tensor.local.clone(), result) if has_copy else result
+        return tree_map_only(SplitTensor, lambda tensor: tensor.local.clone(), result) if has_copy else result
 
     def _multiply(self, linear: Linear, name: str, stored: torch.Tensor) -> torch.Tensor:
         x, weight, bias = linear
@@ -168,7 +169,7 @@ class _Probe(TorchFunctionMode):
         if layer.kind == "column" and not rest:
             cuts = (Cut(x.dim() - 1, groups), None)
             result = wrap(local_shard(result, self._collectives, cuts), cuts, self._collectives)
-            self._sources[result], self._checkpoints[result] = {name}, _checkpoint()
+            self._sources[result], self._checkpoints[result] = {name}, saved_tensor_hooks()
         return result
 
     def _decide(self, name: str, layer: _Layer, used_outputs: int, arriving: Cut | None) -> None:
@@ -202,7 +203,7 @@ def _given_to_custom_functions(losses: list[torch.Tensor]) -> set[int]:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += (following := [each for each, _ in node.next_functions])
-            if isinstance(node, BackwardCFunction) and node._forward_cls.__module__ != TensorCollectives.__module__:  # type: ignore[attr-defined]
+            if (function := custom_function_of(node)) and function.__module__ != TensorCollectives.__module__:
                 found.update(id(each.variable) for each in following if hasattr(each, "variable"))
     return found
 

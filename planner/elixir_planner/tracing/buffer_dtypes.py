@@ -7,8 +7,9 @@ that inherited its dtype, meets a 16-bit operand in a kernel that does not promo
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
+
+from elixir_planner.utils.torch_compat import tree_map_only
 
 _STRICT = (
     "mm",
@@ -48,4 +49,4 @@ class Mixing:
         if not odd or not any(word in func.__name__ for word in _STRICT) or all(t.dtype != wanted for t in inputs):
             return args
         self.clashing.update(*(self._sources[tensor] for tensor in odd))
-        return pytree.tree_map_only(torch.Tensor, lambda t: t.to(wanted) if t in self._sources else t, args)
+        return tree_map_only(torch.Tensor, lambda t: t.to(wanted) if t in self._sources else t, args)

@@ -6,12 +6,16 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.library import _scoped_library
+
+from elixir_planner.utils.torch_compat import (
+    efficient_attention,
+    flash_attention,
+    math_attention,
+    temporary_aten_kernels,
+)
 
 from . import cudnn_rnn
 from .patching import overridden
-
-aten = torch.ops.aten
 
 
 def _attention(
@@ -31,23 +35,18 @@ def _attention(
     fusable = query.dim() == 4 and query.dtype != torch.float64 and all(t.stride(-1) == 1 for t in operands)
     half = query.element_size() == 2
     if fusable and half and attn_mask is None and query.shape[-1] == value.shape[-1] <= 256:
-        flash = aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal, scale=scale)
-        return flash[0]
+        return flash_attention(query, key, value, dropout_p, is_causal, scale=scale)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill(~attn_mask, float("-inf"))
     if fusable and query.shape[1] == key.shape[1] and query.shape[-1] % (8 if half else 4) == 0:
         if attn_mask is not None:
             attn_mask = attn_mask.expand(*query.shape[:-1], key.shape[-2])
-        return aten._scaled_dot_product_efficient_attention(
-            query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale
-        )[0]
-    return aten._scaled_dot_product_attention_math(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )[0]
+        return efficient_attention(query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale)
+    return math_attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
 
 
 def _dropout(tensor: torch.Tensor, p: float, train: bool) -> torch.Tensor:
-    return aten.native_dropout(tensor, p, True)[0] if train and p > 0 else tensor
+    return torch.ops.aten.native_dropout(tensor, p, True)[0] if train and p > 0 else tensor
 
 
 @contextmanager
@@ -61,7 +60,7 @@ def gpu_kernels() -> Iterator[None]:
         start_autocast(self, device_type, dtype, *args, **kwargs)
 
     with (
-        _scoped_library("aten", "IMPL") as library,
+        temporary_aten_kernels() as library,
         overridden(torch.autocast, "__init__", on_the_cpu),
     ):
         with warnings.catch_warnings():

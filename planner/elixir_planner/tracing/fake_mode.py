@@ -13,24 +13,25 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses import fake_tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
-from elixir_planner.utils.torch_compat import tensors_of, written_by
+from elixir_planner.utils.torch_compat import (
+    FAKE_TENSOR_LOGGER,
+    NEEDS_VALUES,
+    FakeTensor,
+    FakeTensorMode,
+    is_mutating,
+    tensors_of,
+    tree_map_only,
+    without_dispatch_modes,
+    written_by,
+)
 
 from .data_dependent import Guesses
 from .isolation import Edits
 from .patching import overridden
 
 MAX_REAL_NUMEL = 2**24
-_NEEDS_VALUES = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
-)
 _DECISIONS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min", "multinomial"}
 _DECISIONS |= {"gt", "ge", "lt", "le", "eq", "ne", "isnan", "isinf", "round", "floor", "ceil", "trunc"}
 _CPU = torch.device("cpu")
@@ -45,18 +46,18 @@ def holds_fakes(value: Any, depth: int = 3) -> bool:
 def _run_wider(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], error: RuntimeError) -> Any:
     """The CPU lacks some 16-bit kernels that the plan's device may have."""
     halves = [t for t in tensors_of(*args, *kwargs.values()) if t.dtype in (torch.float16, torch.bfloat16)]
-    if not halves or "not implemented for" not in str(error) or func._schema.is_mutable:
+    if not halves or "not implemented for" not in str(error) or is_mutating(func):
         raise error
     dtype = halves[0].dtype
-    args, kwargs = pytree.tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == dtype else t, (args, kwargs))
+    args, kwargs = tree_map_only(torch.Tensor, lambda t: t.float() if t.dtype == dtype else t, (args, kwargs))
     result = func(*args, **kwargs)
-    return pytree.tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.dtype == torch.float32 else t, result)
+    return tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.dtype == torch.float32 else t, result)
 
 
 @contextmanager
 def quiet_fakes() -> Iterator[None]:
     """Fake tensors log a traceback for every error, even those that are handled here or raised anyway."""
-    logger = logging.getLogger(fake_tensor.__name__)
+    logger = logging.getLogger(FAKE_TENSOR_LOGGER)
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
@@ -83,7 +84,7 @@ class Fakes:
 
         def values(tensor: torch.Tensor, name: str) -> torch.Tensor:
             self.guesses.note_read(name, "weights")
-            with _disable_current_modes():
+            with without_dispatch_modes():
                 return self.guesses.value_for(tensor, name)
 
         with (
@@ -118,7 +119,7 @@ class Fakes:
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
         if torch.Tag.nondeterministic_seeded in func.tags:  # The user's generators stay put, and may be a GPU's.
-            args, kwargs = pytree.tree_map_only(torch.Generator, lambda _: None, (args, kwargs))
+            args, kwargs = tree_map_only(torch.Generator, lambda _: None, (args, kwargs))
         inputs = tensors_of(*args, *kwargs.values())
         for tensor in written_by(func, args, kwargs):
             self.edits.before_write(tensor, self._is_real(tensor))
@@ -131,16 +132,16 @@ class Fakes:
             return func(*args, **kwargs)
         if inputs and all(map(self._is_real, inputs)):
             return self._run_real(func, args, kwargs, inputs)
-        if name in _DECISIONS and small and not func._schema.is_mutable:
+        if name in _DECISIONS and small and not is_mutating(func):
             return self._run_made_up(func, args, kwargs)
-        if name == "aminmax" and not func._schema.is_mutable:  # Quantisers check the order of the two.
+        if name == "aminmax" and not is_mutating(func):  # Quantisers check the order of the two.
             bounds = zip(self._run_fake(func, args, kwargs), (0.01, 0.99), strict=True)
             result = tuple(torch.full(like.shape, value, dtype=like.dtype, device=_CPU) for like, value in bounds)
             self.guesses.mark(list(result), "weights")
             return result
         try:
             result = self._run_fake(func, args, kwargs)
-        except _NEEDS_VALUES:
+        except NEEDS_VALUES:
             self.guesses.note_read(name, "weights")
             return self._run_made_up(func, args, kwargs)
         if not inputs and all(tensor.numel() <= MAX_REAL_NUMEL for tensor in tensors_of(result)):
@@ -171,13 +172,13 @@ class Fakes:
             return twin
 
         written = written_by(func, args, kwargs)
-        fake_args, fake_kwargs = pytree.tree_map_only(torch.Tensor, fake, (args, kwargs))
+        fake_args, fake_kwargs = tree_map_only(torch.Tensor, fake, (args, kwargs))
         with self._mode:
             result = self._meta(func, fake_args, fake_kwargs)
         for tensor in written:
             if not isinstance(tensor, FakeTensor):
                 self.spoil(tensor)
-        return pytree.tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), result) if written else result
+        return tree_map_only(torch.Tensor, lambda t: originals.get(id(t), t), result) if written else result
 
     def _meta(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func.overloadpacket.__name__ == "_grouped_mm":  # Its shape rule accepts bf16 only; its kernels, more.
@@ -202,11 +203,11 @@ class Fakes:
             return tensor if self._is_real(tensor) else self.guesses.value_for(tensor, func.overloadpacket.__name__)
 
         written = written_by(func, args, kwargs)
-        real_args, real_kwargs = pytree.tree_map_only(torch.Tensor, made_up, (args, kwargs))
+        real_args, real_kwargs = tree_map_only(torch.Tensor, made_up, (args, kwargs))
         result = self._run_real(func, real_args, real_kwargs, None)
         if written:
             return written[0]
         # Large float results go back to being fake, so that nothing expensive is computed from them.
-        return pytree.tree_map_only(
+        return tree_map_only(
             torch.Tensor, lambda t: self.like(t) if t.is_floating_point() and t.numel() > 2**16 else t, result
         )

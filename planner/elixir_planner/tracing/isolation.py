@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from elixir_planner.utils.state.record import Limits, Record, Survey
+from elixir_planner.utils.torch_compat import set_version, storage_id, without_dispatch_modes
 
 _LIMITS = Limits(objects=50_000, length=2**20, mapping_length=2**18, enters_other_modules=True)
 
@@ -42,13 +42,13 @@ class _TensorState:
             if tensor.grad is not self._grad:
                 tensor.grad = self._grad
         if tensor._version != self._version:
-            torch._C._autograd._unsafe_set_version_counter((tensor,), (self._version,))
+            set_version(tensor, self._version)
         vars(tensor).clear()
         vars(tensor).update(self._attributes)
 
 
 def _geometry(tensor: torch.Tensor) -> object:
-    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 def _is_ordinary(tensor: torch.Tensor) -> bool:
@@ -82,7 +82,7 @@ class Edits:
             self._values.append((raw, raw.clone()))
 
     def undo(self) -> None:
-        with _disable_current_modes():
+        with without_dispatch_modes():
             for raw, values in self._values:
                 raw.copy_(values)
             for state in self._states.values():

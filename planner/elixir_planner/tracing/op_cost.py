@@ -7,6 +7,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from elixir_planner.plan.hardware import Hardware
+from elixir_planner.utils.torch_compat import named_arguments
 from elixir_planner.utils.units import round_up
 
 from .ir import Op
@@ -69,9 +70,9 @@ def measure(
     read = min(read, written) if name in _LOOKUPS else 0 if name in _SHAPE_ONLY else read
     op.moved_bytes = int((read + written) * _PASSES.get(name, 1.0))
     if "scaled_dot_product" in name:
-        _measure_attention(op, _named(func, args, kwargs))
+        _measure_attention(op, named_arguments(func, args, kwargs))
     elif name in ("convolution", "_convolution", "convolution_backward"):
-        _measure_convolution(op, _named(func, args, kwargs), result, inputs + outputs)
+        _measure_convolution(op, named_arguments(func, args, kwargs), result, inputs + outputs)
     elif name == "_grouped_mm":
         op.kind = "half" if args[0].element_size() == 2 else "float"
         op.flops = 2.0 * args[0].numel() * args[1].shape[-1]
@@ -82,10 +83,6 @@ def measure(
         op.kind = "dense" if _is_vectorised(inputs + outputs) else "strided"
     else:
         op.kind = "dense" if len(inputs) <= 1 and name in _SHAPE_ONLY + ("zeros", "fill_", "zero_") else "strided"
-
-
-def _named(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False), **kwargs)
 
 
 def _measure_convolution(op: Op, named: dict[str, Any], result: Any, tensors: list[torch.Tensor]) -> None:

@@ -4,13 +4,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from elixir_planner.plan.placement import ALIGN_BYTES
 from elixir_planner.utils.pytree import shared_parts
 from elixir_planner.utils.state.record import Record, Survey
 from elixir_planner.utils.state.replay import REPLAY_LIMITS, copied_tensors
+from elixir_planner.utils.torch_compat import FakeTensor, generator_id
 from elixir_planner.utils.units import round_up
 
 from .ir import FOREVER, Trace
@@ -19,11 +19,6 @@ from .ir import FOREVER, Trace
 def _has_storage(tensor: torch.Tensor) -> bool:
     """A split tensor, or one that stands for another stage's, has none of its own."""
     return type(tensor) in (torch.Tensor, FakeTensor) and tensor.layout == torch.strided
-
-
-def _identity(generator: Any) -> int:
-    """An operator may be given another Python object for the same generator."""
-    return int(generator._cdata)
 
 
 class Repeating:
@@ -43,7 +38,7 @@ class Repeating:
         for tensor in filter(_has_storage, copied_tensors(record, modules)):
             self._restorers.setdefault(tensor.untyped_storage(), set()).add(index)
             call.buffer_bytes += round_up(tensor.numel() * tensor.element_size(), ALIGN_BYTES)
-        self._generators[index] = {_identity(each) for each in record.objects if type(each) is torch.Generator}
+        self._generators[index] = {generator_id(each) for each in record.objects if type(each) is torch.Generator}
         if record.unrecorded:
             call.forbid_replay(f"it holds a {type(record.unrecorded[0]).__name__} object, which cannot be rewound")
         elif not record.is_complete:
@@ -73,7 +68,7 @@ class Repeating:
                 call.forbid_replay(f"it reads {what}, which is edited before its backward pass", len(self._trace.ops))
 
     def on_draw(self, generator: torch.Generator, stack: list[int]) -> None:
-        if _identity(generator) != _identity(torch.default_generator):
+        if generator_id(generator) != generator_id(torch.default_generator):
             for index in stack[1:]:
-                if _identity(generator) not in self._generators.get(index, ()):
+                if generator_id(generator) not in self._generators.get(index, ()):
                     self._trace.calls[index].forbid_replay("it draws from a torch.Generator that it does not hold")

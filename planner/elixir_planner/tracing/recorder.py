@@ -9,13 +9,24 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from elixir_planner.plan.placement import ALIGN_BYTES
 from elixir_planner.plan.schema import Phase
 from elixir_planner.utils.pytree import reachable_tensors, tensors_in
-from elixir_planner.utils.torch_compat import in_backward, is_idle_set, tensors_of, write_targets
+from elixir_planner.utils.torch_compat import (
+    TorchDispatchMode,
+    backward_fills_all_grads,
+    backward_id,
+    in_backward,
+    is_idle_set,
+    next_node_number,
+    node_number,
+    running_node,
+    skip_collective,
+    tensors_of,
+    write_targets,
+)
 from elixir_planner.utils.units import round_up
 
 from .buffer_dtypes import Mixing
@@ -118,7 +129,7 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         inputs = tensors_of(*args, *kwargs.values())
         if func.namespace == "c10d":  # The step's own collective: there are no peers, and no values to send.
-            return _skip_collective(func, args)
+            return skip_collective(func, args)
         for tensor in inputs:
             if type(tensor) is nn.Parameter:
                 self._on_outsider(tensor)
@@ -168,22 +179,22 @@ class Recorder(TorchDispatchMode):
             self.trace.calls[index].forbid_replay()
 
     def _on_gradient(self, index: int, weight: torch.Tensor) -> None:
-        size, self._depositing_task = weight.numel() * weight.element_size(), torch._C._current_graph_task_id()
+        size, self._depositing_task = weight.numel() * weight.element_size(), backward_id()
         call = self.trace.ops[-1].call if self.trace.ops else 0
         self.trace.ops.append(Op("deposit", call, self._current_pass(), "dense", 0, 2 * size, grads=(index,)))
         weight.grad = None
 
     def _current_call(self) -> int:
-        node = torch._C._current_autograd_node()
+        node = running_node()
         if node is None or len(self._stack) > 1:
             return self._stack[-1]
         if node.name().endswith("AccumulateGrad") and self.trace.ops:
             return self.trace.ops[-1].call
-        return self._node_calls[bisect.bisect_right(self._node_numbers, node._sequence_nr()) - 1]
+        return self._node_calls[bisect.bisect_right(self._node_numbers, node_number(node)) - 1]
 
     def _current_pass(self) -> int:
         # `autograd.grad` makes no `.grad`, so it belongs to the forward computation around it.
-        deposits = torch.autograd._is_checkpoint_valid() or torch._C._current_graph_task_id() == self._depositing_task
+        deposits = backward_fills_all_grads() or backward_id() == self._depositing_task
         phase: Phase = "backward" if in_backward() and deposits else "forward"
         loose = phase == "forward" and not self._model_depth
         key = (phase, loose, self._model_calls)
@@ -227,7 +238,7 @@ class Recorder(TorchDispatchMode):
             self._mark_nodes()
 
     def _mark_nodes(self) -> None:
-        self._node_numbers.append(torch.autograd._get_sequence_nr())
+        self._node_numbers.append(next_node_number())
         self._node_calls.append(self._stack[-1])
 
     @contextmanager
@@ -254,10 +265,3 @@ class Recorder(TorchDispatchMode):
             return saved  # type: ignore[no-any-return]
         saved.save.unpacked = min(saved.save.unpacked, len(self.trace.ops))
         return saved.twin
-
-
-def _skip_collective(func: Any, args: Any) -> Any:
-    future: torch.futures.Future[Any] = torch.futures.Future()
-    future.set_result(None)
-    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
-    return (args[0], work) if len(func._schema.returns) == 2 else work

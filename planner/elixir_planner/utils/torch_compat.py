@@ -1,9 +1,45 @@
-"""Every call of the planner into torch's private interfaces."""
+"""Every use that the planner makes of torch's private interfaces, so that a new release is checked in one place.
 
-from typing import Any
+Importing this module calls nothing private. Other modules may still read the few private attributes that any tensor
+subclass or module wrapper needs, such as `_version`, `_base` and `_parameters`.
+"""
+
+import functools
+import types
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import torch
-from torch.utils import _pytree as pytree
+from torch._subclasses import fake_tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+from torch.nn import functional
+from torch.utils import _python_dispatch, _pytree
+
+Subclass = TypeVar("Subclass", bound=torch.Tensor)
+
+# These are aliases, because a wrapping function would cost a call for every operator.
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+FakeTensor = fake_tensor.FakeTensor
+FakeTensorMode = fake_tensor.FakeTensorMode
+without_dispatch_modes = _python_dispatch._disable_current_modes
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+no_torch_function = torch._C._disabled_torch_function_impl  # The `__torch_function__` of a subclass that wants none.
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
+FAKE_TENSOR_LOGGER = fake_tensor.__name__
+# What an operator on fake tensors raises when it cannot go on without their values.
+NEEDS_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
+_BATCH_NORM_STATISTICS = ("running_mean", "running_var")
+
+
+# Operators, as `__torch_dispatch__` sees them.
 
 
 def tensors_of(*values: Any) -> list[torch.Tensor]:
@@ -12,8 +48,21 @@ def tensors_of(*values: Any) -> list[torch.Tensor]:
     return [item for item in flat if isinstance(item, torch.Tensor)]
 
 
+def is_mutating(func: Any) -> bool:
+    return bool(func._schema.is_mutable)
+
+
+def overload_name(func: Any) -> str:
+    """The last part of a name such as `aten.add.Tensor`."""
+    return str(func._overloadname)
+
+
+def named_arguments(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((argument.name for argument in func._schema.arguments), args, strict=False), **kwargs)
+
+
 def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The arguments that an operator changes in place."""
+    """The arguments that an operator changes in place, according to its schema."""
     if not func._schema.is_mutable:
         return []
     return tensors_of(
@@ -25,33 +74,137 @@ def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list
     )
 
 
+def write_targets(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """`written_by`, with what the schemas of collectives and of batch normalisation do not declare."""
+    name = func.overloadpacket.__name__
+    if func.namespace == "c10d":
+        return [leaf for leaf in tree_leaves(args[0]) if isinstance(leaf, torch.Tensor) and name.endswith("_")]
+    targets = written_by(func, args, kwargs)
+    if "batch_norm" in name and not any(word in name for word in ("backward", "no_training", "no_update")):
+        given = named_arguments(func, args, {})
+        if given.get("training", True):
+            targets += tensors_of(*map(given.get, _BATCH_NORM_STATISTICS))
+    return targets
+
+
 def is_idle_set(func: Any, args: tuple[Any, ...]) -> bool:
     """`tensor.set_(tensor)`, which registering a parametrization does to the weight."""
     return func is torch.ops.aten.set_.source_Tensor and args[0] is args[1]
+
+
+def skip_collective(func: Any, args: Any) -> Any:
+    """What a collective operator would return if it had already finished, and had changed nothing."""
+    future: torch.futures.Future[Any] = torch.futures.Future()
+    future.set_result(None)
+    work = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return (args[0], work) if len(func._schema.returns) == 2 else work
+
+
+def active_dispatch_modes() -> list[TorchDispatchMode]:
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
+def temporary_aten_kernels() -> AbstractContextManager[torch.library.Library]:
+    """A library for replacing built-in kernels. The originals come back when the context ends."""
+    return torch.library._scoped_library("aten", "IMPL")
+
+
+# Attention.
+
+
+def flash_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.ops.aten._scaled_dot_product_flash_attention(*args, **kwargs)[0]
+
+
+def efficient_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.ops.aten._scaled_dot_product_efficient_attention(*args, **kwargs)[0]
+
+
+def math_attention(*args: Any, **kwargs: Any) -> torch.Tensor:
+    return torch.ops.aten._scaled_dot_product_attention_math(*args, **kwargs)[0]
+
+
+def multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    """Run the body of `multi_head_attention_forward`, so that a `__torch_function__` sees each operator inside it."""
+    return _multi_head_attention_body()(*args, **kwargs)
+
+
+@functools.cache
+def _multi_head_attention_body() -> Callable[..., Any]:
+    """torch's own code, with other globals. Its first check would hand the whole call back to the caller."""
+    source = functional.multi_head_attention_forward
+    namespace = {**source.__globals__, "has_torch_function": lambda _: False}
+    return types.FunctionType(source.__code__, namespace, None, source.__defaults__)
+
+
+# Autograd.
 
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-_STATISTICS = ("running_mean", "running_var")
+def backward_id() -> int:
+    """A number for the backward pass that is running, or -1 outside any."""
+    return torch._C._current_graph_task_id()
 
 
-def shares_memory(tensor: torch.Tensor, other: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
+def backward_fills_all_grads() -> bool:
+    """False inside `autograd.grad()` and `backward(inputs=...)`, which differentiate for chosen tensors only."""
+    return torch.autograd._is_checkpoint_valid()
 
 
-def write_targets(func: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    """`written_by`, with what the schemas of collectives and of batch normalisation do not declare."""
-    name = func.overloadpacket.__name__
-    if func.namespace == "c10d":
-        return [leaf for leaf in pytree.tree_leaves(args[0]) if isinstance(leaf, torch.Tensor) and name.endswith("_")]
-    targets = written_by(func, args, kwargs)
-    if "batch_norm" in name and not any(word in name for word in ("backward", "no_training", "no_update")):
-        given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
-        if given.get("training", True):
-            targets += tensors_of(*map(given.get, _STATISTICS))
-    return targets
+def in_custom_function() -> bool:
+    """Whether this is the `forward` of a custom autograd function, such as a reentrant checkpoint.
+
+    It is told from `no_grad()` by forward-mode gradients, which only such a function and inference mode turn off.
+    """
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def running_node() -> Node | None:
+    """The node of the autograd graph that backward is executing."""
+    return torch._C._current_autograd_node()
+
+
+def node_number(node: Node) -> int:
+    """Autograd numbers its nodes in the order in which it makes them."""
+    return node._sequence_nr()
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def custom_function_of(node: Node) -> type | None:
+    """The subclass of `autograd.Function` that made a node, if one did."""
+    return node._forward_cls if isinstance(node, BackwardCFunction) else None  # type: ignore[attr-defined]
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost pack and unpack hooks. Each non-reentrant checkpoint has a pair of its own."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+# Tensors and other objects.
+
+
+def new_wrapper_tensor(
+    kind: type[Subclass],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    strides: Sequence[int] | None = None,
+) -> Subclass:
+    """An instance of a tensor subclass with no memory. Taking its address raises, where it would crash."""
+    tensor = torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true for an instance of a tensor subclass."""
+    vars(tensor)["_is_param"] = True
 
 
 def swap_identity(tensor: torch.Tensor, other: torch.Tensor) -> None:
@@ -59,3 +212,26 @@ def swap_identity(tensor: torch.Tensor, other: torch.Tensor) -> None:
     torch._C._swap_tensor_impl(tensor, other)
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+
+
+def set_version(tensor: torch.Tensor, version: int) -> None:
+    """Set the counter by which autograd notices edits in place."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def shares_memory(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """The same for a tensor and its views, even if they have no memory."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def generator_id(generator: torch.Generator) -> int:
+    """An operator may be given another Python object for the same generator, so `id` does not do."""
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def is_data_loader_iterator(kind: type) -> bool:
+    return issubclass(kind, torch.utils.data.dataloader._BaseDataLoaderIter)

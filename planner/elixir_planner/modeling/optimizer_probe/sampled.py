@@ -10,8 +10,14 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from elixir_planner.utils.torch_compat import (
+    TorchDispatchMode,
+    new_wrapper_tensor,
+    no_torch_function,
+    overload_name,
+    tree_map_only,
+)
 
 SAMPLE_NUMEL = 16
 DRAWS = "it draws random numbers, which would differ with the way that a weight is sliced"
@@ -34,12 +40,11 @@ class Sampled(torch.Tensor):
     sample: torch.Tensor
     was_asked_for_attribute = False  # One that tensors do not have.
     was_repointed = False  # By `tensor.data = other`.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, shape: Sequence[int], sample: torch.Tensor) -> "Sampled":
-        self: Sampled = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=sample.dtype, device=sample.device)
-        torch._C._set_throw_on_mutable_data_ptr(self)  # An extension that takes its address would crash.
+        self: Sampled = new_wrapper_tensor(cls, shape, sample.dtype, sample.device)
         self.sample = sample
         return self
 
@@ -79,7 +84,7 @@ def _is_element_wise(func: Any) -> bool:
         return False
     if name.startswith("_foreach_"):
         return hasattr(torch.ops.aten, f"{name}_")  # Reductions have no in-place form.
-    out_of_place = getattr(getattr(torch.ops.aten, name, None), func._overloadname, func)
+    out_of_place = getattr(getattr(torch.ops.aten, name, None), overload_name(func), func)
     return name in _UNTAGGED or torch.Tag.pointwise in out_of_place.tags
 
 
@@ -117,7 +122,7 @@ def _run_on_samples(func: Any, args: Any, kwargs: Any) -> Any:
     if any(operand.shape != shape if isinstance(operand, Sampled) else operand.numel() > 1 for operand in operands):
         raise NotShardable(f"its step calls {func} on tensors of different shapes")
     written = next((operand for operand in sampled if operand.sample is result), None)
-    return written if written is not None else pytree.tree_map_only(torch.Tensor, lambda r: Sampled(shape, r), result)
+    return written if written is not None else tree_map_only(torch.Tensor, lambda r: Sampled(shape, r), result)
 
 
 def _sample_of(value: Any) -> Any:

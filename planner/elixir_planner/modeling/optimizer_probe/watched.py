@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.optim import Optimizer
-from torch.utils import _pytree as pytree
+
+from elixir_planner.utils.torch_compat import tree_leaves
 
 from .copies import NO_STATE, Options, StateLayout, build, fingerprint, options_of, run_step
 from .sampled import DRAWS, SAMPLE_NUMEL, CallWatch, NotShardable, OperatorWatch, Sampled
@@ -201,7 +202,7 @@ class WatchedRun:
                 raise NotShardable(f"it keeps {key!r} in {state[key].dtype}, and sharded state is {twin.dtype}")
         scalars = {key: value for key, value in state.items() if key not in keys}
         for key, value in scalars.items():
-            if any(isinstance(leaf, Sampled) for leaf in pytree.tree_leaves(value)):
+            if any(isinstance(leaf, Sampled) for leaf in tree_leaves(value)):
                 raise NotShardable(f"its state {key!r} is a collection of tensors")
         return StateLayout(keys, scalars)
 

@@ -3,13 +3,19 @@
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.parallel.tp.tensor import describes, name_of
 from elixir_planner.utils.dtypes import dtype_name, dtype_named
-from elixir_planner.utils.torch_compat import tensors_of, written_by
+from elixir_planner.utils.torch_compat import (
+    mark_as_parameter,
+    new_wrapper_tensor,
+    tensors_of,
+    tree_map_only,
+    without_dispatch_modes,
+    without_subclass_overrides,
+    written_by,
+)
 
 TensorMeta = list[Any]  # A tensor's shape, dense strides and dtype, as JSON has them.
 _REMEDY = "Use model.state_dict() or model.gradients() to read it, and ElixirOptimizer(max_norm=) to clip"
@@ -32,10 +38,7 @@ class RemoteTensor(torch.Tensor):
     @staticmethod
     def __new__(cls: Any, meta: TensorMeta, device: torch.device, source: str) -> "RemoteTensor":
         shape, strides, dtype = meta
-        self: RemoteTensor = torch.Tensor._make_wrapper_subclass(
-            cls, shape, strides, dtype=dtype_named(dtype), device=device
-        )
-        torch._C._set_throw_on_mutable_data_ptr(self)
+        self: RemoteTensor = new_wrapper_tensor(cls, shape, dtype_named(dtype), device, strides)
         self.source = source
         return self
 
@@ -59,10 +62,10 @@ class RemoteTensor(torch.Tensor):
             "__format__",
         ):
             raise first.absent(f"{name}()")
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             if describes(name):
                 return func(*args, **(kwargs or {}))
-            with _disable_current_modes(), torch.no_grad():
+            with without_dispatch_modes(), torch.no_grad():
                 return func(*args, **(kwargs or {}))
 
     @classmethod
@@ -76,7 +79,7 @@ class RemoteTensor(torch.Tensor):
         # The stages' generators must stay in step, for what the model draws next and for the copies of a tied weight.
         if torch.Tag.nondeterministic_seeded in func.tags and "attention" not in name:
             func(
-                *pytree.tree_map_only(RemoteTensor, lambda t: torch.zeros(t.shape, dtype=t.dtype, device=device), args),
+                *tree_map_only(RemoteTensor, lambda t: torch.zeros(t.shape, dtype=t.dtype, device=device), args),
                 **kwargs,
             )
 
@@ -84,14 +87,14 @@ class RemoteTensor(torch.Tensor):
             return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
         kwargs = {**kwargs, "device": torch.device("meta")} if "device" in kwargs else kwargs
-        metas, meta_kwargs = pytree.tree_map_only(torch.Tensor, on_meta, (args, kwargs))
+        metas, meta_kwargs = tree_map_only(torch.Tensor, on_meta, (args, kwargs))
         try:
             result = func(*metas, **meta_kwargs)
         except (RuntimeError, NotImplementedError) as error:
             raise remote.absent(name) from error
         if written and isinstance(result, torch.Tensor):
             return written[0]
-        return pytree.tree_map_only(
+        return tree_map_only(
             torch.Tensor,
             lambda t: RemoteTensor([t.shape, t.stride(), dtype_name(t.dtype)], device, remote.source),
             result,
@@ -109,7 +112,7 @@ class RemoteTensor(torch.Tensor):
 
 def remote_weight(name: str, like: torch.Tensor, dtype: torch.dtype, device: torch.device) -> RemoteTensor:
     weight = RemoteTensor([*meta_of(like)[:2], dtype_name(dtype)], device, name)
-    vars(weight)["_is_param"] = True
+    mark_as_parameter(weight)
     return weight.requires_grad_(like.requires_grad)  # type: ignore[return-value]
 
 

@@ -18,7 +18,7 @@ from elixir_planner.parallel.tp.tensor import full_tensor
 from elixir_planner.plan.mesh import Crossing, Mesh
 from elixir_planner.utils.forward_override import ForwardOverride
 from elixir_planner.utils.pytree import tensors_in
-from elixir_planner.utils.torch_compat import in_backward, swap_identity
+from elixir_planner.utils.torch_compat import in_backward, in_custom_function, swap_identity
 
 from .p2p_buffer import BufferLayout, Graded, Pack, Unpack
 from .remote_tensor import NotPlain, RemoteTensor, from_output_spec, meta_of, output_spec
@@ -32,11 +32,6 @@ def call_key(unit: str, call: int) -> str:
 
 def arguments_of(args: Any, kwargs: Any) -> list[Any]:
     return [*tensors_in((args, kwargs)), *args, *kwargs.values()]
-
-
-def in_custom_function() -> bool:
-    """Reentrant checkpoints are such. They record no history, and turn forward-mode gradients off too."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def _changes(tensor: torch.Tensor) -> object:

@@ -1,6 +1,5 @@
 """Rules for the operators that use split weights, and for attention over split heads."""
 
-import types
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from elixir_planner.plan.mesh import Cut, Cuts
+from elixir_planner.utils.torch_compat import multi_head_attention
 
 from .pointwise_rules import broadcast, leader, rule
 from .redistribute import TensorCollectives, all_reduce, redistribute
@@ -15,11 +15,6 @@ from .tensor import cuts_of, local_shard, name_of, wrap
 
 PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__", "mm", "addmm")
 _OUTPUTS, _INPUTS = 0, 1
-# torch's own code for multi-head attention, without the check that would hand it back to us.
-_source = functional.multi_head_attention_forward
-multi_head_attention = types.FunctionType(
-    _source.__code__, {**_source.__globals__, "has_torch_function": lambda _: False}, None, _source.__defaults__
-)
 
 
 class Linear(NamedTuple):

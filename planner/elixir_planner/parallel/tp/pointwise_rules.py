@@ -7,12 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.plan.mesh import Cut, Cuts, local_shape
-from elixir_planner.utils.torch_compat import tensors_of
+from elixir_planner.utils.torch_compat import tensors_of, tree_map_only, without_dispatch_modes
 
 from .tensor import RULES, Rule, SplitTensor, cuts_of, edited, full_tensor, local_shard, name_of
 
@@ -135,7 +133,7 @@ def _normalise(func: Any, args: Any, kwargs: Any) -> Any:
 
 @functools.lru_cache(4096)
 def _shape_after(func: Any, shape: tuple[int, ...], args: Any, kwargs: Any) -> tuple[int, ...]:
-    with _disable_current_modes():
+    with without_dispatch_modes():
         return tuple(func(torch.empty(shape, device="meta"), *args, **dict(kwargs)).shape)
 
 
@@ -207,7 +205,7 @@ def _pieces(func: Any, x: SplitTensor, *args: Any, **kwargs: Any) -> Any:
     sizes = args[0] if args else next(iter(kwargs.values()))
     if not cuts_any(x, [dim]):
         return tuple(x.like(piece, x.cuts) for piece in func(x.local, sizes, dim))
-    with _disable_current_modes():
+    with without_dispatch_modes():
         lengths = [len(piece) for piece in func(torch.empty(x.shape[dim], device="meta"), sizes, 0)]
     starts = itertools.accumulate(lengths, initial=0)
     pieces = tuple(RULES["narrow"](None, (x, dim, *span), {}) for span in zip(starts, lengths, strict=False))
@@ -267,7 +265,7 @@ def _differentiate(func: Any, args: Any, kwargs: Any) -> Any:
     inputs = [inputs] if isinstance(inputs, torch.Tensor) else inputs
     with torch.enable_grad():
         shares = inputs and [x.local if isinstance(x, SplitTensor) else x for x in inputs]
-        outputs, kwargs = pytree.tree_map_only(SplitTensor, full_tensor, (args[0], kwargs))
+        outputs, kwargs = tree_map_only(SplitTensor, full_tensor, (args[0], kwargs))
     if func is not torch.autograd.grad:
         return func(outputs, *args[1:], inputs=shares, **kwargs)
     found = zip(inputs, func(outputs, shares, **kwargs), strict=True)

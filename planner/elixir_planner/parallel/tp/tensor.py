@@ -11,12 +11,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.plan.mesh import UNCUT, Cuts, full_shape
 from elixir_planner.utils.pytree import map_tensors
-from elixir_planner.utils.torch_compat import shares_memory, swap_identity
+from elixir_planner.utils.torch_compat import (
+    is_mutating,
+    mark_as_parameter,
+    new_wrapper_tensor,
+    shares_memory,
+    swap_identity,
+    tree_leaves,
+    tree_map_only,
+    without_subclass_overrides,
+)
 
 from .redistribute import TensorCollectives, redistribute
 from .write_log import WriteLog
@@ -59,8 +67,7 @@ class SplitTensor(torch.Tensor):
     @staticmethod
     def __new__(cls: Any, held: torch.Tensor, cuts: Cuts, collectives: TensorCollectives) -> "SplitTensor":
         shape = torch.Size(full_shape(held.shape, cuts, collectives.sizes))
-        self: SplitTensor = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=held.dtype, device=held.device)
-        torch._C._set_throw_on_mutable_data_ptr(self)
+        self: SplitTensor = new_wrapper_tensor(cls, shape, held.dtype, held.device)
         vars(self).update(held=held, cuts=cuts, collectives=collectives, shape=shape, ndim=len(shape))
         collectives.on_split()
         return self
@@ -73,7 +80,7 @@ class SplitTensor(torch.Tensor):
         """The share, with its history. A custom autograd function gives its history to the wrapper alone."""
         if self.weight_name or not torch.is_grad_enabled():
             return self.held
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             node, is_leaf = self.grad_fn, self.requires_grad and self.is_leaf
         if node is self.node and not is_leaf:
             return self.held
@@ -92,7 +99,7 @@ class SplitTensor(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, name_of(func)
         if describes(name) or (name in _AUTOGRAD and isinstance(args[0], SplitTensor) and not args[0].weight_name):
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_overrides():
                 return func(*args, **kwargs)
         if any(getattr(kind, "is_remote", False) for kind in types):
             return NotImplemented
@@ -115,9 +122,9 @@ class SplitTensor(torch.Tensor):
         if func is torch.ops.aten.detach.default:
             return SplitTensor(args[0].held.detach(), args[0].cuts, args[0].collectives)
         with torch.no_grad():
-            if func._schema.is_mutable:
+            if is_mutating(func):
                 return run_on_full_tensors(func, args, kwargs or {})
-            args, kwargs = pytree.tree_map_only(SplitTensor, full_tensor, (args, kwargs or {}))
+            args, kwargs = tree_map_only(SplitTensor, full_tensor, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -164,7 +171,7 @@ def wrap(local: torch.Tensor, cuts: Cuts, collectives: TensorCollectives) -> Spl
     if not (local.requires_grad and torch.is_grad_enabled()):
         return SplitTensor(local, cuts, collectives)
     split: SplitTensor = _Wrap.apply(local, cuts, collectives)
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_overrides():
         split.node = split.grad_fn
     return split
 
@@ -195,12 +202,12 @@ def edited(split: SplitTensor, local: torch.Tensor) -> SplitTensor:
 
 def run_on_full_tensors(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run an operator on gathered copies, and write back those that it changed."""
-    splits = {id(leaf): leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)}
+    splits = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, SplitTensor)}
     tracks = torch.is_grad_enabled()
     with torch.inference_mode(False), torch.set_grad_enabled(tracks):  # Views of inference tensors have no history.
         copies = {key: full_tensor(split) for key, split in splits.items()}
     histories = {key: copy.grad_fn for key, copy in copies.items()}
-    args, kwargs = pytree.tree_map_only(SplitTensor, lambda split: copies[id(split)], (args, kwargs))
+    args, kwargs = tree_map_only(SplitTensor, lambda split: copies[id(split)], (args, kwargs))
     with WriteLog(copies) as log:
         result = func(*args, **kwargs)
     if isinstance(result, np.ndarray):  # A write to it could not last.
@@ -246,9 +253,10 @@ def split_weight(
         )
 
     weight = SplitTensor(local, cuts, collectives)
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_overrides():
         weight.requires_grad_(True).register_hook(refuse)
-    vars(weight).update(gathers=gathers, weight_name=name, _is_param=True)
+    vars(weight).update(gathers=gathers, weight_name=name)
+    mark_as_parameter(weight)
     return weight
 
 

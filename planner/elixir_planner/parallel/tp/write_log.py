@@ -7,10 +7,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from elixir_planner.utils.torch_compat import shares_memory, write_targets
+from elixir_planner.utils.torch_compat import TorchDispatchMode, shares_memory, tree_leaves, write_targets
 
 
 class WriteLog(TorchDispatchMode):
@@ -28,7 +26,7 @@ class WriteLog(TorchDispatchMode):
         self.written |= hit
         result = func(*args, **kwargs)
         if hit and func.namespace == "c10d":  # A collective fills its tensors after it has returned.
-            for work in pytree.tree_leaves(result):
+            for work in tree_leaves(result):
                 if isinstance(work, torch.ScriptObject) and (pending := dist.Work.unbox(work)) is not None:
                     pending.wait()
         return result

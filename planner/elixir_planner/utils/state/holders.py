@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from elixir_planner.utils.torch_compat import is_data_loader_iterator
+
 from .code import Variables
 
 MISSING = object()
@@ -214,7 +216,7 @@ def holders_of(kind: type) -> tuple[Holder, ...]:
     if issubclass(kind, threading.local):
         return (_THREAD_LOCAL,)
     found = [holder for base, holder in (CONTAINERS | _OTHERS).items() if issubclass(kind, base)][:1]
-    is_loader = issubclass(kind, torch.utils.data.dataloader._BaseDataLoaderIter)
+    is_loader = is_data_loader_iterator(kind)
     has_attributes = any("__dict__" in vars(base) for base in kind.__mro__)
     if not issubclass(kind, nn.Module) and (is_loader or is_machinery(kind.__module__)):
         return (*found, Holder(_wrapped)) if has_attributes and not found else tuple(found)
