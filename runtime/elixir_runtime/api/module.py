@@ -20,11 +20,11 @@ from elixir_planner.parallel.tp.tensor import full_outputs
 from elixir_planner.plan import Plan
 from elixir_planner.utils.pytree import map_tensors
 from elixir_runtime.activations.blocks import Blocks
-from elixir_runtime.checkpoint import state_dict as state_dicts
 from elixir_runtime.checkpoint.hf import export
 from elixir_runtime.checkpoint.hf.load import Pretrained
+from elixir_runtime.checkpoint.state_dict import EditWatch, gather_gradients, gather_weights, load_weights
 from elixir_runtime.optim.grad_scaler import LossScale, unscaling_others
-from elixir_runtime.parallel.microbatch import Runner
+from elixir_runtime.parallel.runner import Runner
 from elixir_runtime.utils.overrides import Hook, override_all
 
 from . import plain_save
@@ -70,7 +70,7 @@ class ElixirModule(nn.Module):
         self._parameter_ids = {id(slot.parameter) for slot in engine.slots}
         self._diagnosis = Diagnosis(engine)
         self._caster = InputCaster(model, InputCasts.of(self.plan))
-        self._edits = state_dicts.EditWatch()
+        self._edits = EditWatch()
         self._on_moved: Callable[[], None] = lambda: None  # For a trainer that keeps track of the weights' device.
         self._hooks: list[Any] = [
             *override_all(model, "save_pretrained", partial(plain_save.save_pretrained, param_map)),
@@ -170,7 +170,7 @@ class ElixirModule(nn.Module):
 
         They are copies. To change the model, edit them and call `load_state_dict()`.
         """
-        values = self.gradients() if from_param else self._edits.watch(state_dicts.gather_weights(self._param_map))
+        values = self.gradients() if from_param else self._edits.watch(gather_weights(self._param_map))
         if destination is None and not prefix:
             return values
         destination = OrderedDict() if destination is None else destination
@@ -181,7 +181,7 @@ class ElixirModule(nn.Module):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> _IncompatibleKeys:
         """Every rank calls this with the same whole tensors. Values are always copied, whatever `assign` says."""
-        return state_dicts.load_weights(self._param_map, state_dict, strict)
+        return load_weights(self._param_map, state_dict, strict)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         """Inside another module: give the keys from `state_dict()` back the level that it left out."""
@@ -204,7 +204,7 @@ class ElixirModule(nn.Module):
 
     def gradients(self) -> dict[str, torch.Tensor]:
         """The whole, averaged, unscaled gradient of each parameter that has one, on the CPU."""
-        return state_dicts.gather_gradients(self._param_map)
+        return gather_gradients(self._param_map)
 
     def memory_stats(self) -> dict[str, int]:
         """Measured bytes beside the plan's, and counts of what has moved. See docs/reference.md."""

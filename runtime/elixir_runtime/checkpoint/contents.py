@@ -12,9 +12,9 @@ from elixir_planner.utils.dtypes import dtype_named
 from elixir_runtime.engine.param_io import STATE, WEIGHT
 from elixir_runtime.memory.flat_param import ParamSlot
 from elixir_runtime.optim.state import check_loadable
+from elixir_runtime.utils import serde
 from elixir_runtime.utils.rng import random_state, set_random_state
 
-from . import values
 from .manifest import Manifest
 from .shard_io import Part, full_part, invalidate, part_to_load, part_to_save
 
@@ -74,7 +74,7 @@ def collect(
             if ranks.place.data == 0 and ranks.tensor.rank == 0:
                 name, layout = f"optimizer/{slot.name}", layouts[slot]
                 if layout not in saved:
-                    saved[layout] = values.encode(_saved_layout(layout, _counts_steps(optimizer)), name, tensors)
+                    saved[layout] = serde.encode(_saved_layout(layout, _counts_steps(optimizer)), name, tensors)
                 encoded[name] = saved[layout]
         if ranks.world.rank == 0:
             groups = zip(optimizer.param_groups, _group_names(optimizer), strict=True)
@@ -82,7 +82,7 @@ def collect(
                 "class": type(optimizer.optimizer).__name__,
                 "groups": [{**group, "params": names} for group, names in groups],
             }
-    encoded.update({key: values.encode(value, key, tensors) for key, value in found.items()})
+    encoded.update({key: serde.encode(value, key, tensors) for key, value in found.items()})
     parts.update({key: full_part(tensor) for key, tensor in tensors.items()})
     return parts, encoded
 
@@ -130,7 +130,7 @@ class Restoration:
                 self._loose_tensors[name], self.loose[name] = tensor, full_part(tensor)
             return self._loose_tensors[name]
 
-        return values.decode(self._encoded.get(key), tensor_at)
+        return serde.decode(self._encoded.get(key), tensor_at)
 
     def _check_tensor(self, name: str, own: torch.Tensor) -> None:
         listed = self._tensors.get(f"model/{name}")

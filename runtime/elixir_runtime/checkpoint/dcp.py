@@ -19,11 +19,12 @@ from torch.futures import Future
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.utils.dtypes import dtype_named
+from elixir_runtime.engine.spans import meta_tensor
 
 from . import manifest
 from .paths import folder_named
 from .safetensors_io import TensorFile, write_file
-from .shard_io import Box, Part, Piece, meta_tensor, narrow
+from .shard_io import Box, Part, Piece, narrow
 
 _KEPT_BYTES = 2**25  # Of small boxes that have been verified, so that they need not be read again.
 _SMALL_BYTES = 2**14

@@ -14,8 +14,7 @@ from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.memory.flat_param import ParamSlot
 from elixir_runtime.optim.state import ShardedState, check_loadable
 from elixir_runtime.optim.state_view import StateView
-
-from . import values
+from elixir_runtime.utils import serde
 
 
 def gather(state: ShardedState, optimizer: Optimizer, slots: list[ParamSlot]) -> dict[str, Any]:
@@ -42,12 +41,12 @@ def _of_all_stages(param_map: ParamMap, own: dict[str, StateLayout], doing: str)
     if param_map.ranks.grid.stages == 1:
         return own
     tensors: dict[str, torch.Tensor] = {}
-    encoded = {name: values.encode((layout.keys, layout.scalars), name, tensors) for name, layout in own.items()}
+    encoded = {name: serde.encode((layout.keys, layout.scalars), name, tensors) for name, layout in own.items()}
     listed = {place: (tensor.tolist(), dtype_name(tensor.dtype)) for place, tensor in tensors.items()}
     found: dict[str, StateLayout] = {}
     for theirs, listing in param_map.ranks.replica.gather_values((encoded, listed), doing):
         made = {at: torch.tensor(data, dtype=dtype_named(dtype), device="cpu") for at, (data, dtype) in listing.items()}
-        found |= {name: StateLayout(*values.decode(data, made.__getitem__)) for name, data in theirs.items()}
+        found |= {name: StateLayout(*serde.decode(data, made.__getitem__)) for name, data in theirs.items()}
     return found
 
 

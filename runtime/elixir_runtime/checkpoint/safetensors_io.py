@@ -15,31 +15,15 @@ import torch
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.utils.units import round_up
+from elixir_runtime.utils.serde import SAFETENSORS_CODES, SAFETENSORS_DTYPES, check_storable
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-_DTYPES = {
-    "BOOL": torch.bool,
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "C64": torch.complex64,
-}
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 
 
 def raw(tensor: torch.Tensor) -> memoryview:
     """The bytes of a CPU tensor in row-major order: its own, if it is contiguous."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
-
-
-def check_storable(name: str, tensor: torch.Tensor) -> None:
-    if tensor.dtype not in _CODES or tensor.layout != torch.strided:
-        kind = tensor.dtype if tensor.layout == torch.strided else tensor.layout
-        raise ElixirError(f"{name} is {kind}, which safetensors cannot hold. Convert it to an ordinary dense tensor")
 
 
 def sync(path: Path) -> None:
@@ -95,9 +79,13 @@ class TensorFile:
         return entries
 
     def _entry(self, name: str, listed: Any, base_bytes: int, size_bytes: int) -> Entry:
-        if listed["dtype"] not in _DTYPES:
+        if listed["dtype"] not in SAFETENSORS_DTYPES:
             raise ElixirError(f"{name} in {self.path} has the dtype {listed['dtype']}. Use unquantised weights")
-        dtype, shape, (start, stop) = _DTYPES[listed["dtype"]], tuple(listed["shape"]), listed["data_offsets"]
+        dtype, shape, (start, stop) = (
+            SAFETENSORS_DTYPES[listed["dtype"]],
+            tuple(listed["shape"]),
+            listed["data_offsets"],
+        )
         full = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
         if not full or stop - start != math.prod(shape) * dtype.itemsize:
             raise self.damaged(f"the size of {name} does not fit its shape")
@@ -132,7 +120,11 @@ def write_file(path: Path, metas: Mapping[str, torch.Tensor], contents: Iterable
     end = 0
     for name, meta in sorted(metas.items(), key=lambda item: -item[1].itemsize):  # Widest first, so all are aligned.
         check_storable(name, meta)
-        header[name] = {"dtype": _CODES[meta.dtype], "shape": meta.shape, "data_offsets": (end, end + meta.nbytes)}
+        header[name] = {
+            "dtype": SAFETENSORS_CODES[meta.dtype],
+            "shape": meta.shape,
+            "data_offsets": (end, end + meta.nbytes),
+        }
         end += meta.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text = text.ljust(round_up(len(text), 8))

@@ -1,6 +1,5 @@
 """One rank's part of a tensor, read and written in tiles so that no whole copy is ever needed."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +11,7 @@ import torch
 from elixir_runtime.engine.engine import Engine
 from elixir_runtime.engine.param_io import WEIGHT
 from elixir_runtime.engine.param_map import ParamInfo, ParamMap
+from elixir_runtime.engine.spans import meta_tensor, own_span, window_of
 from elixir_runtime.memory.flat_param import ParamSlot
 
 TILE_NUMEL = 2**20
@@ -112,14 +112,6 @@ def _tiling(
     return tuple((box, tuple(_pieces(box, stripes))) for box in _boxes(shape, strides, slice(start, stop), tile_numel))
 
 
-@functools.lru_cache(256)
-def meta_tensor(shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: torch.dtype) -> torch.Tensor:
-    """Shared by all who ask for the same. Without strides it is contiguous."""
-    if strides is None:
-        return torch.empty(shape, dtype=dtype, device="meta")
-    return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-
-
 def tiles(span: slice) -> Iterator[slice]:
     return (slice(start, min(start + TILE_NUMEL, span.stop)) for start in range(span.start, span.stop, TILE_NUMEL))
 
@@ -135,15 +127,6 @@ def full_part(tensor: torch.Tensor) -> Part:
     flat = tensor.detach().reshape(-1)
     meta = meta_tensor(tensor.shape, None, tensor.dtype)
     return Part(meta, slice(0, len(flat)), lambda span: flat[span].to("cpu", copy=True), flat.__setitem__)
-
-
-def window_of(slot: ParamSlot, span: slice) -> ParamSlot:
-    """A stretch of a parameter, posing as a parameter."""
-    meta = meta_tensor((span.stop - span.start,), None, slot.meta.dtype)
-    window = dataclasses.replace(slot, offset=slot.offset + span.start, meta=meta, is_bound=False, short=None)
-    if slot.is_repointed():
-        window.is_bound, window.parameter = True, slot.flattened(slot.parameter.detach())[span]
-    return window
 
 
 def read_span(engine: Engine, slot: ParamSlot, what: int, span: slice) -> torch.Tensor:
@@ -166,12 +149,6 @@ def _write_span(engine: Engine, slot: ParamSlot, what: int, span: slice, flat: t
     if window.short is not None:
         short = window.short + (span.start - slot.part.start)
         slot.short = short if slot.short is None else torch.cat([slot.short, short])
-
-
-def own_span(engine: Engine, slot: ParamSlot) -> slice:
-    """Data ranks that all hold a chunk share the work on it."""
-    numel, rank = slot.flat_param.chunk.numel // engine.comm.size, engine.comm.rank
-    return slot.overlap(slice(rank * numel, (rank + 1) * numel))[1]
 
 
 def _part(param_map: ParamMap, info: ParamInfo, what: int, span: Callable[[ParamSlot], slice]) -> Part:

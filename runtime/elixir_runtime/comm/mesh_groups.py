@@ -10,7 +10,7 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.plan.mesh import TENSOR_AXES, Dimension, Grid
 from elixir_planner.utils.dtypes import dtype_name, dtype_named
 from elixir_planner.utils.pytree import tensors_in
-from elixir_runtime.checkpoint import values
+from elixir_runtime.utils import serde
 from elixir_runtime.utils.rng import random_digest, random_state, set_random_state
 
 from .groups import Communicator
@@ -33,7 +33,7 @@ def _digest(value: Any) -> int:
 def broadcast_data(comm: Communicator, value: Any, source: int, doing: str) -> Any:
     """One rank's plain data and tensors, on the CPU."""
     own: dict[str, torch.Tensor] = {}
-    encoded = values.encode(value if comm.rank == source else None, "the data", own)
+    encoded = serde.encode(value if comm.rank == source else None, "the data", own)
     listed = {key: (tensor.shape, dtype_name(tensor.dtype)) for key, tensor in own.items()}
     encoded, listed = comm.broadcast_value((encoded, listed), source, doing)
     tensors = {
@@ -41,7 +41,7 @@ def broadcast_data(comm: Communicator, value: Any, source: int, doing: str) -> A
     }
     for key, tensor in tensors.items():
         comm.broadcast_cpu(tensor.copy_(own[key]) if own else tensor, source, doing)
-    return values.decode(encoded, tensors.__getitem__)
+    return serde.decode(encoded, tensors.__getitem__)
 
 
 class MeshGroups:

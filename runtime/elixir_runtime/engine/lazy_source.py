@@ -1,11 +1,9 @@
 """What a stand-in stands for, and how operators that cannot run on the cache run on whole copies of it."""
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
-from torch.utils import _pytree as pytree
 
 from elixir_planner.errors import ElixirError
 from elixir_runtime.memory.flat_param import ParamSlot
@@ -14,7 +12,6 @@ from .param_io import GRAD, WEIGHT
 
 if TYPE_CHECKING:
     from .engine import Engine
-    from .lazy_tensor import LazyTensor
 
 
 class Source:
@@ -69,32 +66,3 @@ class Source:
         if access.dtype(slot, self.what) != self.dtype and (same := new == old).any():
             new = torch.where(same, slot.flattened(access.read(slot, self.what, self.device)), new)
         access.write(slot, self.what, slot.shaped(new))
-
-
-def _substitute(value: Any, real: dict[int, torch.Tensor]) -> Any:
-    if isinstance(value, list | tuple):
-        return [real.get(id(item), item) for item in value]
-    return real.get(id(value), value)
-
-
-def call(func: Any, args: Any, kwargs: Any, real: dict[int, torch.Tensor]) -> Any:
-    """`real` has a tensor for the id of each stand-in."""
-    return func(*(_substitute(a, real) for a in args), **{key: _substitute(a, real) for key, a in kwargs.items()})
-
-
-def run_on_copies(
-    func: Any, args: Any, kwargs: Any, lazy_tensors: list["LazyTensor"], written: list["LazyTensor"]
-) -> Any:
-    """Run the operator on whole copies, and write back those that it changed."""
-    copies = {source: source.copy() for source in dict.fromkeys(tensor.source for tensor in lazy_tensors)}
-    before = {tensor.source: copies[tensor.source].clone() for tensor in written}
-    real = {id(tensor): tensor.over(copies[tensor.source]) for tensor in lazy_tensors}
-    result = call(func, args, kwargs, real)
-    if func.namespace == "c10d" and written:  # A collective fills its tensors after it has returned.
-        for work in pytree.tree_leaves(result):
-            if isinstance(work, torch.ScriptObject) and (pending := dist.Work.unbox(work)) is not None:
-                pending.wait()
-    for source, old in before.items():
-        source.write_back(old, copies[source])
-    originals = {id(real[id(tensor)]): tensor for tensor in written}
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)

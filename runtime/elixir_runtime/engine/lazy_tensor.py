@@ -8,6 +8,7 @@ import weakref
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -16,7 +17,7 @@ from elixir_planner.utils.torch_compat import is_idle_set, tensors_of, write_tar
 from elixir_runtime.memory.flat_param import changed_in_kind
 from elixir_runtime.utils.torch_compat import never_compiled
 
-from .lazy_source import Source, call, run_on_copies
+from .lazy_source import Source
 from .param_io import GRAD
 
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
@@ -226,3 +227,30 @@ def _run_in_place(func: Any, args: Any, kwargs: Any, lazy_tensors: list[LazyTens
             if flat_param.full is None:
                 allocation.used = engine.streams.compute.record_event()
         return result
+
+
+def _substitute(value: Any, real: dict[int, torch.Tensor]) -> Any:
+    if isinstance(value, list | tuple):
+        return [real.get(id(item), item) for item in value]
+    return real.get(id(value), value)
+
+
+def call(func: Any, args: Any, kwargs: Any, real: dict[int, torch.Tensor]) -> Any:
+    """`real` has a tensor for the id of each stand-in."""
+    return func(*(_substitute(a, real) for a in args), **{key: _substitute(a, real) for key, a in kwargs.items()})
+
+
+def run_on_copies(func: Any, args: Any, kwargs: Any, lazy_tensors: list[LazyTensor], written: list[LazyTensor]) -> Any:
+    """Run the operator on whole copies, and write back those that it changed."""
+    copies = {source: source.copy() for source in dict.fromkeys(tensor.source for tensor in lazy_tensors)}
+    before = {tensor.source: copies[tensor.source].clone() for tensor in written}
+    real = {id(tensor): tensor.over(copies[tensor.source]) for tensor in lazy_tensors}
+    result = call(func, args, kwargs, real)
+    if func.namespace == "c10d" and written:  # A collective fills its tensors after it has returned.
+        for work in pytree.tree_leaves(result):
+            if isinstance(work, torch.ScriptObject) and (pending := dist.Work.unbox(work)) is not None:
+                pending.wait()
+    for source, old in before.items():
+        source.write_back(old, copies[source])
+    originals = {id(real[id(tensor)]): tensor for tensor in written}
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)

@@ -6,10 +6,10 @@ import torch
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.utils.dtypes import state_dtype
-from elixir_runtime.checkpoint.shard_io import own_span, window_of
 from elixir_runtime.comm.groups import Communicator
 from elixir_runtime.engine.param_io import GRAD
 from elixir_runtime.engine.param_map import ParamMap
+from elixir_runtime.engine.spans import own_span, window_of
 from elixir_runtime.memory.flat_param import ParamSlot
 
 _MAX_TILE_NUMEL = 2**24

@@ -19,9 +19,8 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.optimizer_probe.copies import StateLayout
 from elixir_planner.utils import system
 
-from .args import Hyper, Operands
+from .args import KEYS, Hyper, Operands
 
-KEYS = ("exp_avg", "exp_avg_sq")
 _SOURCE = Path(__file__).with_name("adam.c")
 _FLAGS = ["-O3", "-march=native", "-fno-math-errno", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
 _FLAGS += ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")  # Compilers stop at 256 bits otherwise.

@@ -6,8 +6,7 @@ import triton.language as tl
 
 from elixir_planner.utils.dtypes import master_dtype
 
-from .adam import KEYS
-from .args import Hyper, Operands
+from .args import KEYS, Hyper, Operands
 
 _BLOCK = 2048
 

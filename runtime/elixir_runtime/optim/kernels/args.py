@@ -9,6 +9,8 @@ import torch
 from elixir_planner.errors import ElixirError
 from elixir_planner.utils.dtypes import master_dtype, state_dtype
 
+KEYS = ("exp_avg", "exp_avg_sq")  # Adam's state tensors, in the order in which the kernels take them.
+
 
 class Hyper(NamedTuple):
     """In the order of the kernels' arguments. `sign` multiplies the gradient."""

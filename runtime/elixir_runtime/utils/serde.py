@@ -16,8 +16,6 @@ from elixir_planner.parallel.tp.tensor import SplitTensor
 from elixir_planner.utils.dtypes import dtype_name, dtype_named
 from elixir_runtime.engine.lazy_tensor import LazyTensor
 
-from .safetensors_io import check_storable
-
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _SCALARS = {np.dtype(code).name: np.dtype(code).type for code in "?bhiqBHIQefdFD"}
@@ -29,6 +27,25 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "dtype": dtype_named,
     "device": torch.device,
 }
+SAFETENSORS_DTYPES = {
+    "BOOL": torch.bool,
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+}
+
+
+SAFETENSORS_CODES = {dtype: code for code, dtype in SAFETENSORS_DTYPES.items()}
+
+
+def check_storable(name: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype not in SAFETENSORS_CODES or tensor.layout != torch.strided:
+        kind = tensor.dtype if tensor.layout == torch.strided else tensor.layout
+        raise ElixirError(f"{name} is {kind}, which safetensors cannot hold. Convert it to an ordinary dense tensor")
 
 
 def encode(value: Any, where: str, tensors: dict[str, torch.Tensor]) -> Any:
