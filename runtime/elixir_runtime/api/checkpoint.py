@@ -19,6 +19,7 @@ from elixir_planner.utils.units import format_bytes
 from elixir_runtime.checkpoint import contents, manifest
 from elixir_runtime.checkpoint.paths import folder_named
 from elixir_runtime.checkpoint.shard_io import Part
+from elixir_runtime.checkpoint.train_state import TrainState
 from elixir_runtime.comm.errors import errors_on_all_ranks
 from elixir_runtime.comm.groups import Communicator
 from elixir_runtime.engine.param_map import ParamMap
@@ -58,15 +59,15 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _barrier(param_map: ParamMap, optimizer: ElixirOptimizer | None, doing: str) -> None:
+def _barrier(model: ElixirModule, optimizer: ElixirOptimizer | None, doing: str) -> TrainState:
     """Background saves finish first: a later save would delete their files, and a load should see them."""
     for thread in threading.enumerate():
         if thread.name == _THREAD and thread is not threading.current_thread():
             thread.join()
-    param_map.barrier(doing)
-    if optimizer is not None:
-        optimizer._owned_slots()
-    param_map.engine.streams.synchronize()
+    model._param_map.barrier(doing)
+    state = TrainState(model._param_map, model._loss_scale, None if optimizer is None else optimizer._settled_state())
+    model.synchronize()
+    return state
 
 
 def save_checkpoint(
@@ -91,12 +92,12 @@ def save_checkpoint(
     folder, engine, comm = folder_named(path), model._engine, model._param_map.ranks.world
     doing = f"saving a checkpoint to {folder}"
     with engine.negotiator.lock, torch.no_grad(), _collector_paused():
-        _barrier(model._param_map, optimizer, "in save_checkpoint()")
+        state = _barrier(model, optimizer, "in save_checkpoint()")
         data = comm.broadcast_text(manifest.new_data_name(), 0, doing)
         earlier = comm.gather_values(list(extra), doing)[: comm.rank]
         taken = {key for keys in earlier for key in keys}
         with errors_on_all_ranks(comm, doing):
-            parts, values = contents.collect(model, optimizer, {k: v for k, v in extra.items() if k not in taken})
+            parts, values = contents.collect(state, {k: v for k, v in extra.items() if k not in taken})
             writer = Writer(parts)
             if comm.rank == 0:
                 folder.mkdir(parents=True, exist_ok=True)
@@ -193,10 +194,10 @@ def load_checkpoint(
     folder, engine, comm = folder_named(path), model._engine, model._param_map.ranks.world
     doing = f"loading the checkpoint at {folder}"
     with engine.negotiator.lock, torch.no_grad(), _collector_paused(), contextlib.ExitStack() as cleanup:
-        _barrier(model._param_map, optimizer, "in load_checkpoint()")
+        state = _barrier(model, optimizer, "in load_checkpoint()")
         with errors_on_all_ranks(comm, doing):
             reader = cleanup.enter_context(contextlib.closing(CheckpointReader(folder)))
-            restoration = contents.Restoration(reader.manifest, model, optimizer, extra)
+            restoration = contents.Restoration(reader.manifest, state, extra)
             reader.load(reader.verify(restoration.loose))
             restoration.check_scalars()
             reads = reader.verify(restoration.sharded)
@@ -206,8 +207,8 @@ def load_checkpoint(
             with errors_on_all_ranks(comm, doing):
                 restoration.restore_objects(undo)
             undo.pop_all()
-        if optimizer is not None:
-            optimizer._view.detach()
+        if state.optimizer is not None:
+            state.optimizer.view.detach()
         try:
             with errors_on_all_ranks(comm, doing):
                 restoration.restore_values()

@@ -14,6 +14,7 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.optimizer_probe import dry_runs
 from elixir_planner.modeling.optimizer_probe.copies import StateLayout, options_of
 from elixir_runtime.checkpoint import optimizer_state_dict
+from elixir_runtime.checkpoint.train_state import OptimizerState
 from elixir_runtime.memory.flat_param import ParamSlot
 from elixir_runtime.optim import hooks
 from elixir_runtime.optim.kernels import adam
@@ -136,11 +137,11 @@ class ElixirOptimizer(Optimizer):
         self._view.apply_edits()
         return members
 
-    def _owned_slots(self) -> list[ParamSlot]:
-        """Before all of the state is read or replaced."""
-        slots = [slot for slots in self._apply_edits() for slot in slots]
-        self._sharded.check_owned(slots)
-        return slots
+    def _settled_state(self) -> OptimizerState:
+        """With the user's edits taken in, before all of it is read or replaced. The engine must be quiesced."""
+        state = OptimizerState(self.optimizer, self._view, self._apply_edits())
+        self._sharded.check_owned(state.slots)
+        return state
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
@@ -231,7 +232,7 @@ class ElixirOptimizer(Optimizer):
         hooks.before_saving(self, self.optimizer)
         with self._engine.negotiator.lock, torch.no_grad():
             self._param_map.barrier("in optimizer.state_dict()")
-            slots = self._owned_slots()
+            slots = self._settled_state().slots
             self._engine.streams.synchronize()
             state_dict = optimizer_state_dict.gather(self._sharded, self.optimizer, slots)
         return hooks.after_saving(state_dict, self.optimizer, self)
@@ -241,7 +242,7 @@ class ElixirOptimizer(Optimizer):
         state_dict = hooks.before_loading(dict(state_dict), self, self.optimizer)
         with self._engine.negotiator.lock, torch.no_grad():
             self._param_map.barrier("in optimizer.load_state_dict()")
-            self._owned_slots()
+            self._settled_state()
             self._engine.streams.synchronize()
             optimizer_state_dict.load(self._view, self.optimizer, state_dict)
             self._engine.barrier()

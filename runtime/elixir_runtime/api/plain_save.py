@@ -7,28 +7,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from elixir_planner.parallel.pp.remote_tensor import RemoteTensor
-from elixir_planner.parallel.tp.tensor import SplitTensor
 from elixir_runtime.checkpoint.hf import peft
-from elixir_runtime.engine.lazy_tensor import LazyTensor
 from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.utils.overrides import substituting
+from elixir_runtime.utils.serde import is_sharded
 
 from .unwrap import by_chunk, read_buffers, read_weights
 
 _DOING = "in the model's own save_pretrained()"
 
 
-def _has_storage(value: Any) -> bool:
-    return not isinstance(value, LazyTensor | SplitTensor | RemoteTensor)
-
-
 def save_pretrained(param_map: ParamMap, module: nn.Module, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runs `save` while `module`, the model or a part of it, holds whole copies on the CPU of all that it writes."""
     options = {**inspect.signature(save).bind(*args, **kwargs).arguments, **kwargs}
     if (state := options.get("state_dict")) is not None:
-        if not all(map(_has_storage, state.values())):
-            kwargs["state_dict"] = {k: v if _has_storage(v) else v.to("cpu", copy=True) for k, v in state.items()}
+        if any(map(is_sharded, state.values())):
+            kwargs["state_dict"] = {k: v.to("cpu", copy=True) if is_sharded(v) else v for k, v in state.items()}
         return save(*args, **kwargs)
     with param_map.engine.negotiator.lock, torch.no_grad():
         param_map.engine.rest()

@@ -62,6 +62,7 @@ def start(
     param_map = ParamMap(model, plan, ranks := MeshGroups(comm, plan.grid, device))
     local = model if ranks.replica.size == 1 else apply.localise(param_map)
     param_map.attach(Engine(local, plan.rank_plans[ranks.place.stage], ranks.data, device, overlap))
+    param_map.engine.take_over()
     if ranks.replica.size > 1:
         apply.show_full_shapes(param_map)
         ranks.broadcast_random_state("wrapping the model")

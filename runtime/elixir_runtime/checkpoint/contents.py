@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -17,29 +17,21 @@ from elixir_runtime.utils.rng import random_state, set_random_state
 
 from .manifest import Manifest
 from .shard_io import Part, full_part, invalidate, part_to_load, part_to_save
-
-if TYPE_CHECKING:
-    from elixir_runtime.api.module import ElixirModule
-    from elixir_runtime.api.optimizer import ElixirOptimizer
-
-_SCALE_FIELDS = ("scale", "good_steps", "skipped_steps")
+from .train_state import OptimizerState, TrainState
 
 
 def _is_stateful(value: Any) -> bool:
     return callable(getattr(value, "state_dict", None)) and callable(getattr(value, "load_state_dict", None))
 
 
-def _group_names(optimizer: "ElixirOptimizer") -> list[list[str]]:
-    return [sorted(optimizer._param_map.by_id[id(p)].name for p in group["params"]) for group in optimizer.param_groups]
+def _group_names(optimizer: OptimizerState) -> list[list[str]]:
+    by_id = optimizer.sharded.param_map.by_id
+    return [sorted(by_id[id(p)].name for p in group["params"]) for group in optimizer.plain.param_groups]
 
 
-def _trained(optimizer: "ElixirOptimizer") -> list[ParamSlot]:
-    return [slot for slots in optimizer._members() for slot in slots]
-
-
-def _counts_steps(optimizer: "ElixirOptimizer") -> bool:
+def _counts_steps(optimizer: OptimizerState) -> bool:
     """Adam's step count is saved as a number. Among the scalars it would be one more tensor for each parameter."""
-    return type(optimizer.optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+    return type(optimizer.plain) in (torch.optim.Adam, torch.optim.AdamW)
 
 
 def _saved_layout(layout: StateLayout, counts_steps: bool) -> dict[str, Any]:
@@ -48,25 +40,23 @@ def _saved_layout(layout: StateLayout, counts_steps: bool) -> dict[str, Any]:
     return {"steps": steps, "scalars": scalars, "keys": list(layout.keys)}
 
 
-def collect(
-    model: "ElixirModule", optimizer: "ElixirOptimizer | None", extra: Mapping[str, Any]
-) -> tuple[dict[str, Part], dict[str, Any]]:
+def collect(state: TrainState, extra: Mapping[str, Any]) -> tuple[dict[str, Part], dict[str, Any]]:
     """This rank's share: its parts of tensors, and encoded values. No two ranks have a value under the same key."""
-    param_map, engine, ranks = model._param_map, model._engine, model._param_map.ranks
+    param_map, optimizer, ranks = state.param_map, state.optimizer, state.param_map.ranks
     firsts = {info.slot: info for info in param_map.held if param_map.is_first_copy(info.name)}
     parts = {f"model/{info.name}": part_to_save(param_map, info, WEIGHT) for info in firsts.values()}
     tensors: dict[str, torch.Tensor] = {}
     encoded: dict[str, Any] = {}
-    found: dict[str, Any] = {f"random/{ranks.world.rank}": random_state(engine.device)}
+    found: dict[str, Any] = {f"random/{ranks.world.rank}": random_state(ranks.device)}
     found.update({f"extra/{key}": value.state_dict() if _is_stateful(value) else value for key, value in extra.items()})
     if ranks.place.data == 0:  # Its buffers are the ones that the next forward pass would give to all.
         found.update({f"model/{key}": v for key, v in param_map.other_state().items() if param_map.is_first_copy(key)})
     if ranks.world.rank == 0:
         found["parameters"] = list(param_map.by_name)
-        if model._loss_scale.enabled:
-            found["loss_scale"] = {name: getattr(model._loss_scale, name) for name in _SCALE_FIELDS}
+        if state.loss_scale.enabled:
+            found["loss_scale"] = state.loss_scale.state_dict()
     if optimizer is not None:
-        layouts = {slot: layout for slot in _trained(optimizer) if (layout := optimizer._sharded.layouts[slot])}
+        layouts = {slot: layout for slot in optimizer.slots if (layout := optimizer.sharded.layouts[slot])}
         saved: dict[StateLayout, Any] = {}  # Encoded once, so that parameters share the tensors among their scalars.
         for slot in (slot for slot in layouts if slot in firsts):
             for number, key in enumerate(layouts[slot].keys):
@@ -77,9 +67,9 @@ def collect(
                     saved[layout] = serde.encode(_saved_layout(layout, _counts_steps(optimizer)), name, tensors)
                 encoded[name] = saved[layout]
         if ranks.world.rank == 0:
-            groups = zip(optimizer.param_groups, _group_names(optimizer), strict=True)
+            groups = zip(optimizer.plain.param_groups, _group_names(optimizer), strict=True)
             found["optimizer"] = {
-                "class": type(optimizer.optimizer).__name__,
+                "class": type(optimizer.plain).__name__,
                 "groups": [{**group, "params": names} for group, names in groups],
             }
     encoded.update({key: serde.encode(value, key, tensors) for key, value in found.items()})
@@ -104,16 +94,14 @@ class Restoration:
     Reading `loose` fills the tensors inside the saved values. Reading `sharded` overwrites the model.
     """
 
-    def __init__(
-        self, manifest: Manifest, model: "ElixirModule", optimizer: "ElixirOptimizer | None", extra: Mapping[str, Any]
-    ) -> None:
-        self._model, self._engine, self._param_map, self._optimizer = model, model._engine, model._param_map, optimizer
+    def __init__(self, manifest: Manifest, state: TrainState, extra: Mapping[str, Any]) -> None:
+        self._state, self._param_map, self._optimizer = state, state.param_map, state.optimizer
         self._tensors, self._encoded = manifest["tensors"], manifest["values"]
         self.loose: dict[str, Part] = {}
         self._loose_tensors: dict[str, torch.Tensor] = {}
         self.sharded: dict[str, Part] = {}
         self._buffers = self._match_model()
-        self._groups, self._saved_layouts = self._match_optimizer(optimizer) if optimizer is not None else ([], {})
+        self._groups, self._saved_layouts = self._match_optimizer(state.optimizer) if state.optimizer else ([], {})
         self._layouts: dict[ParamSlot, StateLayout] = {}
         self._random = self._value(f"random/{self._param_map.ranks.world.rank}")
         self._loss_scale = self._value("loss_scale") or {}
@@ -154,21 +142,23 @@ class Restoration:
                 self._check_tensor(key, value)
         return {key: self._value(f"model/{key}") for key in others}
 
-    def _match_optimizer(self, optimizer: "ElixirOptimizer") -> tuple[list[dict[str, Any]], dict[ParamSlot, Any]]:
-        saved, kind = self._value("optimizer"), type(optimizer.optimizer).__name__
+    def _match_optimizer(self, optimizer: OptimizerState) -> tuple[list[dict[str, Any]], dict[ParamSlot, Any]]:
+        saved, kind = self._value("optimizer"), type(optimizer.plain).__name__
         if saved is None:
             raise ElixirError("the checkpoint was saved without an optimizer. Leave it out to load the weights alone")
         if saved["class"] != kind:
             raise _other_optimizer(f"it holds the state of {saved['class']}, not of {kind}")
-        if len(saved["groups"]) != len(optimizer.param_groups):
-            raise _other_optimizer(f"it has {len(saved['groups'])} parameter groups, not {len(optimizer.param_groups)}")
+        if len(saved["groups"]) != len(optimizer.plain.param_groups):
+            raise _other_optimizer(
+                f"it has {len(saved['groups'])} parameter groups, not {len(optimizer.plain.param_groups)}"
+            )
         for number, (group, names) in enumerate(zip(saved["groups"], _group_names(optimizer), strict=True)):
             if differing := set(group.pop("params")) ^ set(names):
                 raise _other_optimizer(f"{min(differing)} is in group {number} of only one of the two")
             group.pop("param_names", None)
         layouts = {}
-        for group, options, slots in zip(optimizer.param_groups, saved["groups"], optimizer._members(), strict=True):
-            usual = optimizer._sharded.usual_layout(optimizer.optimizer, group | options)
+        for group, options, slots in zip(optimizer.plain.param_groups, saved["groups"], optimizer.members, strict=True):
+            usual = optimizer.sharded.usual_layout(optimizer.plain, group | options)
             decoded: dict[str, Any] = {}
             for slot in (slot for slot in slots if f"optimizer/{slot.name}" in self._encoded):
                 if (text := repr(self._encoded[f"optimizer/{slot.name}"])) not in decoded:
@@ -198,9 +188,9 @@ class Restoration:
                     scalars["step"] = torch.tensor(saved["steps"], dtype=torch.float32, device="cpu")
                 by_id[id(saved)] = StateLayout(tuple(saved["keys"]), scalars)
             self._layouts[slot] = by_id[id(saved)]
-        for group, options, slots in zip(optimizer.param_groups, self._groups, optimizer._members(), strict=True):
+        for group, options, slots in zip(optimizer.plain.param_groups, self._groups, optimizer.members, strict=True):
             layouts = [self._layouts.get(slot, NO_STATE) for slot in slots]
-            check_loadable(optimizer._sharded, optimizer.optimizer, group | options, layouts)
+            check_loadable(optimizer.sharded, optimizer.plain, group | options, layouts)
 
     def restore_objects(self, undo: contextlib.ExitStack) -> None:
         """The user's own code may refuse a state, so it runs before the model changes."""
@@ -216,16 +206,15 @@ class Restoration:
 
     def restore_values(self) -> None:
         """All but `sharded`, which must be read next."""
-        engine = self._engine
+        engine = self._param_map.engine
         self._param_map.model.load_state_dict(self._buffers, strict=False)
         for slot in engine.slots:
             invalidate(engine, slot)
         if self._optimizer is not None:
-            for group, saved in zip(self._optimizer.param_groups, self._groups, strict=True):
+            for group, saved in zip(self._optimizer.plain.param_groups, self._groups, strict=True):
                 group.update(saved)
-            self._optimizer._sharded.replace(self._layouts)
-        for name in self._loss_scale.keys() & _SCALE_FIELDS:
-            setattr(self._model._loss_scale, name, self._loss_scale[name])
+            self._optimizer.sharded.replace(self._layouts)
+        self._state.loss_scale.load_state_dict(self._loss_scale)
         if self._random is not None:  # A rank that the saved run did not have keeps its own.
             set_random_state(engine.device, self._random)
 

@@ -21,7 +21,7 @@ from elixir_runtime.memory.streams import Streams
 from .executor import Executor
 from .grad_reduce import GradReducer
 from .lazy_tensor import LazyTensor
-from .param_io import GRAD
+from .param_io import GRAD, ParamIO
 
 _RUNNING: "weakref.WeakSet[AutogradHooks]" = weakref.WeakSet()  # One backward pass may run through several models.
 
@@ -52,13 +52,14 @@ class _Sum(torch.autograd.Function):
 class AutogradHooks:
     def __init__(
         self,
-        lazy_tensors: dict[ParamSlot, LazyTensor],
+        access: ParamIO,
         executor: Executor,
         gradients: GradReducer,
         streams: Streams,
         negotiator: Negotiator,
     ) -> None:
-        self.lazy_tensors, self._executor, self._gradients = lazy_tensors, executor, gradients
+        self._access, self._executor, self._gradients = access, executor, gradients
+        self.lazy_tensors: dict[ParamSlot, LazyTensor] = {}  # What each trainable parameter's `.grad` shows.
         self._streams, self._negotiator = streams, negotiator
         self.syncing = True
         self.loss_scale = 1.0  # Of the pass that is running.
@@ -69,13 +70,18 @@ class AutogradHooks:
         self._failed = False
         self._cleared: set[ParamSlot] = set()
         self._shown: dict[ParamSlot, torch.Tensor] = {}  # Sums so far, while the user's hooks see them.
-        self._unheld = next(map(self._references, lazy_tensors), ())
+        self._unheld = tuple[int, ...]()
         self._handles: list[Any] = []
         self._nodes: list[Any] = []  # Autograd makes a new node, without our hook, unless the old one is alive.
-        for slot in lazy_tensors:
-            self._hook(slot)
         negotiator.handlers[RequestKind.BACKWARD] = self._on_begin
         negotiator.handlers[RequestKind.END_BACKWARD] = self._on_end
+
+    def attach(self, lazy_tensors: dict[ParamSlot, LazyTensor]) -> None:
+        """Hook these parameters, which must have been bound to their chunks."""
+        self.lazy_tensors = lazy_tensors
+        self._unheld = next(map(self._references, lazy_tensors), ())
+        for slot in lazy_tensors:
+            self._hook(slot)
 
     def _hook(self, slot: ParamSlot) -> None:
         parameter, trainable = slot.parameter, slot.parameter.requires_grad
@@ -91,8 +97,8 @@ class AutogradHooks:
         parameter = slot.parameter
         parameter.grad = None  # So that autograd hands the new gradient over instead of adding it.
         if slot.has_grad and parameter._post_accumulate_grad_hooks:
-            engine = self.lazy_tensors[slot].source.engine
-            self._shown[slot] = (engine.access.read(slot, GRAD, engine.device) * self.loss_scale).to(parameter.dtype)
+            so_far = self._access.read(slot, GRAD, self._streams.device)
+            self._shown[slot] = (so_far * self.loss_scale).to(parameter.dtype)
             parameter.grad = self._shown[slot].clone()
 
     def _after(self, slot: ParamSlot) -> None:

@@ -1,8 +1,10 @@
 """Moves a model's parameters into chunks. Each stays the same Python object, so optimizers and ties hold."""
 
 import contextlib
+import itertools
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,14 +16,13 @@ from elixir_planner.plan import Plan
 from elixir_planner.utils.dtypes import dtype_name
 from elixir_planner.utils.pytree import map_tensors
 from elixir_planner.utils.torch_compat import swap_identity
+from elixir_runtime.comm.groups import Communicator
+from elixir_runtime.memory.allocator import Allocator
 from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
 
-from .lazy_source import Source
-from .lazy_tensor import LazyTensor
-from .param_io import WEIGHT
+from .param_io import WEIGHT, ParamIO
 
-if TYPE_CHECKING:
-    from .engine import Engine
+MakeLazy = Callable[[ParamSlot], torch.Tensor]  # Gives a lazy tensor for a parameter's weight.
 
 
 def check_match(module: nn.Module, plan: Plan) -> None:
@@ -52,20 +53,20 @@ def other_model(problem: str) -> ElixirError:
     return ElixirError(f"the plan is for another model: {problem}. Run search() on this one")
 
 
-def make_slots(engine: "Engine") -> list[ParamSlot]:
-    plan, parameters, slots = engine.plan, dict(engine.module.named_parameters()), list[ParamSlot]()
+def make_flat_params(module: nn.Module, plan: Plan, rank: int, memory: Allocator) -> list[FlatParam]:
+    """Allocate this rank's shard of each chunk, and give each parameter its slot. The values follow in `bind`."""
+    parameters, flat_params, numbers = dict(module.named_parameters()), list[FlatParam](), itertools.count()
     for parameter in parameters.values():
         parameter.grad = None
         if parameter.is_cuda and any(chunk.placement.offloads or plan.nproc > 1 for chunk in plan.chunks):
             parameter.data = parameter.data.cpu()  # The budget has no room for a second copy.
     for index, chunk in enumerate(plan.chunks):
-        engine.flat_params.append(flat_param := FlatParam(index, chunk, engine.comm.rank, plan.nproc, engine.memory))
+        flat_params.append(flat_param := FlatParam(index, chunk, rank, plan.nproc, memory))
         for member in chunk.members:
             parameter = parameters[member.name]
             meta = torch.empty_like(parameter.detach(), dtype=flat_param.dtype, device="meta")
-            flat_param.slots.append(ParamSlot(len(slots), member.name, flat_param, member.offset, meta, parameter))
-            slots.append(flat_param.slots[-1])
-    return slots
+            flat_param.slots.append(ParamSlot(next(numbers), member.name, flat_param, member.offset, meta, parameter))
+    return flat_params
 
 
 class Planned:
@@ -123,46 +124,44 @@ def renew_views(views: list[View]) -> None:
             vars(owner)[name] = parameter.as_strided(shape, stride, parameter.storage_offset() + offset)
 
 
-def _lazy_tensor(engine: "Engine", slot: ParamSlot) -> LazyTensor:
-    return LazyTensor(Source(engine, slot, WEIGHT), slot.meta)
-
-
-def bind(engine: "Engine") -> None:
-    """Copy rank 0's weights into the shards, freeing each original as it goes."""
-    module, comm = engine.module, engine.comm
-    is_meta = torch.tensor([slot.parameter.is_meta for slot in engine.slots], dtype=torch.uint8, device="cpu")
+def bind(
+    module: nn.Module,
+    slots: list[ParamSlot],
+    comm: Communicator,
+    device: torch.device,
+    access: ParamIO,
+    make_lazy: MakeLazy,
+) -> list[ParamSlot]:
+    """Copy rank 0's weights into the shards, freeing each original as it goes. Returns those that had no values."""
+    is_meta = torch.tensor([slot.parameter.is_meta for slot in slots], dtype=torch.uint8, device="cpu")
     comm.broadcast_cpu(is_meta, 0, "wrapping the model")
-    engine.unfilled = [slot for slot, meta in zip(engine.slots, is_meta.tolist(), strict=True) if meta]
-    views = views_of(module, [slot.parameter for slot in engine.slots])
-    for slot, meta in zip(engine.slots, is_meta.tolist(), strict=True):
+    views = views_of(module, [slot.parameter for slot in slots])
+    for slot, meta in zip(slots, is_meta.tolist(), strict=True):
         if not meta:
-            engine.access.put(slot, WEIGHT, _from_rank_zero(engine, slot))
-        replace_data(
-            slot.parameter,
-            nn.Parameter(slot.alias(), False) if slot.flat_param.is_plain else _lazy_tensor(engine, slot),
-        )
+            access.put(slot, WEIGHT, _from_rank_zero(slot, comm, device))
+        replace_data(slot.parameter, nn.Parameter(slot.alias(), False) if slot.flat_param.is_plain else make_lazy(slot))
         slot.is_bound = True
     renew_views(views)
-    _move_buffers(engine)
+    return list(itertools.compress(slots, is_meta.tolist()))
 
 
-def _from_rank_zero(engine: "Engine", slot: ParamSlot) -> torch.Tensor:
+def _from_rank_zero(slot: ParamSlot, comm: Communicator, device: torch.device) -> torch.Tensor:
     values = slot.parameter.detach()
     if values.is_meta:
         values = torch.empty_like(values, device="cpu")
     flat = slot.flattened(values)
-    if engine.comm.size > 1:
-        flat = flat.to(engine.device)
-        engine.comm.broadcast(flat)
+    if comm.size > 1:
+        flat = flat.to(device)
+        comm.broadcast(flat)
     return flat
 
 
-def _move_buffers(engine: "Engine") -> None:
-    """A meta buffer is left for initialisation to fill."""
-    module, device, cast = engine.module, engine.device, set(engine.plan.cast_buffers)
+def move_buffers(module: nn.Module, plan: Plan, device: torch.device) -> None:
+    """Move and cast the model's buffers. A meta buffer is left for initialisation to fill."""
+    cast = set(plan.cast_buffers)
     moved: dict[int, Any] = {}
     for name, buffer in module.named_buffers():
-        dtype = cast_dtype(buffer, engine.plan.precision) if name in cast else buffer.dtype
+        dtype = cast_dtype(buffer, plan.precision) if name in cast else buffer.dtype
         moved[id(buffer)] = buffer.to(dtype=dtype) if buffer.is_meta else buffer.to(device, dtype)
     replace_buffers(module, moved)
     move_unregistered_tensors(module, device)
@@ -187,10 +186,8 @@ def replace_buffers(module: nn.Module, moved: dict[int, torch.Tensor]) -> None:
     del originals
 
 
-def check_frozen(engine: "Engine") -> None:
-    for slot in (
-        slot for flat_param in engine.flat_params if not flat_param.chunk.trainable for slot in flat_param.slots
-    ):
+def check_frozen(flat_params: list[FlatParam]) -> None:
+    for slot in (slot for flat_param in flat_params if not flat_param.chunk.trainable for slot in flat_param.slots):
         if slot.parameter.requires_grad:
             raise ElixirError(
                 f"{slot.name} was frozen when the plan was made, so it has no gradient or optimizer state. "
@@ -198,12 +195,12 @@ def check_frozen(engine: "Engine") -> None:
             )
 
 
-def write_back(engine: "Engine") -> None:
+def write_back(module: nn.Module, slots: list[ParamSlot]) -> None:
     """Before an update: bring every weight home, and refuse any that the model has gained since it was wrapped."""
-    for slot in engine.slots:
+    for slot in slots:
         slot.write_back()
-    known = {id(slot.parameter) for slot in engine.slots}
-    for name, parameter in engine.module.named_parameters():
+    known = {id(slot.parameter) for slot in slots}
+    for name, parameter in module.named_parameters():
         if id(parameter) not in known:
             raise ElixirError(
                 f"{name} was added or replaced after the model was wrapped, so its gradient is not averaged. "
@@ -211,11 +208,11 @@ def write_back(engine: "Engine") -> None:
             )
 
 
-def unbind(engine: "Engine") -> None:
+def unbind(slots: list[ParamSlot], make_lazy: MakeLazy) -> None:
     """Leave stand-ins that hold no memory and say so when used."""
-    for slot in engine.slots:
+    for slot in slots:
         if slot.flat_param.is_plain:
             try:
-                replace_data(slot.parameter, _lazy_tensor(engine, slot))
+                replace_data(slot.parameter, make_lazy(slot))
             except RuntimeError:  # torch cannot swap a tensor that its profiler has recorded.
                 slot.parameter.data = slot.parameter.new_empty(0)

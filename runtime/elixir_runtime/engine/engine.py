@@ -25,7 +25,7 @@ from .executor import Executor
 from .grad_reduce import GradReducer
 from .lazy_source import Source
 from .lazy_tensor import LazyTensor
-from .param_io import GRAD, ParamIO
+from .param_io import GRAD, WEIGHT, ParamIO
 from .unshard import Unsharder
 
 
@@ -39,23 +39,29 @@ class Engine:
         # torchrun sets one thread per rank, which would leave the cores idle during the CPU's update.
         self.streams = streams = Streams(device, overlap, max(system.core_count() // local_world_size(comm.size), 1))
         self.negotiator = negotiator = Negotiator(comm)
-        self.flat_params: list[FlatParam] = []
+        self.lock = negotiator.lock
+        self.flat_params = bind.make_flat_params(module, plan, comm.rank, self.memory)
         self.unfilled: list[ParamSlot] = []  # Parameters that came from the meta device.
-        self.slots = bind.make_slots(self)
+        self.slots = [slot for flat_param in self.flat_params for slot in flat_param.slots]
         weight_pool, self._grad_cache = BufferPool(streams.compute), BufferPool(streams.compute)
         self.weights = Unsharder(self.flat_params, weight_pool, streams, comm)
         self.gradients = GradReducer(self.flat_params, self._grad_cache, streams, comm)
         self.executor = Executor(plan, self.flat_params, self.weights, self.gradients, streams, negotiator)
         self.access = ParamIO(self.slots, self.weights, self.gradients, self.executor, streams, negotiator)
         self.buffers = BufferSync(module, streams, negotiator)
-        bind.bind(self)
         self.staging = self.memory.zeros("device", 0, torch.uint8)
-        lazy_tensors = {
-            s: LazyTensor(Source(self, s, GRAD), s.meta) for s in self.slots if s.flat_param.chunk.trainable
-        }
-        self.backward = AutogradHooks(lazy_tensors, self.executor, self.gradients, streams, negotiator)
+        self.backward = AutogradHooks(self.access, self.executor, self.gradients, streams, negotiator)
         negotiator.describe = self._describe
         negotiator.serving = self._serving
+
+    def take_over(self) -> None:
+        """Move the model's weights into the shards and its buffers to the device, and hook its gradients."""
+        self.unfilled = bind.bind(self.module, self.slots, self.comm, self.device, self.access, self._lazy_tensor)
+        bind.move_buffers(self.module, self.plan, self.device)
+        self.backward.attach({s: self._lazy_tensor(s, GRAD) for s in self.slots if s.flat_param.chunk.trainable})
+
+    def _lazy_tensor(self, slot: ParamSlot, what: int = WEIGHT) -> LazyTensor:
+        return LazyTensor(Source(self, slot, what), slot.meta)
 
     def allocate(self) -> None:
         """All but the weights, now that the model's own copy of those is gone."""
@@ -108,12 +114,12 @@ class Engine:
         self.check_open()
         self.backward.recover()
         self.executor.finish_pass()
-        bind.check_frozen(self)
+        bind.check_frozen(self.flat_params)
 
     def prepare_update(self) -> None:
         """Meet the other ranks. Afterwards every shard holds its weights and its final, averaged gradient."""
         self.rest()
-        bind.write_back(self)
+        bind.write_back(self.module, self.slots)
         self.backward.settle()
         self.buffers.forget()
         self._forward_depth = 0  # torch runs no forward hook after a KeyboardInterrupt.
@@ -131,6 +137,9 @@ class Engine:
         elif self.backward.running:
             self.backward.recover()
         return self.executor.use(flat_param)
+
+    def holds(self, flat_param: FlatParam, allocation: Allocation) -> bool:
+        return self.weights.present(flat_param) is allocation
 
     def sync_buffers(self) -> None:
         """Before a forward pass through the wrapper, as DDP does."""
@@ -185,7 +194,7 @@ class Engine:
             self.negotiator.close()
             self.streams.close()
             self.backward.close()
-            bind.unbind(self)
+            bind.unbind(self.slots, self._lazy_tensor)
             self.memory.close()
             self.comm.close()
             for flat_param in self.flat_params:

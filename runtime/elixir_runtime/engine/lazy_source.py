@@ -1,17 +1,37 @@
-"""What a stand-in stands for, and how operators that cannot run on the cache run on whole copies of it."""
+"""What a lazy tensor stands for, and what it needs in order to get its data."""
 
 import weakref
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
+from typing import Protocol
 
 import torch
 
 from elixir_planner.errors import ElixirError
-from elixir_runtime.memory.flat_param import ParamSlot
+from elixir_runtime.memory.buffer_pool import Allocation
+from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
+from elixir_runtime.memory.streams import Streams
 
-from .param_io import GRAD, WEIGHT
+from .param_io import GRAD, WEIGHT, ParamIO
 
-if TYPE_CHECKING:
-    from .engine import Engine
+
+class ParamProvider(Protocol):
+    """All that lazy tensors use of the engine."""
+
+    closed: bool
+    device: torch.device
+    slots: list[ParamSlot]
+    streams: Streams
+    access: ParamIO
+
+    @property
+    def lock(self) -> AbstractContextManager[object]:
+        """Must be held from `use` until the work on its result has been queued."""
+
+    def use(self, flat_param: FlatParam) -> Allocation:
+        """The chunk's full weights on the device, ready for the current stream."""
+
+    def holds(self, flat_param: FlatParam, allocation: Allocation) -> bool:
+        """Whether an earlier result of `use` still has that chunk's weights."""
 
 
 class Source:
@@ -21,40 +41,40 @@ class Source:
     `backup = p.data`. Here the parameter gets a new source, and the old one, if it is still held, keeps a copy.
     """
 
-    def __init__(self, engine: "Engine", slot: ParamSlot, what: int) -> None:
-        self._engine, self.index, self.name, self.what = weakref.ref(engine), slot.index, slot.name, what
-        self.device, self.dtype = engine.device, slot.meta.dtype
+    def __init__(self, provider: ParamProvider, slot: ParamSlot, what: int) -> None:
+        self._provider, self.index, self.name, self.what = weakref.ref(provider), slot.index, slot.name, what
+        self.device, self.dtype = provider.device, slot.meta.dtype
         self.kept: torch.Tensor | None = None  # Flat and on the CPU. For weights, the masters.
         self.is_fetched = what == WEIGHT  # Operators can read it in the cache.
 
     @property
-    def engine(self) -> "Engine":
-        engine = self._engine()
-        if engine is None or engine.closed:
+    def provider(self) -> ParamProvider:
+        provider = self._provider()
+        if provider is None or provider.closed:
             raise ElixirError(f"{self.name} has no data: its ElixirModule is closed. Call unwrap() in place of close()")
-        return engine
+        return provider
 
     @property
     def slot(self) -> ParamSlot:
-        return self.engine.slots[self.index]
+        return self.provider.slots[self.index]
 
     def successor(self) -> "Source":
-        return Source(self.engine, self.slot, self.what)
+        return Source(self.provider, self.slot, self.what)
 
     def retire(self) -> None:
-        self.kept, self.is_fetched = self.slot.flattened(self.engine.access.read(self.slot, self.what)), False
+        self.kept, self.is_fetched = self.slot.flattened(self.provider.access.read(self.slot, self.what)), False
 
     def copy(self) -> torch.Tensor:
         """All the elements, flat and on the device."""
         if self.kept is not None:
             return self.kept.to(self.device, self.dtype, copy=True)
-        engine, slot = self.engine, self.slot
-        with engine.negotiator.lock:
+        provider, slot = self.provider, self.slot
+        with provider.lock:
             if self.what == GRAD:
-                return slot.flattened(engine.access.read(slot, GRAD, self.device)).to(self.dtype)
-            allocation = engine.use(slot.flat_param)
+                return slot.flattened(provider.access.read(slot, GRAD, self.device)).to(self.dtype)
+            allocation = provider.use(slot.flat_param)
             flat = allocation.tensor[slot.span].clone()
-            allocation.used = engine.streams.compute.record_event()
+            allocation.used = provider.streams.compute.record_event()
             return flat
 
     def write_back(self, old: torch.Tensor, new: torch.Tensor) -> None:
@@ -62,7 +82,7 @@ class Source:
         if self.kept is not None:
             self.kept = torch.where((new == old).cpu(), self.kept, new.cpu())
             return
-        access, slot = self.engine.access, self.slot
+        access, slot = self.provider.access, self.slot
         if access.dtype(slot, self.what) != self.dtype and (same := new == old).any():
             new = torch.where(same, slot.flattened(access.read(slot, self.what, self.device)), new)
         access.write(slot, self.what, slot.shaped(new))

@@ -28,6 +28,7 @@ _SCALINGS = ("mul_", "div_", "zero_")
 
 
 class LazyTensor(torch.Tensor):
+    is_lazy_tensor = True  # How `utils.serde`, which is below this layer, recognises one.
     source: Source
     geometry: torch.Tensor  # A meta tensor that views the parameter as this one does.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -124,9 +125,9 @@ class LazyTensor(torch.Tensor):
         source = self.source
         if not source.is_fetched:
             raise ElixirError(f"this tensor of {source.name} has no address of its own. Use a .clone() of it")
-        with source.engine.negotiator.lock:
-            slot = source.engine.slots[source.index]
-            allocation = source.engine.use(slot.flat_param)
+        with source.provider.lock:
+            slot = source.provider.slots[source.index]
+            allocation = source.provider.use(slot.flat_param)
             allocation.exposed = True
             return self.over(allocation.tensor[slot.span]).data_ptr()
 
@@ -151,7 +152,9 @@ class LazyTensor(torch.Tensor):
             raise ElixirError(f"a view of {slot.name} cannot be pointed at other data. Use a .clone() of it")
         self.renew()
         if isinstance(value, LazyTensor) and (kept := value.source.kept) is not None and value._is_full():
-            self.source.engine.access.write(slot, self.source.what, value.source.slot.shaped(kept))  # Its masters too.
+            self.source.provider.access.write(
+                slot, self.source.what, value.source.slot.shaped(kept)
+            )  # Its masters too.
         else:
             self.data.copy_(value.detach())
 
@@ -182,7 +185,7 @@ def _scale_gradient(func: Any, args: Any, lazy_tensors: list[LazyTensor]) -> boo
         return False
     if not target._is_full() or any(isinstance(value, torch.Tensor) and value.dim() for value in factor):
         return False
-    target.source.engine.access.scale_gradient(target.source.slot, func, factor)
+    target.source.provider.access.scale_gradient(target.source.slot, func, factor)
     return True
 
 
@@ -204,17 +207,17 @@ def _view(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _run_in_place(func: Any, args: Any, kwargs: Any, lazy_tensors: list[LazyTensor]) -> Any:
     """The usual case: the operator reads weights where they lie."""
-    engine = lazy_tensors[0].source.engine
-    if any(tensor.source.engine is not engine for tensor in lazy_tensors[1:]):
+    provider = lazy_tensors[0].source.provider
+    if any(tensor.source.provider is not provider for tensor in lazy_tensors[1:]):
         return run_on_copies(func, args, kwargs, lazy_tensors, [])
-    with engine.negotiator.lock:
-        slots = [engine.slots[tensor.source.index] for tensor in lazy_tensors]
+    with provider.lock:
+        slots = [provider.slots[tensor.source.index] for tensor in lazy_tensors]
         allocations = {
-            flat_param: engine.use(flat_param)
+            flat_param: provider.use(flat_param)
             for flat_param in sorted({slot.flat_param for slot in slots}, key=lambda s: s.index)
         }
         if len(allocations) > 1 and any(
-            engine.weights.present(flat_param) is not allocation for flat_param, allocation in allocations.items()
+            not provider.holds(flat_param, allocation) for flat_param, allocation in allocations.items()
         ):
             return run_on_copies(func, args, kwargs, lazy_tensors, [])  # They do not fit the cache together.
         real = {
@@ -225,7 +228,7 @@ def _run_in_place(func: Any, args: Any, kwargs: Any, lazy_tensors: list[LazyTens
             if any(torch._C._is_alias_of(tensor, allocation.tensor) for tensor in tensors_of(result)):  # type: ignore[attr-defined]
                 result = pytree.tree_map_only(torch.Tensor, torch.clone, result)
             if flat_param.full is None:
-                allocation.used = engine.streams.compute.record_event()
+                allocation.used = provider.streams.compute.record_event()
         return result
 
 

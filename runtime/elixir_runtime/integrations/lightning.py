@@ -1,6 +1,5 @@
 """`ElixirStrategy`: Lightning's DDP strategy, with the model and the optimizer placed by a plan."""
 
-import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -64,10 +63,10 @@ class ElixirPrecision(Precision):
         getattr(optimizer, "_optimizer", optimizer).max_norm = clip_val
 
     def state_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(scale) if (scale := self.elixir._loss_scale).enabled else {}
+        return self.elixir._loss_scale.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        vars(self.elixir._loss_scale).update({key: value for key, value in state_dict.items() if key != "enabled"})
+        self.elixir._loss_scale.load_state_dict(state_dict)
 
 
 class ElixirStrategy(DDPStrategy):

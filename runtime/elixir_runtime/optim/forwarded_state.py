@@ -2,16 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
-if TYPE_CHECKING:
-    from .state_view import StateView
+
+class _HasEntries(Protocol):
+    def get(self) -> MutableMapping[torch.Tensor, Any]: ...
 
 
-class ForwardedState(MutableMapping[torch.Tensor, Any]):
-    def __init__(self, view: "StateView") -> None:
+_View = TypeVar("_View", bound=_HasEntries)
+
+
+class ForwardedState(MutableMapping[torch.Tensor, Any], Generic[_View]):
+    def __init__(self, view: _View) -> None:
         self.view = view
         self._target: Callable[[], MutableMapping[torch.Tensor, Any]] = view.get
 

@@ -1,6 +1,6 @@
 """Dynamic loss scaling, for fp16 gradients."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from elixir_planner.errors import ElixirError
 _GROWTH_STEPS = 500
 _MAX_SCALE = 2.0**24
 _MAX_SKIPS = 30
+_SAVED_FIELDS = ("scale", "good_steps", "skipped_steps")
 
 
 @dataclass
@@ -26,6 +27,14 @@ class LossScale:
     @property
     def value(self) -> float:
         return self.scale if self.enabled else 1.0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Empty if no scaling is needed. Whether it is comes from the plan, and is never loaded."""
+        return {name: getattr(self, name) for name in _SAVED_FIELDS} if self.enabled else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in state.keys() & _SAVED_FIELDS:
+            setattr(self, name, state[name])
 
     def record(self, overflowed: bool) -> None:
         self.good_steps = 0 if overflowed else self.good_steps + 1

@@ -54,7 +54,7 @@ class _StateSource(Source):
         if self.kept is not None:
             return super().copy()
         self.what = self._state.place_of(self.slot, self._key)
-        return self.slot.flattened(self.engine.access.read(self.slot, self.what, self.device))
+        return self.slot.flattened(self.provider.access.read(self.slot, self.what, self.device))
 
     def retire(self) -> None:
         if not self._is_split and self._state.owns(self.slot):

@@ -14,7 +14,6 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.parallel.pp.remote_tensor import RemoteTensor
 from elixir_planner.parallel.tp.tensor import SplitTensor
 from elixir_planner.utils.dtypes import dtype_name, dtype_named
-from elixir_runtime.engine.lazy_tensor import LazyTensor
 
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _COLLECTIONS: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -48,6 +47,11 @@ def check_storable(name: str, tensor: torch.Tensor) -> None:
         raise ElixirError(f"{name} is {kind}, which safetensors cannot hold. Convert it to an ordinary dense tensor")
 
 
+def is_sharded(value: Any) -> bool:
+    """Whether this is a tensor of a wrapped model whose elements are not all on this rank's device."""
+    return isinstance(value, SplitTensor | RemoteTensor) or hasattr(type(value), "is_lazy_tensor")
+
+
 def encode(value: Any, where: str, tensors: dict[str, torch.Tensor]) -> Any:
     """Whatever JSON lacks becomes `{tag: content}`. Tensors are put into `tensors`, under their place in the data."""
     if type(value) in (str, int):  # By far the most common, and the tests below are slow.
@@ -56,9 +60,7 @@ def encode(value: Any, where: str, tensors: dict[str, torch.Tensor]) -> Any:
         return {"array": encode(torch.from_numpy(np.array(value, order="C")), where, tensors)}
     if isinstance(value, np.generic) and value.dtype.name in _SCALARS:
         return {"scalar": [value.dtype.name, encode(value.item(), where, tensors)]}
-    if isinstance(
-        value, LazyTensor | SplitTensor | RemoteTensor
-    ):  # Reading it needs the other ranks, which are busy with their own parts.
+    if is_sharded(value):  # Reading it needs the other ranks, which are busy with their own parts.
         raise ElixirError(f"{where} is a sharded tensor of the model. Leave it out, or pass a .clone() of it")
     if isinstance(value, torch.Tensor):
         check_storable(where, value)

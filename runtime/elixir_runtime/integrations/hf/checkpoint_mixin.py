@@ -4,7 +4,6 @@ Each is a folder that `from_pretrained` can load. Beside that it holds a sharded
 optimizer state. With PEFT that would repeat the frozen base each time, so the Trainer's own small files are used.
 """
 
-import dataclasses
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -92,7 +91,7 @@ class SavingTrainer(Trainer):
         if self._is_peft:
             states[OPTIMIZER_NAME] = self.optimizer.state_dict()
             if self.elixir._loss_scale.enabled:
-                states[LOSS_SCALE_NAME] = dataclasses.asdict(self.elixir._loss_scale)
+                states[LOSS_SCALE_NAME] = self.elixir._loss_scale.state_dict()
         else:
             save_checkpoint(Path(output_dir, STATE_FOLDER), self.elixir, self.optimizer)
         if self.args.should_save:
@@ -119,7 +118,7 @@ class SavingTrainer(Trainer):
 
     def _load_scaler(self, checkpoint: str) -> None:
         if self.elixir._loss_scale.enabled and (path := Path(checkpoint, LOSS_SCALE_NAME)).is_file():
-            vars(self.elixir._loss_scale).update(torch.load(path, weights_only=True))
+            self.elixir._loss_scale.load_state_dict(torch.load(path, weights_only=True))
 
     def _load_best_model(self) -> None:
         if (folder := Path(self.state.best_model_checkpoint, STATE_FOLDER)).exists():
