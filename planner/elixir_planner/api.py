@@ -10,7 +10,6 @@ from torch import nn
 from elixir_planner.autoparallel.driver import MeshSearch
 from elixir_planner.modeling.optimizer_probe.describe import OptimizerLike
 from elixir_planner.modeling.step import StepFn
-from elixir_planner.plan import Plan
 from elixir_planner.plan.placement import Placement
 from elixir_planner.solver.budget import Budget, HardwareLike, Size
 from elixir_planner.solver.config import SearchConfig
@@ -20,6 +19,7 @@ from elixir_planner.solver.workload import TracedWorkload
 from elixir_planner.utils.units import parse_choice
 
 from .errors import ElixirError
+from .plan import Plan
 
 
 def search(

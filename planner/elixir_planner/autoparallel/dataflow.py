@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from elixir_planner.parallel.pp.remote_tensor import NotPlain, TensorMeta, meta_of, output_spec
+from elixir_planner.parallel.pp.output_spec import NotPlain, output_spec
+from elixir_planner.parallel.pp.remote_tensor import TensorMeta, meta_of
 from elixir_planner.parallel.pp.stage import arguments_of
 from elixir_planner.tracing.ir import Op, Trace
 from elixir_planner.tracing.patching import overridden

@@ -10,7 +10,7 @@ from typing import Literal
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.utils import serde
-from elixir_planner.utils.units import tidy
+from elixir_planner.utils.units import slug
 
 FORMAT_VERSION = 1
 
@@ -74,7 +74,3 @@ class Hardware:
 def bundled_names() -> list[str]:
     files = resources.files("elixir_profiles").iterdir()
     return sorted(file.name.removesuffix(".json") for file in files if file.name.endswith(".json"))
-
-
-def slug(text: str) -> str:
-    return re.sub(r"[^a-z0-9]", "", tidy(text))

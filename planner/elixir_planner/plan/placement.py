@@ -11,6 +11,7 @@ from elixir_planner.utils.dtypes import state_element_bytes
 Tier = Literal["device", "host"]
 ALIGN_NUMEL = 64  # Every parameter and shard starts on a multiple of this, as vectorised kernels want.
 ALIGN_BYTES = 512
+MIN_OFFLOAD_BYTES = 8 * ALIGN_BYTES
 STAGING_STREAMS = 3  # One tile uploads while one is updated and one downloads.
 SCRATCH_BYTES_PER_ELEMENT = 24  # An fp32 master and gradient, and an optimizer's temporaries.
 SCRATCH_TILE_NUMEL = 2**20
@@ -98,6 +99,3 @@ def footprint(
         host_state=state * (p.state == "host"),
         staged_element_bytes=staged * (trainable and p.update == "device"),
     )
-
-
-MIN_OFFLOAD_BYTES = 8 * ALIGN_BYTES

@@ -4,7 +4,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from elixir_planner.utils.units import format_bytes, format_seconds
 
@@ -14,20 +13,6 @@ from .schema import PlanData
 
 NEGLIGIBLE_SECONDS = 1e-12  # A ratio to a smaller time says nothing, and may overflow.
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-@dataclass(frozen=True)
-class Section:
-    """The first row is the table's header. Its last `text_columns` columns are words and not figures."""
-
-    title: str
-    sentences: list[str]
-    rows: Sequence[tuple[str, ...]] = ()
-    text_columns: int = 0
-
-
-def share(part: float, whole: float) -> str:
-    return f"{part / whole:.0%}" if whole > NEGLIGIBLE_SECONDS else "-"
 
 
 def describe_placement(placement: Placement, trainable: bool, nproc: int) -> str:

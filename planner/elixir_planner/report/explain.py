@@ -8,11 +8,12 @@ from elixir_planner.cost.simulator import Stopwatch, step_costs_of, step_seconds
 from elixir_planner.plan import Plan
 from elixir_planner.plan.hardware import Hardware
 from elixir_planner.plan.schema import Baseline
-from elixir_planner.plan.summary import NEGLIGIBLE_SECONDS, Section, printable, share, summarize, table
+from elixir_planner.plan.summary import NEGLIGIBLE_SECONDS, printable, summarize, table
 from elixir_planner.utils.units import format_bytes, format_seconds
 
 from .memory import memory_rows
 from .mesh import mesh_sections, slowest_stage
+from .section import Section, share
 from .timing import RESOURCES, Timing, timing_of
 
 _REMEDIES = {

@@ -5,8 +5,10 @@ from collections import Counter
 
 from elixir_planner.plan import Plan
 from elixir_planner.plan.mesh import Mesh
-from elixir_planner.plan.summary import Section, describe_blocks, describe_mesh, format_count, share
+from elixir_planner.plan.summary import describe_blocks, describe_mesh, format_count
 from elixir_planner.utils.units import format_bytes, format_seconds
+
+from .section import Section, share
 
 
 def slowest_stage(plan: Plan) -> tuple[Plan, str]:

@@ -5,12 +5,13 @@ from importlib import resources
 import jinja2
 
 from elixir_planner.plan import Plan
-from elixir_planner.plan.summary import Section, describe_blocks, headline, placement_rows, share
+from elixir_planner.plan.summary import describe_blocks, headline, placement_rows
 from elixir_planner.utils.units import format_bytes, format_seconds
 
 from .charts import chunk_map, memory_curve, timeline
 from .explain import baseline_section, memory_section, time_section
 from .mesh import mesh_sections, slowest_stage
+from .section import Section, share
 from .svg import as_markup
 from .timing import RESOURCES, Timing, timing_of
 

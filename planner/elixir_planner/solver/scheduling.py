@@ -11,7 +11,7 @@ from elixir_planner.plan.placement import ALIGN_BYTES
 from elixir_planner.plan.schema import Action, Chunk, Pass, Phase, Stage
 from elixir_planner.utils.units import round_up
 
-from .chunking import Segment
+from .op_ranges import Segment
 
 
 @dataclass

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.plan.hardware import Hardware, bundled_names, slug
+from elixir_planner.plan.hardware import Hardware, bundled_names
 from elixir_planner.utils import system
+from elixir_planner.utils.units import slug
 
 
 def cached_profile_path() -> Path:

@@ -13,7 +13,7 @@ from elixir_planner.utils.dtypes import state_element_bytes
 from elixir_planner.utils.units import MIB
 
 from .budget import Budget
-from .chunking import segments_of
+from .op_ranges import segments_of
 
 _LIBRARY_BYTES = 66 * MIB  # cuBLAS keeps a workspace for the forward thread and one for the backward thread.
 _GPU_SLACK_BYTES = 128 * MIB  # Partly used pages of the allocator, on every stream.

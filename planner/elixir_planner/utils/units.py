@@ -24,6 +24,10 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip().strip("\ufeff\u200b\"'“”‘’").strip().lower()
 
 
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", tidy(text))
+
+
 def _shown(value: object) -> str:
     """Short enough for a message. Python refuses to print a whole number of thousands of digits."""
     return "a huge number" if isinstance(value, int) and abs(value) > 10**99 else repr(value)[:100]

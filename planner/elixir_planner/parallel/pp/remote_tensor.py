@@ -114,39 +114,3 @@ def remote_weight(name: str, like: torch.Tensor, dtype: torch.dtype, device: tor
     weight = RemoteTensor([*meta_of(like)[:2], dtype_name(dtype)], device, name)
     mark_as_parameter(weight)
     return weight.requires_grad_(like.requires_grad)  # type: ignore[return-value]
-
-
-class NotPlain(Exception):
-    """An output holds an object that no other stage could make again."""
-
-
-def output_spec(value: Any, seen: list[Any]) -> Any:
-    """An output as JSON, with the forms of its tensors. What is in `seen`, the arguments at first, is referred to."""
-    if value is None:
-        return None
-    if type(value) in (tuple, list):
-        return [type(value).__name__, [output_spec(item, seen) for item in value]]
-    if type(value) is dict and all(isinstance(key, str) for key in value):
-        return ["dict", {key: output_spec(item, seen) for key, item in value.items()}]
-    for position, earlier in enumerate(() if isinstance(value, int | float | str) else seen):
-        if earlier is value:
-            return ["same", position]
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
-        raise NotPlain(type(value).__name__)
-    seen.append(value)
-    return ["tensor", meta_of(value)]
-
-
-def from_output_spec(spec: Any, seen: list[Any], device: torch.device, source: str) -> Any:
-    """The output that `output_spec` described, with ghosts for its tensors."""
-    if spec is None:
-        return None
-    kind, content = spec
-    if kind == "tensor":
-        seen.append(RemoteTensor(content, device, source))
-        return seen[-1]
-    if kind == "dict":
-        return {key: from_output_spec(item, seen, device, source) for key, item in content.items()}
-    if kind == "same":
-        return seen[content]
-    return (tuple if kind == "tuple" else list)(from_output_spec(item, seen, device, source) for item in content)

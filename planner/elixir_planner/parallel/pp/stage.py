@@ -20,8 +20,9 @@ from elixir_planner.utils.forward_override import ForwardOverride
 from elixir_planner.utils.pytree import tensors_in
 from elixir_planner.utils.torch_compat import in_backward, in_custom_function, swap_identity
 
+from .output_spec import NotPlain, from_output_spec, output_spec
 from .p2p_buffer import BufferLayout, Graded, Pack, Unpack
-from .remote_tensor import NotPlain, RemoteTensor, from_output_spec, meta_of, output_spec
+from .remote_tensor import RemoteTensor, meta_of
 
 OutputSpecs = dict[str, Any]  # What each call of a unit returns.
 

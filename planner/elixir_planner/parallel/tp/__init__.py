@@ -3,6 +3,6 @@
 Importing the package registers the operators' rules, so a `SplitTensor` has them all wherever it is imported from.
 """
 
-from . import matmul_rules, pointwise_rules
+from . import autograd_rules, matmul_rules, pointwise_rules, shape_rules
 
-__all__ = ["matmul_rules", "pointwise_rules"]
+__all__ = ["autograd_rules", "matmul_rules", "pointwise_rules", "shape_rules"]

@@ -9,8 +9,8 @@ from torch.nn import functional
 from elixir_planner.plan.mesh import Cut, Cuts
 from elixir_planner.utils.torch_compat import multi_head_attention
 
-from .pointwise_rules import broadcast, leader, rule
 from .redistribute import TensorCollectives, all_reduce, redistribute
+from .rule_helpers import broadcast, leader, rule
 from .tensor import cuts_of, local_shard, name_of, wrap
 
 PRODUCTS = ("linear", "matmul", "__matmul__", "__rmatmul__", "mm", "addmm")

@@ -1,0 +1,114 @@
+"""Finds where a forward pass can be cut."""
+
+import bisect
+import itertools
+from collections import Counter, defaultdict
+
+from elixir_planner.parallel.pp.p2p_buffer import BufferLayout
+from elixir_planner.plan.mesh import Boundary, Crossing
+
+from .dataflow import Flow, Node, UnitCall
+
+
+class Units:
+    """The outermost calls that a stage runs or skips as a whole, and the boundaries that can lie before them."""
+
+    def __init__(self, flow: Flow, opened: set[str]) -> None:
+        self.flow, self.opened = flow, opened
+        derived = self._derived({})
+        busy = [0, *itertools.accumulate(self._is_derived(event, derived) for event in range(len(flow.events)))]
+        names = {visit.name for visit in flow.visits if busy[visit.stop] > busy[visit.start]} - opened
+        inside: set[UnitCall | None] = set()
+        self.calls: list[tuple[UnitCall, int]] = []
+        counts = Counter[str]()
+        for visit in flow.visits:
+            if visit.parent not in inside and visit.name in names:
+                self.calls.append((visit, counts[visit.name]))
+                counts[visit.name] += 1
+            if visit.parent in inside or visit.name in names:
+                inside.add(visit)
+        self.obstacle, self.messages = "", dict[int, BufferLayout]()
+        self.boundaries = self._boundaries()
+
+    def _is_derived(self, time: int, since: dict[int, int]) -> bool:
+        event = self.flow.events[time]
+        return bool(event.weights) or any(since.get(node.storage, time) < time for node in event.reads)
+
+    def _derived(self, given: dict[int, list[int]]) -> dict[int, int]:
+        """For each storage that a later stage cannot compute for itself, the time from which that is so."""
+        since: dict[int, int] = {}
+        for time, event in enumerate(self.flow.events):
+            storages = given.get(time, [])
+            if event.is_random or self._is_derived(time, since):
+                storages = storages + [node.storage for node in event.made] + event.written
+            for storage in storages:
+                since.setdefault(storage, time)
+        return since
+
+    def _state_spans(self, edits: dict[int, list[int]], since: dict[int, int]) -> list[tuple[int, float]]:
+        """The stretches that one stage must run whole, for each edited tensor that outlives the micro-batch."""
+        lasting, uses = {node.storage for node in self.flow.nodes if node.born < 0}, defaultdict(list)
+        for time, event in enumerate(self.flow.events):
+            for storage in lasting.intersection([*(node.storage for node in event.reads), *event.written]):
+                uses[storage].append(time)
+        spans: list[tuple[int, float]] = []
+        in_units = {time for visit, _ in self.calls for time in range(visit.start, visit.stop)}
+        for storage in (storage for storage in uses if edits.get(storage)):
+            if storage not in since:
+                last = edits[storage][-1]
+            elif in_units.issuperset(edits[storage]):
+                last = uses[storage][-1]
+            else:  # Later stages repeat an edit between units, and cannot compute this one for themselves.
+                last = len(self.flow.events)
+            spans.append((uses[storage][0], last))
+        for weight in self.flow.edited_weights:
+            times = [time for time, event in enumerate(self.flow.events) if weight in event.weights]
+            spans += [(times[0], times[-1])] if times else []
+        return spans + self.flow.assignments
+
+    def _boundaries(self) -> dict[int, Boundary]:
+        """By the time at which they lie. Each crossing tensor goes by its first name after its last edit."""
+        skipped: dict[int, list[int]] = defaultdict(list)
+        names, edits = defaultdict(list), defaultdict(list)
+        for visit, call in self.calls:
+            for time in range(visit.start, visit.stop):
+                skipped[time] += self.flow.events[time].written
+            skipped[visit.stop - 1] += [n.storage for n in visit.outputs if n and n not in visit.inputs]
+            # A checkpoint has saved its inputs by the time that a stage could replace them.
+            for position, node in enumerate(() if visit.checkpoint or visit.is_reentrant else visit.inputs):
+                names[node].append((visit.start, Crossing(visit.name, call, "input", position)))
+            for position, node in enumerate(() if visit.is_reentrant else visit.outputs):
+                names[node].append((visit.stop, Crossing(visit.name, call, "output", position)))
+        for time, event in enumerate(self.flow.events):
+            for storage in event.written:
+                edits[storage].append(time)
+        since, starts = self._derived(skipped), [visit.start for visit, _ in self.calls]
+        live: dict[int, list[Node]] = defaultdict(list)
+        for node in (node for node in self.flow.nodes if node.storage in since):
+            first = bisect.bisect_right(starts, max(node.born, since[node.storage]))
+            for number in range(first, bisect.bisect_right(starts, node.last_read)):
+                live[number].append(node)
+        found, spans = {}, self._state_spans(edits, since)
+        for number, ((before, _), (visit, call)) in enumerate(itertools.pairwise(self.calls), 1):
+            crossings = []
+            for node in live[number]:
+                edited = max((time for time in edits[node.storage] if time < visit.start), default=-1)
+                crossings += [name for time, name in names[node] if edited < time <= visit.start][:1]
+            shared = Counter(node.storage for node in live[number])
+            if visit.is_reentrant:
+                self.obstacle = f"{visit.name} runs in a reentrant checkpoint, where use_reentrant=False is needed"
+            elif visit.checkpoint and visit.checkpoint is before.checkpoint:
+                self.obstacle = f"one checkpoint holds both {before.name} and {visit.name}"
+            elif any(first < visit.start <= last for first, last in spans):
+                self.obstacle = (
+                    f"a buffer, attribute, weight or input that forward edits is needed on both sides of {visit.name}"
+                )
+            elif len(crossings) < len(live[number]) or any(n > 1 and edits[s] for s, n in shared.items()):
+                self.obstacle = (
+                    f"a tensor that is made before {visit.name} and used after is no submodule's argument or result"
+                )
+            elif visit.stop > visit.start:
+                size_bytes = sum(node.size_bytes for node in live[number])
+                found[visit.start] = Boundary(visit.name, call, tuple(crossings), size_bytes)
+                self.messages[visit.start] = [node.entry for node in live[number]]
+        return found

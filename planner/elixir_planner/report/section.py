@@ -1,0 +1,20 @@
+"""One titled part of an explanation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from elixir_planner.plan.summary import NEGLIGIBLE_SECONDS
+
+
+@dataclass(frozen=True)
+class Section:
+    """The first row is the table's header. Its last `text_columns` columns are words and not figures."""
+
+    title: str
+    sentences: list[str]
+    rows: Sequence[tuple[str, ...]] = ()
+    text_columns: int = 0
+
+
+def share(part: float, whole: float) -> str:
+    return f"{part / whole:.0%}" if whole > NEGLIGIBLE_SECONDS else "-"

@@ -1,0 +1,116 @@
+"""Groups the operators."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from elixir_planner.cost.activation_memory import Activations
+from elixir_planner.plan.hardware import Hardware
+from elixir_planner.plan.schema import Mode
+from elixir_planner.tracing.ir import Trace
+from elixir_planner.tracing.op_cost import launch_seconds_of, seconds_of
+
+# The host's work for a block's mode, in operator launches.
+_CHECKPOINT_LAUNCHES = 20.0  # For the block in forward, and twice as much in backward.
+_HOOK_LAUNCHES = 1.7  # Likewise, for each tensor that it would have saved.
+_MOVE_LAUNCHES = 12.0  # For each offloaded tensor, each way.
+_REPLAY_LAUNCHES = 12.0  # For each weight that is used again, if its uses are watched.
+
+
+@dataclass
+class Extra:
+    """What a block's mode adds to a stage."""
+
+    seconds: float = 0.0
+    launch_seconds: float = 0.0
+    moved_bytes: int = 0
+
+
+@dataclass
+class Segment:
+    """Consecutive operators. `uses`, `grads` and `replays` hold weights at first, and chunks once those are cut.
+
+    `replays` has the host's seconds that a recomputed block and a watched weight cost together, beyond each alone.
+    """
+
+    pass_index: int
+    block: str | None
+    start: int
+    uses: set[int] = field(default_factory=set)
+    grads: set[int] = field(default_factory=set)
+    seconds: float = 0.0
+    launch_seconds: float = 0.0
+    extras: list[tuple[str, Mode, Extra]] = field(default_factory=list)
+    replays: dict[tuple[str, int], float] = field(default_factory=lambda: defaultdict(float))
+
+    def absorb(self, other: "Segment") -> None:
+        self.seconds += other.seconds
+        self.launch_seconds += other.launch_seconds
+        self.extras += other.extras
+
+
+def segments_of(trace: Trace, owners: list[str | None], activations: Activations, hardware: Hardware) -> list[Segment]:
+    """One segment for each visit to a block, and outside blocks one for each operator that touches a weight."""
+    segments: list[Segment] = []
+    at: list[Segment] = []
+    for tick, op in enumerate(trace.ops):
+        block, last = owners[op.call], segments[-1] if segments else None
+        touches_more = block is None and last and (op.uses or op.grads) and (last.uses or last.grads)
+        if last is None or (last.block, last.pass_index) != (block, op.pass_index) or touches_more:
+            segments.append(last := Segment(op.pass_index, block, tick))
+        last.uses.update(op.uses)
+        last.grads.update(op.grads)
+        last.seconds += seconds_of(op, hardware)
+        last.launch_seconds += launch_seconds_of(op, hardware)
+        at.append(last)
+    for position, run in enumerate(activations.runs):
+        if len(activations.modes.get(run.block, ())) < 2 or not run.saves:
+            continue
+        call = trace.calls[run.call]
+        forward, backward = at[call.start], at[min(run.needed, len(at) - 1)]
+        # Recomputation stops as soon as the last saved tensor exists again.
+        replayed = trace.ops[call.start : max(save.packed for save in run.saves)]
+        weights = {index for op in trace.ops[call.start : call.stop] for index in op.uses}
+        backward.uses |= weights
+        backward.replays.update({(run.block, index): _REPLAY_LAUNCHES * hardware.launch_seconds for index in weights})
+        following = activations.runs[position + 1] if position + 1 < len(activations.runs) else None
+        cover = at[min(trace.calls[following.call].start, len(at) - 1)].seconds if following else 0.0
+        for mode, cost in activations.modes[run.block].items():
+            moved = cost.moved_bytes.get(run.call, 0)
+            # A transfer hides behind the neighbouring block, whose backward takes about twice its forward.
+            out = Extra(max(moved / hardware.download_bandwidth - cover, 0.0), 0.0, moved)
+            back = Extra(max(moved / hardware.upload_bandwidth - 2 * cover, 0.0), 0.0, moved)
+            back.seconds += 2 * moved / hardware.memory_bandwidth
+            tensors = len(call.inputs) if "recompute" in mode else len(run.saves)
+            out.launch_seconds = back.launch_seconds = _MOVE_LAUNCHES * tensors * bool(moved) * hardware.launch_seconds
+            if "recompute" in mode:
+                hooks = (_CHECKPOINT_LAUNCHES + _HOOK_LAUNCHES * len(run.saves)) * hardware.launch_seconds
+                out.launch_seconds += hooks
+                back.seconds += sum(seconds_of(op, hardware) for op in replayed)
+                back.launch_seconds += 2 * hooks + sum(launch_seconds_of(op, hardware) for op in replayed)
+            forward.extras.append((run.block, mode, out))
+            backward.extras.append((run.block, mode, back))
+    _adopt_unused(trace, segments)
+    return segments
+
+
+def _adopt_unused(trace: Trace, segments: list[Segment]) -> None:
+    """A weight that the trace never saw, or saw no gradient for, is expected where its neighbour is used."""
+    visits: dict[int, list[Segment]] = defaultdict(list)
+    for segment in segments:
+        for index in segment.uses | segment.grads:
+            visits[index].append(segment)
+    if not visits:
+        visits[0] = segments[:1]
+        segments[0].uses.add(0)
+    used = {index for segment in segments for index in segment.uses}
+    graded = {index for segment in segments for index in segment.grads}
+    backward = [segment for segment in segments if trace.passes[segment.pass_index][0] == "backward"]
+    neighbour = min(visits)
+    for index, weight in enumerate(trace.weights):
+        neighbour = index if index in visits else neighbour
+        if index not in used:
+            for segment in visits[neighbour]:
+                segment.uses.add(index)
+        if weight.trainable and index not in graded and backward:
+            nearby = [s for s in visits[neighbour] if trace.passes[s.pass_index][0] == "backward"]
+            (nearby or backward)[-1].grads.add(index)

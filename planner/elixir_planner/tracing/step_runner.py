@@ -1,0 +1,98 @@
+"""Runs one step of a model on fake weights, under the recorder."""
+
+import contextvars
+import functools
+import gc
+from contextlib import ExitStack, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.input_casts import InputCasts
+from elixir_planner.modeling.step import StepFn, call_model, loss_of
+from elixir_planner.utils.pytree import map_tensors, snapshot, tensors_in
+
+from .cuda_ops import gpu_kernels
+from .fake_mode import holds_fakes, quiet_fakes
+from .fake_params import KeepsOwnDtype, swap_tensors, traced_copy
+from .input_dtypes import MustBeCast
+from .ir import Trace
+from .isolation import left_as_found, repeatable
+from .recorder import Recorder
+
+
+class TraceSetup(NamedTuple):
+    model: nn.Module
+    inp: Any
+    step_fn: StepFn | None
+    precision: str | None
+    gpu: bool
+    input_casts: InputCasts | None  # None: the trace decides.
+
+
+def clear_fake_caches(recorder: Recorder) -> bool:
+    """Whether real tensors outlive the step. Fake ones must not stay in an `lru_cache`, for training to find."""
+    if recorder.survivors():
+        gc.collect(1)
+    devices = {storage.device.type for storage in recorder.survivors()}
+    if "meta" in devices:
+        kind = type(functools.cache(int))
+        for cache in gc.get_objects():
+            if type(cache) is kind and holds_fakes(gc.get_referents(cache)):
+                cache.cache_clear()
+    return "cpu" in devices
+
+
+def record_step(recorder: Recorder, setup: TraceSetup) -> None:
+    model, inp, step_fn, precision, gpu, _ = setup
+    trace, fakes = recorder.trace, recorder.fakes
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(left_as_found(model, [step_fn, inp], fakes.edits))
+        stack.callback(recorder.give_back)
+        stack.enter_context(repeatable())
+        stack.enter_context(quiet_fakes())
+        stack.enter_context(fakes.exporting())
+        stack.enter_context(torch.device("cpu") if torch.get_default_device().type != "cpu" else nullcontext())
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        if gpu:
+            stack.enter_context(gpu_kernels())
+        swap_tensors(model, recorder, precision)
+        recorder.watch(model)
+        inp = map_tensors(snapshot(inp), lambda tensor: traced_copy(tensor, tensor.dtype, fakes))
+        fakes.guesses.mark(tensors_in(inp), "input")
+        for tensor in tensors_in(inp):
+            recorder.track(tensor)
+        try:
+            with recorder, torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
+                contextvars.copy_context().run(_run_step, model, inp, step_fn, trace)
+        except (ElixirError, KeepsOwnDtype, MustBeCast):
+            raise
+        except Exception as error:
+            raise ElixirError(
+                f"the step failed while being traced: {type(error).__name__}: {error}\n"
+                "Check that it runs on the plain model with this input. A tuple is passed as positional arguments "
+                "and a mapping as keywords; step_fn=lambda model, inp: ... calls the model in any other way"
+                + f". precision={precision!r} casts all weights and float inputs, unlike autocast"
+                * bool(precision)
+            ) from error
+
+
+def _run_step(model: nn.Module, inp: Any, step_fn: StepFn | None, trace: Trace) -> None:
+    if step_fn is None:
+        output = call_model(model, inp)  # Held through backward, as most training loops hold it.
+        if any(weight.trainable for weight in trace.weights):
+            loss_of(output).backward()
+        return
+    # A step may be written for the wrapped model.
+    for name, stand_by in (("backward", torch.Tensor.backward), ("no_sync", nullcontext), ("module", model)):
+        if not hasattr(model, name):
+            vars(model)[name] = stand_by
+    result = step_fn(model, inp)
+    if not any(op.grads for op in trace.ops) and any(weight.trainable for weight in trace.weights):
+        if result is None:
+            raise ElixirError("step_fn gave no weight a gradient and returned nothing. Return the loss from it")
+        loss_of(result).backward()
