@@ -50,12 +50,12 @@ def main(names: list[str]) -> None:
         model, batch = llama.build(torch.device("meta"), torch.bfloat16), llama.batch(torch.device("cpu"))
         hardware = replace(Hardware.load("h100"), host_bytes=2**40)
         mesh = {"tensor": "auto", "pipeline": "auto", "microbatches": BATCH}
-        search = MeshSearch(request := read_config(model, batch, hardware=hardware, **mesh))  # One set of traces.
+        search = MeshSearch(config := read_config(model, batch, hardware=hardware, **mesh))  # One set of traces.
         for nproc in GPUS:
             networks = NETWORKS if nproc > hardware.devices_per_host else {"none": hardware.network_bandwidth}
             for network, bandwidth in networks.items():
-                request.hardware, started = replace(hardware, network_bandwidth=bandwidth), time.perf_counter()
-                plan = search.best_plan(nproc, request.budget_for(nproc, None), use_ilp=False)
+                config.hardware, started = replace(hardware, network_bandwidth=bandwidth), time.perf_counter()
+                plan = search.best_plan(nproc, config.budget_for(nproc, None), use_ilp=False)
                 print(f"| {' | '.join([name, f'{nproc:,}', network, *row(plan)])} |", flush=True)
                 print(f"searched in {time.perf_counter() - started:.0f} s", file=sys.stderr)
 

@@ -43,37 +43,37 @@ _CACHED = Placement(2, "device", "host", "host", "host")
 _UPLOADED = Placement(3)
 
 
-def elixir_rule_seconds(job: TracedWorkload, budget: Budget) -> float | None:
+def elixir_rule_seconds(workload: TracedWorkload, budget: Budget) -> float | None:
     """The rule of the Elixir paper, priced by our simulator.
 
     Every block is recomputed and every chunk starts on the host. Free memory then goes to keeping chunks gathered or
     to uploading their state, whichever saves more time per byte. It gets the best of our chunk sizes and depths.
     """
     best = None
-    for problem in (
-        SearchSpace(job, chunks, depth, lambda _: (_OFFLOADED, _CACHED, _UPLOADED))
-        for chunks in layouts(job)
+    for space in (
+        SearchSpace(workload, chunks, depth, lambda _: (_OFFLOADED, _CACHED, _UPLOADED))
+        for chunks in layouts(workload)
         for depth in (1, 2)
     ):
         modes: Any = {
-            block: "recompute" if "recompute" in offered else "keep" for block, offered in problem.modes.items()
+            block: "recompute" if "recompute" in offered else "keep" for block, offered in space.modes.items()
         }
-        count = len(problem.chunks)
+        count = len(space.chunks)
         start = Assignment((0,) * count, modes)
 
-        def benefit(option: int, problem: SearchSpace = problem, start: Assignment = start) -> float:
+        def benefit(option: int, space: SearchSpace = space, start: Assignment = start) -> float:
             moved = Assignment((option,) * len(start.options), start.modes)
-            extra_bytes = problem.memory(moved).device_bytes - problem.memory(start).device_bytes
-            return (problem.seconds(start) - problem.seconds(moved)) / max(extra_bytes, 1)
+            extra_bytes = space.memory(moved).device_bytes - space.memory(start).device_bytes
+            return (space.seconds(start) - space.seconds(moved)) / max(extra_bytes, 1)
 
         options = [0] * count
         for option in sorted((1, 2), key=benefit, reverse=True):
             for index in range(count):
                 before, options[index] = options[index], max(option, options[index])
-                if problem.memory(Assignment(tuple(options), modes)).needed_bytes > budget.device_bytes:
+                if space.memory(Assignment(tuple(options), modes)).needed_bytes > budget.device_bytes:
                     options[index] = before
-        if problem.memory(choice := Assignment(tuple(options), modes)).fits(budget):
-            best = min(best or float("inf"), problem.seconds(choice))
+        if space.memory(assignment := Assignment(tuple(options), modes)).fits(budget):
+            best = min(best or float("inf"), space.seconds(assignment))
     return best
 
 
@@ -84,8 +84,11 @@ def measure(name: str) -> str:
     started = time.perf_counter()
     ilp = search(model, batch, case.nproc, **options).predicted.step_seconds
     seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    job, budget = prepare(model, batch, case.nproc, **options)
-    greedy, rule = best_plan(job, budget, None, False, 0).predicted.step_seconds, elixir_rule_seconds(job, budget)
+    workload, budget = prepare(model, batch, case.nproc, **options)
+    greedy, rule = (
+        best_plan(workload, budget, None, False, 0).predicted.step_seconds,
+        elixir_rule_seconds(workload, budget),
+    )
     gains = [f"{other / ilp - 1:+.1%}" if other else "does not fit" for other in (greedy, rule)]
     return f"| {name} | {case.device_memory} | {seconds:.1f} | {peak / GIB:.2f} | {ilp:.3f} | {' | '.join(gains)} |"
 

@@ -13,7 +13,7 @@ from elixir_planner.modeling.step import StepFn
 from elixir_planner.plan.placement import Placement
 from elixir_planner.solver.budget import Budget, HardwareLike, Size
 from elixir_planner.solver.config import SearchConfig
-from elixir_planner.solver.driver import fit, layouts, pinned
+from elixir_planner.solver.driver import fit, fixed_placement, layouts
 from elixir_planner.solver.space import SearchSpace
 from elixir_planner.solver.workload import TracedWorkload
 from elixir_planner.utils.units import parse_choice
@@ -69,10 +69,10 @@ def search(
     Raises:
         InfeasibleError: No plan fits. It tells the least budget that would.
     """
-    request = SearchConfig(locals())
+    config = SearchConfig(locals())
     if inp is None and step_fn is None:
         raise ElixirError("search needs a sample batch as inp, to know the size of the activations")
-    return MeshSearch(request).best_plan(request.nproc, request.budget, request.use_ilp)
+    return MeshSearch(config).best_plan(config.nproc, config.budget, config.use_ilp)
 
 
 def read_config(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> SearchConfig:
@@ -84,8 +84,8 @@ def read_config(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> S
 
 def prepare(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> tuple[TracedWorkload, Budget]:
     """The data-parallel job for the arguments of `search`, to be solved in other ways."""
-    request = read_config(model, inp, nproc, **options)
-    return request.job(request.nproc), request.budget
+    config = read_config(model, inp, nproc, **options)
+    return config.workload(config.nproc), config.budget
 
 
 def simple_search(
@@ -108,15 +108,17 @@ def simple_search(
     """
     where = "device" if shard_device is None else str(shard_device).partition(":")[0]
     where = parse_choice(where, "shard_device", {name: name for name in ("device", "cuda", "host", "cpu")})
-    request = read_config(
+    config = read_config(
         model, inp, nproc, step_fn=step_fn, optimizer=optimizer, precision=precision, hardware=hardware
     )
-    request.modes = ("keep",)
-    job, budget = request.job(request.nproc), request.budget
-    on_host = where == "host" or (where == "cpu" and job.cluster.hardware.kind == "cuda")
+    config.modes = ("keep",)
+    workload, budget = config.workload(config.nproc), config.budget
+    on_host = where == "host" or (where == "cpu" and workload.cluster.hardware.kind == "cuda")
     placement = Placement(3, "host", "host", "host", "host") if on_host else Placement(3)
-    _, problem, choice = fit([SearchSpace(job, next(layouts(job)), int(prefetch), pinned(placement))], budget, 3)
-    plan = problem.plan(choice, budget)
+    _, space, assignment = fit(
+        [SearchSpace(workload, next(layouts(workload)), int(prefetch), fixed_placement(placement))], budget, 3
+    )
+    plan = space.plan(assignment, budget)
     if verbose:
         print(plan)
     return plan

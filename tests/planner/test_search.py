@@ -37,7 +37,7 @@ def random_hardware(rng):
     return dataclasses.replace(Hardware.load("cpu"), **rates, **updates, **overheads)
 
 
-def random_job(seed, depth=None):
+def random_workload(seed, depth=None):
     rng = random.Random(seed)
     width = rng.choice([16, 32, 48])
     model = models.Stack(depth or rng.randint(2, 3), width)
@@ -55,19 +55,19 @@ def random_job(seed, depth=None):
 @pytest.mark.parametrize("seed", [*range(5), *map(thorough, range(5, 10))])
 @traced_once()
 def test_plans_are_valid_replay_to_their_predicted_time_and_are_never_slower_with_more_memory(seed):
-    rng, job, options = random_job(seed)
+    rng, workload, options = random_workload(seed)
     options["host_memory"] = rng.choice([PLENTY, PLENTY, 40_000])
-    least = least_bytes(*job, **options)
+    least = least_bytes(*workload, **options)
     with pytest.raises(InfeasibleError) as refusal:
-        search(*job, device_memory=least - 1, **options)
+        search(*workload, device_memory=least - 1, **options)
     assert refusal.value.min_device_bytes == least
-    most = search(*job, device_memory=PLENTY, solver="greedy", **options).predicted
+    most = search(*workload, device_memory=PLENTY, solver="greedy", **options).predicted
     times = []
     for share in (0, 0.25, 0.6, 1.2):
         budget = least + int(share * (most.device_bytes + most.reserve_bytes - least))
-        plan, greedy = (search(*job, device_memory=budget, solver=name, **options) for name in ("ilp", "greedy"))
+        plan, greedy = (search(*workload, device_memory=budget, solver=name, **options) for name in ("ilp", "greedy"))
         for each in (plan, greedy):
-            check_plan(each.to_json(), job[0], budget, options["host_memory"])
+            check_plan(each.to_json(), workload[0], budget, options["host_memory"])
         assert plan.predicted.step_seconds <= greedy.predicted.step_seconds
         assert simulate(plan)[0] == pytest.approx(plan.predicted.step_seconds, rel=1e-12)
         times.append(plan.predicted.step_seconds)
@@ -79,15 +79,17 @@ def test_the_ilps_own_answer_is_never_worse_than_greedys_and_sometimes_better():
     """A search keeps the better of the two, which would hide a program that is wrong."""
     ratios = []
     for seed in range(30, 36):
-        _, (model, inp, nproc), options = random_job(seed, depth=2)
-        job, _ = prepare(model, inp, nproc, **options)
-        problem = SearchSpace(job, next(layouts(job)), 1, lambda chunk, nproc=nproc: candidates(chunk.trainable, nproc))
-        least = problem.memory(solve_smallest(problem, PLENTY)).needed_bytes
-        most = problem.memory(solve_greedy(problem, Budget(PLENTY, PLENTY))).needed_bytes
+        _, (model, inp, nproc), options = random_workload(seed, depth=2)
+        workload, _ = prepare(model, inp, nproc, **options)
+        space = SearchSpace(
+            workload, next(layouts(workload)), 1, lambda chunk, nproc=nproc: candidates(chunk.trainable, nproc)
+        )
+        least = space.memory(solve_smallest(space, PLENTY)).needed_bytes
+        most = space.memory(solve_greedy(space, Budget(PLENTY, PLENTY))).needed_bytes
         budget = Budget((least + 3 * most) // 4, PLENTY)
-        if (greedy := solve_greedy(problem, budget)) is not None:
-            program = FastestProgram(problem, budget)
-            ratios.append(problem.seconds(program.solve(60)) / problem.seconds(greedy))
+        if (greedy := solve_greedy(space, budget)) is not None:
+            program = FastestProgram(space, budget)
+            ratios.append(space.seconds(program.solve(60)) / space.seconds(greedy))
             assert ratios[-1] <= 1 + program.gap + 1e-6
     assert len(ratios) >= 4 and min(ratios) < 0.99
 
@@ -109,46 +111,46 @@ def test_the_simulator_gives_the_time_that_one_slow_link_needs_for_its_bytes(acc
 
 @pytest.mark.parametrize("seed", range(10, 18))
 def test_the_ilp_equals_brute_force(seed):
-    rng, (model, inp, nproc), options = random_job(seed, depth=2)
-    job, _ = prepare(model, inp, nproc, **options)
+    rng, (model, inp, nproc), options = random_workload(seed, depth=2)
+    workload, _ = prepare(model, inp, nproc, **options)
 
     def placements(chunk):
         offered = candidates(chunk.trainable, nproc)
         return rng.sample(offered, min(2, len(offered)))
 
-    problem = SearchSpace(job, next(layouts(job)), rng.choice([0, 1, 2]), placements)
+    space = SearchSpace(workload, next(layouts(workload)), rng.choice([0, 1, 2]), placements)
     everything = [
-        (problem.memory(choice), problem.seconds(choice))
-        for numbers in itertools.product(*(range(len(offered)) for offered in problem.options))
-        for modes in itertools.product(*problem.modes.values())
-        if (choice := Assignment(numbers, dict(zip(problem.modes, modes, strict=True))))
+        (space.memory(assignment), space.seconds(assignment))
+        for numbers in itertools.product(*(range(len(offered)) for offered in space.options))
+        for modes in itertools.product(*space.modes.values())
+        if (assignment := Assignment(numbers, dict(zip(space.modes, modes, strict=True))))
     ]
     assert len(everything) >= 27
     for memory, _ in rng.sample(everything, 3):
         budget = Budget(memory.needed_bytes, rng.choice([memory.host_bytes, PLENTY]))
-        fastest = FastestProgram(problem, budget).solve(60)
-        assert problem.memory(fastest).fits(budget)
-        assert problem.seconds(fastest) == pytest.approx(min(s for m, s in everything if m.fits(budget)), rel=1e-6)
-        smallest = problem.memory(solve_smallest(problem, budget.host_bytes))
+        fastest = FastestProgram(space, budget).solve(60)
+        assert space.memory(fastest).fits(budget)
+        assert space.seconds(fastest) == pytest.approx(min(s for m, s in everything if m.fits(budget)), rel=1e-6)
+        smallest = space.memory(solve_smallest(space, budget.host_bytes))
         assert smallest.needed_bytes == min(m.needed_bytes for m, _ in everything if m.host_bytes <= budget.host_bytes)
 
 
 @pytest.mark.parametrize("seed", [20, 21])
 def test_a_narrowed_program_gives_a_fitting_choice_near_the_best(seed, monkeypatch):
-    _, (model, inp, nproc), options = random_job(seed, depth=4)
-    job, _ = prepare(model, inp, nproc, **options)
-    problem = SearchSpace(job, next(layouts(job)), 1, lambda chunk: candidates(chunk.trainable, nproc))
-    least = problem.memory(solve_smallest(problem, PLENTY)).needed_bytes
-    most = problem.memory(solve_greedy(problem, Budget(PLENTY, PLENTY))).needed_bytes
+    _, (model, inp, nproc), options = random_workload(seed, depth=4)
+    workload, _ = prepare(model, inp, nproc, **options)
+    space = SearchSpace(workload, next(layouts(workload)), 1, lambda chunk: candidates(chunk.trainable, nproc))
+    least = space.memory(solve_smallest(space, PLENTY)).needed_bytes
+    most = space.memory(solve_greedy(space, Budget(PLENTY, PLENTY))).needed_bytes
     budget = Budget((least + most) // 2, PLENTY)
-    best = problem.seconds(FastestProgram(problem, budget).solve(60))
+    best = space.seconds(FastestProgram(space, budget).solve(60))
     monkeypatch.setattr(ilp, "_HUGE_BINARIES", 0)
     monkeypatch.setattr(ilp, "_NARROWED_BINARIES", 40)
-    program = FastestProgram(problem, budget)
-    choice = program.solve(60)
+    program = FastestProgram(space, budget)
+    assignment = program.solve(60)
     assert any(variable.lowBound == 1 for variable in program._program.lp.variables())
-    assert problem.memory(choice).fits(budget)
-    assert problem.seconds(choice) < 1.05 * best
+    assert space.memory(assignment).fits(budget)
+    assert space.seconds(assignment) < 1.05 * best
 
 
 def test_the_host_issues_nothing_while_it_waits_for_the_cpus_update():
@@ -173,9 +175,9 @@ def test_a_model_that_fits_moves_nothing():
 
 
 def test_forbidding_recomputation_holds_at_the_least_budget():
-    job = models.Stack(), models.features(rows=256), 1
-    allowed, forbidden = (least_bytes(*job, recompute=value, host_memory=0) for value in (None, False))
-    plan = search(*job, recompute=False, host_memory=0, device_memory=forbidden)
+    workload = models.Stack(), models.features(rows=256), 1
+    allowed, forbidden = (least_bytes(*workload, recompute=value, host_memory=0) for value in (None, False))
+    plan = search(*workload, recompute=False, host_memory=0, device_memory=forbidden)
     assert allowed < forbidden
     assert {block.mode for block in plan.blocks} == {"keep"}
 

@@ -17,7 +17,7 @@ from elixir_planner import InfeasibleError, search
 from elixir_planner.api import prepare
 from elixir_planner.plan.placement import Placement
 from elixir_planner.solver import config
-from elixir_planner.solver.driver import layouts, pinned
+from elixir_planner.solver.driver import fixed_placement, layouts
 from elixir_planner.solver.space import Assignment, SearchSpace
 from elixir_planner.utils.pytree import map_tensors
 from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, seed_all
@@ -80,12 +80,16 @@ def placed(placement=OFFLOADED, mode="keep", depth=1):
     """
 
     def make(model, inp, **options):
-        job, budget = prepare(model, inp, world(), **options)
-        placements = (lambda chunk: pinned(placement(chunk))(chunk)) if callable(placement) else pinned(placement)
-        problem = SearchSpace(job, list(layouts(job))[-1], depth, placements)
-        modes = {block: mode if mode in offered else "keep" for block, offered in problem.modes.items()}
+        workload, budget = prepare(model, inp, world(), **options)
+        placements = (
+            (lambda chunk: fixed_placement(placement(chunk))(chunk))
+            if callable(placement)
+            else fixed_placement(placement)
+        )
+        space = SearchSpace(workload, list(layouts(workload))[-1], depth, placements)
+        modes = {block: mode if mode in offered else "keep" for block, offered in space.modes.items()}
         assert mode == "keep" or mode in modes.values(), f"no block can take the mode {mode}: use a larger sample"
-        return problem.plan(Assignment((0,) * len(problem.chunks), modes), budget)
+        return space.plan(Assignment((0,) * len(space.chunks), modes), budget)
 
     return make
 

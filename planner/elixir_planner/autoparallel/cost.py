@@ -27,9 +27,9 @@ _COMMUNICATOR_BYTES = 512 * MIB  # NCCL's buffers for each further dimension, wh
 class MeshCostModel:
     """A local plan sees its own slice of a host, and the data dimension's link as its only one."""
 
-    def __init__(self, request: SearchConfig, mesh: Mesh, budget: Budget) -> None:
-        self._request, self.mesh, self._budget, grid = request, mesh, budget, mesh.grid
-        self._ranks_per_host = ranks = ranks_per_host(request.hardware, grid.nproc)
+    def __init__(self, config: SearchConfig, mesh: Mesh, budget: Budget) -> None:
+        self._config, self.mesh, self._budget, grid = config, mesh, budget, mesh.grid
+        self._ranks_per_host = ranks = ranks_per_host(config.hardware, grid.nproc)
         capacity = budget.capacity_bytes
         if capacity is not None:
             capacity = max(capacity - _COMMUNICATOR_BYTES * max(sum(size > 1 for size in grid.sizes) - 1, 0), 0)
@@ -38,7 +38,7 @@ class MeshCostModel:
 
     def cluster(self, dimension: Dimension) -> Cluster:
         """The ranks along one dimension. They use the network unless every such group lies within a host."""
-        hardware, grid, ranks = self._request.hardware, self.mesh.grid, self._ranks_per_host
+        hardware, grid, ranks = self._config.hardware, self.mesh.grid, self._ranks_per_host
         size, bandwidth = getattr(grid.sizes, dimension), hardware.link_bandwidth
         if grid.nproc > ranks and ranks % (size * grid.stride(dimension)):
             bandwidth = min(bandwidth, hardware.network_bandwidth)
@@ -49,7 +49,7 @@ class MeshCostModel:
             host_bandwidth=max(hardware.host_bandwidth / ranks, 1),
             host_update_rate=max(hardware.host_update_rate / ranks, 1),
         )
-        return Cluster(own, size, 1, self._request.optimizer.state_slots)
+        return Cluster(own, size, 1, self._config.optimizer.state_slots)
 
     def _send_seconds(self, size_bytes: int) -> float:
         hardware = self.cluster("stage").hardware
@@ -73,28 +73,28 @@ class MeshCostModel:
         ]
         return [0, *sizes, 0][stage : stage + 2]
 
-    def job(self, local: LocalTrace, stage: int) -> TracedWorkload:
-        request, mesh, trace = self._request, self.mesh, local.trace
+    def workload(self, local: LocalTrace, stage: int) -> TracedWorkload:
+        config, mesh, trace = self._config, self.mesh, local.trace
         self.add_waits(local, stage)
         in_flight, count = mesh.in_flight(stage), mesh.microbatches
         # A block has one place on the host, which serves one micro-batch at a time.
-        modes = tuple(mode for mode in request.modes if in_flight == 1 or "offload" not in mode)
+        modes = tuple(mode for mode in config.modes if in_flight == 1 or "offload" not in mode)
         turn = _mark_turn(trace) if in_flight > 1 else 0
-        job = TracedWorkload(
-            trace, self.cluster("data"), request.optimizer, request.precision, request.accumulation * count, modes
+        workload = TracedWorkload(
+            trace, self.cluster("data"), config.optimizer, config.precision, config.accumulation * count, modes
         )
         # torch keeps a buffer for each micro-batch's message from either side. Those that are sent wait for the
         # receiver: under GPipe, until the end.
         received, sent = self._message_bytes(stage)
         fixed = count * (received + sent) + (count if mesh.schedule == "gpipe" else 2) * received + sent
-        fixed += sum(tensor.nbytes for tensor in tensors_in(request.inp)) * (count > 1)
-        activations = job.activations
-        waiting = (in_flight - 1) * (activations.base[turn] - job.library_bytes)
+        fixed += sum(tensor.nbytes for tensor in tensors_in(config.inp)) * (count > 1)
+        activations = workload.activations
+        waiting = (in_flight - 1) * (activations.base[turn] - workload.library_bytes)
         activations.base = [peak + fixed + waiting for peak in activations.base]
         for cost in (cost for costs in activations.modes.values() for cost in costs.values() if in_flight > 1):
-            held = sum(change for segment, change in cost.steps.items() if segment <= turn)
+            held = sum(change for interval, change in cost.steps.items() if interval <= turn)
             cost.steps[0] = cost.steps.get(0, 0) + (in_flight - 1) * held
-        return job
+        return workload
 
     def _tie_seconds(self, plans: Sequence[Plan]) -> float:
         """Each set of stages adds up the fp32 gradients of the weights that it shares, over all its data ranks."""
@@ -109,14 +109,14 @@ class MeshCostModel:
 
     def pipeline_seconds(self, plans: Sequence[Plan]) -> float:
         """The slowest stage waits only for one micro-batch of each batch to pass the others, forward and backward."""
-        passes = [self._request.accumulation * _microbatch_seconds(plan) for plan in plans]
+        passes = [self._config.accumulation * _microbatch_seconds(plan) for plan in plans]
         return sum(passes) + max(plan.predicted.step_seconds - own for plan, own in zip(plans, passes, strict=True))
 
     def plan(self, plans: Sequence[Plan]) -> Plan:
-        request, grid, ranks = self._request, self.mesh.grid, self._ranks_per_host
+        config, grid, ranks = self._config, self.mesh.grid, self._ranks_per_host
         seconds = [plan.predicted.step_seconds for plan in plans]
         bubble = max(self.pipeline_seconds(plans) - max(seconds), 0.0) * (len(plans) > 1)
-        ties = request.accumulation * self._tie_seconds(plans)
+        ties = config.accumulation * self._tie_seconds(plans)
         fullest = max(plans, key=lambda plan: plan.predicted.device_bytes)
         predicted = replace(
             fullest.predicted,
@@ -130,11 +130,11 @@ class MeshCostModel:
             **dict.fromkeys(("weight_cache_bytes", "grad_cache_bytes", "staging_bytes", "buffer_bytes"), 0),  # type: ignore[arg-type]
             nproc=grid.nproc,
             ranks_per_host=ranks,
-            accumulation=request.accumulation,
-            hardware=request.hardware,
-            input_shapes=request.input_shapes,
+            accumulation=config.accumulation,
+            hardware=config.hardware,
+            input_shapes=config.input_shapes,
             predicted=predicted,
-            notes=tuple(dict.fromkeys([*(note for plan in plans for note in plan.notes), *request.notes])),
+            notes=tuple(dict.fromkeys([*(note for plan in plans for note in plan.notes), *config.notes])),
             mesh=replace(self.mesh, bubble_seconds=bubble, tie_seconds=ties),
             local_plans=tuple(plans),
             host_budget_bytes=self._budget.host_bytes,

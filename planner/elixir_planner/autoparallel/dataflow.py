@@ -67,12 +67,12 @@ class UnitCall:
     is_plain: bool = False  # Whether `output_spec` could describe the output.
 
 
-class Flow(TorchDispatchMode):
+class Dataflow(TorchDispatchMode):
     def __init__(self, model: nn.Module, recorder: Recorder) -> None:
         super().__init__()
         self.trace: Trace = recorder.trace
         self.events: list[Event] = []
-        self.visits: list[UnitCall] = []
+        self.unit_calls: list[UnitCall] = []
         self.nodes: list[Node] = []
         self.model_calls = 0
         self.edited_weights: set[int] = set()
@@ -89,7 +89,7 @@ class Flow(TorchDispatchMode):
         for name, module in model.named_modules():
             if name:  # Around `forward` and inside the hooks, which is where a stage steps in.
                 vars(module)["forward"] = functools.wraps(module.forward)(
-                    functools.partial(self._visit, name, module.forward)
+                    functools.partial(self._call_unit, name, module.forward)
                 )
 
     def _node(self, tensor: torch.Tensor, is_new: bool = False) -> Node | None:
@@ -134,13 +134,15 @@ class Flow(TorchDispatchMode):
 
     def note_assignment(self, module: nn.Module, key: str, value: Any) -> None:
         """A module's own code is taken to read it from the start of its call, and any other code at any time."""
-        old, name, visit = vars(module).get(key), self._names.get(id(module)), self._current
+        old, name, unit_call = vars(module).get(key), self._names.get(id(module)), self._current
         if name is not None and isinstance(old, int | float | None) and isinstance(value, int | float) and old != value:
-            while visit and visit.name != name:
-                visit = visit.parent
-            is_own = visit is not None or self._current is None
+            while unit_call and unit_call.name != name:
+                unit_call = unit_call.parent
+            is_own = unit_call is not None or self._current is None
             if is_own or old is not None:
-                self.assignments.append((visit.start if visit else 0, len(self.events) - 1 if is_own else math.inf))
+                self.assignments.append(
+                    (unit_call.start if unit_call else 0, len(self.events) - 1 if is_own else math.inf)
+                )
 
     def _named(self, values: Any) -> list[Node | None]:
         nodes = list(map(self._node, tensors := tensors_in(values)))
@@ -149,20 +151,20 @@ class Flow(TorchDispatchMode):
                 node.entry = meta_of(tensor), tensor.requires_grad
         return nodes
 
-    def _visit(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_unit(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         hooks = saved_tensor_hooks()
         checkpoint = hooks[0] if hooks and hooks[0] != self._pack else None
         inputs = self._named((args, kwargs))
-        visit = UnitCall(name, self._current, len(self.events), inputs, checkpoint, in_custom_function())
-        self.visits.append(visit)
-        self._current = visit
+        unit_call = UnitCall(name, self._current, len(self.events), inputs, checkpoint, in_custom_function())
+        self.unit_calls.append(unit_call)
+        self._current = unit_call
         try:
             output = forward(*args, **kwargs)
         finally:
-            self._current, visit.stop = visit.parent, len(self.events)
-        visit.outputs = self._named(output)
+            self._current, unit_call.stop = unit_call.parent, len(self.events)
+        unit_call.outputs = self._named(output)
         try:
-            visit.output_spec, visit.is_plain = output_spec(output, arguments_of(args, kwargs)), True
+            unit_call.output_spec, unit_call.is_plain = output_spec(output, arguments_of(args, kwargs)), True
         except NotPlain:
             pass
         return output
@@ -177,9 +179,9 @@ def _kept_tensors(model: nn.Module) -> _Kept:
     return {key: tensors for key, tensors in found.items() if tensors}
 
 
-def record_flow(step: Step) -> Flow:
-    def record(recorder: Recorder, inp: Any) -> tuple[Flow, bool]:
-        before, flow, assign = _kept_tensors(step.model), Flow(step.model, recorder), nn.Module.__setattr__
+def record_dataflow(step: Step) -> Dataflow:
+    def record(recorder: Recorder, inp: Any) -> tuple[Dataflow, bool]:
+        before, flow, assign = _kept_tensors(step.model), Dataflow(step.model, recorder), nn.Module.__setattr__
 
         def watch(module: nn.Module, key: str, value: Any) -> None:
             flow.note_assignment(module, key, value)
@@ -191,7 +193,7 @@ def record_flow(step: Step) -> Flow:
         flow.note_replaced(before, after := _kept_tensors(step.model))
         return flow, bool(after.keys() - before.keys())
 
-    def run(recorder: Recorder, inp: Any) -> Flow:
+    def run(recorder: Recorder, inp: Any) -> Dataflow:
         """Only a second call shows whether a model reads what the first has left."""
         flow, has_left = record(recorder, snapshot(inp))
         return record(recorder, inp)[0] if has_left else flow

@@ -18,11 +18,11 @@ from elixir_planner.tracing.op_cost import seconds_of
 from elixir_planner.utils.pytree import tensors_in
 
 from .cost import MeshCostModel
-from .dataflow import record_flow
+from .dataflow import record_dataflow
 from .local_trace import LocalTrace, trace_local
 from .observe import Step
 from .pp_partition import Partition, Partitioner
-from .tp_plan import choose_splits, match_pins
+from .tp_plan import choose_splits, match_overrides
 
 _Layout = tuple[tuple[WeightSplit, ...], tuple[Replica, ...]]
 
@@ -37,31 +37,31 @@ class _Slower(Exception):
 class MeshSearch:
     """It keeps its traces, which serve for any number of ranks and any budget."""
 
-    def __init__(self, request: SearchConfig) -> None:
-        self.request = request
-        self._pins = request.mesh.pins
+    def __init__(self, config: SearchConfig) -> None:
+        self.config = config
+        self._overrides = config.mesh.overrides
         self._layouts: dict[tuple[int, int], _Layout] = {(1, 1): ((), ())}
         self._traces: dict[object, LocalTrace] = {}
 
     @functools.cached_property
     def _step(self) -> Step:
-        request = self.request
-        weights_of(request.model, None)
-        inp = microbatches_of(request.inp, request.mesh.microbatches)[0]
-        casts = InputCasts(request.precision)
-        if any(cast_dtype(tensor, request.precision).itemsize < tensor.element_size() for tensor in tensors_in(inp)):
-            casts = request.trace.input_casts
-        return Step(request.model, inp, request.step_fn, request.precision, request.hardware.kind == "cuda", casts)
+        config = self.config
+        weights_of(config.model, None)
+        inp = microbatches_of(config.inp, config.mesh.microbatches)[0]
+        casts = InputCasts(config.precision)
+        if any(cast_dtype(tensor, config.precision).itemsize < tensor.element_size() for tensor in tensors_in(inp)):
+            casts = config.trace.input_casts
+        return Step(config.model, inp, config.step_fn, config.precision, config.hardware.kind == "cuda", casts)
 
     @functools.cached_property
-    def _cutter(self) -> Partitioner:
-        return Partitioner(self.request.model, record_flow(self._step), self.request.hardware)
+    def _partitioner(self) -> Partitioner:
+        return Partitioner(self.config.model, record_dataflow(self._step), self.config.hardware)
 
     def best_plan(self, nproc: int, budget: Budget, use_ilp: bool) -> Plan:
-        request = self.request
-        grids = request.mesh.grids(nproc, ranks_per_host(request.hardware, nproc))
-        if self._pins or not request.mesh.is_plain:
-            match_pins(self._step.model, self._pins)
+        config = self.config
+        grids = config.mesh.grids(nproc, ranks_per_host(config.hardware, nproc))
+        if self._overrides or not config.mesh.is_plain:
+            match_overrides(self._step.model, self._overrides)
         if len(grids) == 1:
             return self._plan(grids[0], budget, use_ilp)
         plan, grid, candidates = self._compare(grids, budget)
@@ -108,42 +108,42 @@ class MeshSearch:
 
     def _bound(self, grid: Grid, budget: Budget, tensor: tuple[int, int]) -> float:
         """A step of even stages, from the uncut trace for `tensor`. One micro-batch hides the data ranks' traffic."""
-        request, count = self.request, self.request.mesh.microbatches
+        config, count = self.config, self.config.mesh.microbatches
         mesh, local = self._trace(Grid(1, grid.nproc // math.prod(tensor), *tensor), None, 0)
-        MeshCostModel(request, mesh, budget).add_waits(local)
+        MeshCostModel(config, mesh, budget).add_waits(local)
         parts = grid.stages * math.prod(grid.tensor) / math.prod(tensor)
-        compute = sum(seconds_of(op, request.hardware) for op in local.trace.ops) / parts
+        compute = sum(seconds_of(op, config.hardware) for op in local.trace.ops) / parts
         trained_bytes = int(sum(weight.size_bytes for weight in local.trace.weights if weight.trainable) / parts)
-        network = 2 * MeshCostModel(request, Mesh(grid), budget).cluster("data").collective_seconds(trained_bytes)
-        return request.accumulation * (count + grid.stages - 1) * compute + max(network - compute, 0.0)
+        network = 2 * MeshCostModel(config, Mesh(grid), budget).cluster("data").collective_seconds(trained_bytes)
+        return config.accumulation * (count + grid.stages - 1) * compute + max(network - compute, 0.0)
 
-    def _trace(self, grid: Grid, cutting: Partition | None, stage: int) -> tuple[Mesh, LocalTrace]:
-        mesh, key = self._mesh(grid, cutting), (grid.tensor, cutting, stage)
+    def _trace(self, grid: Grid, partition: Partition | None, stage: int) -> tuple[Mesh, LocalTrace]:
+        mesh, key = self._mesh(grid, partition), (grid.tensor, partition, stage)
         if key not in self._traces:
-            self._traces[key] = trace_local(self._step, mesh, cutting, stage)
+            self._traces[key] = trace_local(self._step, mesh, partition, stage)
         return mesh, self._traces[key]
 
-    def _mesh(self, grid: Grid, cutting: Partition | None) -> Mesh:
-        options = self.request.mesh
+    def _mesh(self, grid: Grid, partition: Partition | None) -> Mesh:
+        options = self.config.mesh
         if grid.tensor not in self._layouts:
-            self._layouts[grid.tensor] = choose_splits(self._step, grid.tensor, self._pins)
-        cuts = (cutting.units, cutting.boundaries) if cutting else ((), ())
+            self._layouts[grid.tensor] = choose_splits(self._step, grid.tensor, self._overrides)
+        cuts = (partition.units, partition.boundaries) if partition else ((), ())
         return Mesh(grid, options.microbatches, options.schedule_for(grid.stages), *self._layouts[grid.tensor], *cuts)
 
     def _plan(self, grid: Grid, budget: Budget, use_ilp: bool, limit_seconds: float = math.inf) -> Plan:
         """A second way to cut the model is tried only if the first is short of memory."""
-        request = self.request
-        if grid.data == grid.nproc and request.mesh.microbatches == 1:
-            return best_plan(request.job(grid.nproc), budget, request.zero, use_ilp, request.time_limit)
-        cuttings: list[Partition | None] = [None]
+        config = self.config
+        if grid.data == grid.nproc and config.mesh.microbatches == 1:
+            return best_plan(config.workload(grid.nproc), budget, config.zero, use_ilp, config.time_limit)
+        partitions: list[Partition | None] = [None]
         if grid.stages > 1:
-            uncut = Mesh(grid, request.mesh.microbatches, request.mesh.schedule_for(grid.stages))
+            uncut = Mesh(grid, config.mesh.microbatches, config.mesh.schedule_for(grid.stages))
             in_flight = [uncut.in_flight(stage) for stage in range(grid.stages)]
-            cuttings = [*self._cutter.cuttings(in_flight, 1 / math.prod(grid.tensor))]
+            partitions = [*self._partitioner.partitions(in_flight, 1 / math.prod(grid.tensor))]
         plans, refusals = list[Plan](), list[Exception]()
-        for cutting in cuttings:
+        for partition in partitions:
             try:
-                plans.append(self._plan_stages(grid, cutting, budget, use_ilp, limit_seconds))
+                plans.append(self._plan_stages(grid, partition, budget, use_ilp, limit_seconds))
             except (InfeasibleError, _Slower) as refusal:
                 refusals.append(refusal)
                 continue
@@ -153,21 +153,25 @@ class MeshSearch:
             raise min(refusals, key=lambda refusal: getattr(refusal, "min_device_bytes", 0))
         return min(plans, key=lambda plan: plan.predicted.step_seconds)
 
-    def _plan_stages(self, grid: Grid, cutting: Partition | None, budget: Budget, use_ilp: bool, limit: float) -> Plan:
+    def _plan_stages(
+        self, grid: Grid, partition: Partition | None, budget: Budget, use_ilp: bool, limit: float
+    ) -> Plan:
         """The two ends go first: with the most activations and with the loss, they soonest show that a mesh loses."""
-        request, plans, refusals = self.request, dict[int, Plan](), dict[int, InfeasibleError]()
+        config, plans, refusals = self.config, dict[int, Plan](), dict[int, InfeasibleError]()
         for stage in dict.fromkeys((0, *reversed(range(grid.stages)))):
-            mesh, local = self._trace(grid, cutting, stage)
-            pricing = MeshCostModel(request, mesh, budget)
-            job, time_limit = pricing.job(local, stage), request.time_limit / grid.stages
+            mesh, local = self._trace(grid, partition, stage)
+            cost_model = MeshCostModel(config, mesh, budget)
+            workload, time_limit = cost_model.workload(local, stage), config.time_limit / grid.stages
             try:
-                plans[stage] = best_plan(job, pricing.local_budget, request.zero, use_ilp and not refusals, time_limit)
+                plans[stage] = best_plan(
+                    workload, cost_model.local_budget, config.zero, use_ilp and not refusals, time_limit
+                )
             except InfeasibleError as refusal:
                 refusals[stage] = refusal
                 if limit < math.inf:  # Another mesh fits, so nobody will ask how much this one needs.
                     break
                 continue
-            if limit < math.inf and (seconds := pricing.pipeline_seconds([*plans.values()])) >= limit:
+            if limit < math.inf and (seconds := cost_model.pipeline_seconds([*plans.values()])) >= limit:
                 raise _Slower(seconds)
         if refusals:
             stage = max(refusals, key=lambda stage: refusals[stage].min_device_bytes)
@@ -175,7 +179,7 @@ class MeshSearch:
             hint = "\n- more microbatches, a larger mesh, or schedule='1f1b'"
             text = f"{where}, with host memory counted per rank, {refusals[stage]}{hint}"
             raise InfeasibleError(text, refusals[stage].min_device_bytes)
-        return pricing.plan([plans[stage] for stage in range(grid.stages)])
+        return cost_model.plan([plans[stage] for stage in range(grid.stages)])
 
 
 def _is_short_of_memory(plan: Plan) -> bool:

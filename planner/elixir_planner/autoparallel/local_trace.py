@@ -61,7 +61,7 @@ class _TracedCollectives(TensorCollectives):
         return self._note(super().all_gather(tensor, axis), axis, 1)
 
 
-def trace_local(step: Step, mesh: Mesh, cutting: Partition | None, stage: int) -> LocalTrace:
+def trace_local(step: Step, mesh: Mesh, partition: Partition | None, stage: int) -> LocalTrace:
     model, splits = step.model, {split.name: split for split in mesh.splits}
     originals = dict(model.named_parameters())
     names = {id(parameter): name for name, parameter in originals.items()}
@@ -71,7 +71,7 @@ def trace_local(step: Step, mesh: Mesh, cutting: Partition | None, stage: int) -
     @functools.cache
     def local(name: str) -> nn.Parameter | None:
         parameter = originals[name]
-        if cutting and name not in cutting.weights[stage]:
+        if partition and name not in partition.weights[stage]:
             return None
         if name not in splits:
             return parameter
@@ -93,9 +93,9 @@ def trace_local(step: Step, mesh: Mesh, cutting: Partition | None, stage: int) -
         model.register_forward_hook(full_outputs)
         for module in model.modules() if splits else ():
             module.register_forward_pre_hook(functools.partial(_see_arguments, recorder), with_kwargs=True)
-        if cutting is None:
+        if partition is None:
             return step.call(inp), found
-        return _run_stage(step, mesh, cutting, stage, recorder, inp), found
+        return _run_stage(step, mesh, partition, stage, recorder, inp), found
 
     state = ModuleState(model)
     try:
@@ -112,9 +112,9 @@ def _see_arguments(recorder: Recorder, module: nn.Module, args: Any, kwargs: Any
         recorder.forbid_replay(innermost=True)
 
 
-def _run_stage(step: Step, mesh: Mesh, cutting: Partition, stage: int, recorder: Recorder, inp: Any) -> Any:
-    runner, layout = StageRunner(step.model, mesh, stage, _CPU), cutting.messages[stage]
-    runner.output_specs, runner.on_edge = cutting.output_specs, recorder.forbid_replay
+def _run_stage(step: Step, mesh: Mesh, partition: Partition, stage: int, recorder: Recorder, inp: Any) -> Any:
+    runner, layout = StageRunner(step.model, mesh, stage, _CPU), partition.buffer_layouts[stage]
+    runner.output_specs, runner.on_edge = partition.output_specs, recorder.forbid_replay
     received = _buffer(recorder, layout)
     received.requires_grad_().register_post_accumulate_grad_hook(lambda tensor: setattr(tensor, "grad", None))
     try:
@@ -131,6 +131,6 @@ def _run_stage(step: Step, mesh: Mesh, cutting: Partition, stage: int, recorder:
 def _buffer(recorder: Recorder, layout: BufferLayout) -> torch.Tensor:
     """The pipeline's buffers are counted apart from the trace."""
     with without_dispatch_modes():
-        buffer = recorder.fakes.empty([buffer_numel(layout)], [1], torch.float32)
+        buffer = recorder.fake_runner.empty([buffer_numel(layout)], [1], torch.float32)
     recorder.add_buffer(buffer)
     return buffer

@@ -7,27 +7,29 @@ from collections import Counter, defaultdict
 from elixir_planner.parallel.pp.p2p_buffer import BufferLayout
 from elixir_planner.plan.mesh import Boundary, Crossing
 
-from .dataflow import Flow, Node, UnitCall
+from .dataflow import Dataflow, Node, UnitCall
 
 
 class Units:
     """The outermost calls that a stage runs or skips as a whole, and the boundaries that can lie before them."""
 
-    def __init__(self, flow: Flow, opened: set[str]) -> None:
+    def __init__(self, flow: Dataflow, opened: set[str]) -> None:
         self.flow, self.opened = flow, opened
         derived = self._derived({})
         busy = [0, *itertools.accumulate(self._is_derived(event, derived) for event in range(len(flow.events)))]
-        names = {visit.name for visit in flow.visits if busy[visit.stop] > busy[visit.start]} - opened
+        names = {
+            unit_call.name for unit_call in flow.unit_calls if busy[unit_call.stop] > busy[unit_call.start]
+        } - opened
         inside: set[UnitCall | None] = set()
         self.calls: list[tuple[UnitCall, int]] = []
         counts = Counter[str]()
-        for visit in flow.visits:
-            if visit.parent not in inside and visit.name in names:
-                self.calls.append((visit, counts[visit.name]))
-                counts[visit.name] += 1
-            if visit.parent in inside or visit.name in names:
-                inside.add(visit)
-        self.obstacle, self.messages = "", dict[int, BufferLayout]()
+        for unit_call in flow.unit_calls:
+            if unit_call.parent not in inside and unit_call.name in names:
+                self.calls.append((unit_call, counts[unit_call.name]))
+                counts[unit_call.name] += 1
+            if unit_call.parent in inside or unit_call.name in names:
+                inside.add(unit_call)
+        self.obstacle, self.buffer_layouts = "", dict[int, BufferLayout]()
         self.boundaries = self._boundaries()
 
     def _is_derived(self, time: int, since: dict[int, int]) -> bool:
@@ -52,7 +54,7 @@ class Units:
             for storage in lasting.intersection([*(node.storage for node in event.reads), *event.written]):
                 uses[storage].append(time)
         spans: list[tuple[int, float]] = []
-        in_units = {time for visit, _ in self.calls for time in range(visit.start, visit.stop)}
+        in_units = {time for unit_call, _ in self.calls for time in range(unit_call.start, unit_call.stop)}
         for storage in (storage for storage in uses if edits.get(storage)):
             if storage not in since:
                 last = edits[storage][-1]
@@ -70,45 +72,43 @@ class Units:
         """By the time at which they lie. Each crossing tensor goes by its first name after its last edit."""
         skipped: dict[int, list[int]] = defaultdict(list)
         names, edits = defaultdict(list), defaultdict(list)
-        for visit, call in self.calls:
-            for time in range(visit.start, visit.stop):
+        for unit_call, call in self.calls:
+            for time in range(unit_call.start, unit_call.stop):
                 skipped[time] += self.flow.events[time].written
-            skipped[visit.stop - 1] += [n.storage for n in visit.outputs if n and n not in visit.inputs]
+            skipped[unit_call.stop - 1] += [n.storage for n in unit_call.outputs if n and n not in unit_call.inputs]
             # A checkpoint has saved its inputs by the time that a stage could replace them.
-            for position, node in enumerate(() if visit.checkpoint or visit.is_reentrant else visit.inputs):
-                names[node].append((visit.start, Crossing(visit.name, call, "input", position)))
-            for position, node in enumerate(() if visit.is_reentrant else visit.outputs):
-                names[node].append((visit.stop, Crossing(visit.name, call, "output", position)))
+            for position, node in enumerate(() if unit_call.checkpoint or unit_call.is_reentrant else unit_call.inputs):
+                names[node].append((unit_call.start, Crossing(unit_call.name, call, "input", position)))
+            for position, node in enumerate(() if unit_call.is_reentrant else unit_call.outputs):
+                names[node].append((unit_call.stop, Crossing(unit_call.name, call, "output", position)))
         for time, event in enumerate(self.flow.events):
             for storage in event.written:
                 edits[storage].append(time)
-        since, starts = self._derived(skipped), [visit.start for visit, _ in self.calls]
+        since, starts = self._derived(skipped), [unit_call.start for unit_call, _ in self.calls]
         live: dict[int, list[Node]] = defaultdict(list)
         for node in (node for node in self.flow.nodes if node.storage in since):
             first = bisect.bisect_right(starts, max(node.born, since[node.storage]))
             for number in range(first, bisect.bisect_right(starts, node.last_read)):
                 live[number].append(node)
         found, spans = {}, self._state_spans(edits, since)
-        for number, ((before, _), (visit, call)) in enumerate(itertools.pairwise(self.calls), 1):
+        for number, ((before, _), (unit_call, call)) in enumerate(itertools.pairwise(self.calls), 1):
             crossings = []
             for node in live[number]:
-                edited = max((time for time in edits[node.storage] if time < visit.start), default=-1)
-                crossings += [name for time, name in names[node] if edited < time <= visit.start][:1]
+                edited = max((time for time in edits[node.storage] if time < unit_call.start), default=-1)
+                crossings += [name for time, name in names[node] if edited < time <= unit_call.start][:1]
             shared = Counter(node.storage for node in live[number])
-            if visit.is_reentrant:
-                self.obstacle = f"{visit.name} runs in a reentrant checkpoint, where use_reentrant=False is needed"
-            elif visit.checkpoint and visit.checkpoint is before.checkpoint:
-                self.obstacle = f"one checkpoint holds both {before.name} and {visit.name}"
-            elif any(first < visit.start <= last for first, last in spans):
-                self.obstacle = (
-                    f"a buffer, attribute, weight or input that forward edits is needed on both sides of {visit.name}"
-                )
+            if unit_call.is_reentrant:
+                self.obstacle = f"{unit_call.name} runs in a reentrant checkpoint, where use_reentrant=False is needed"
+            elif unit_call.checkpoint and unit_call.checkpoint is before.checkpoint:
+                self.obstacle = f"one checkpoint holds both {before.name} and {unit_call.name}"
+            elif any(first < unit_call.start <= last for first, last in spans):
+                self.obstacle = f"a buffer, attribute, weight or input that forward edits is needed on both sides of {unit_call.name}"
             elif len(crossings) < len(live[number]) or any(n > 1 and edits[s] for s, n in shared.items()):
                 self.obstacle = (
-                    f"a tensor that is made before {visit.name} and used after is no submodule's argument or result"
+                    f"a tensor that is made before {unit_call.name} and used after is no submodule's argument or result"
                 )
-            elif visit.stop > visit.start:
+            elif unit_call.stop > unit_call.start:
                 size_bytes = sum(node.size_bytes for node in live[number])
-                found[visit.start] = Boundary(visit.name, call, tuple(crossings), size_bytes)
-                self.messages[visit.start] = [node.entry for node in live[number]]
+                found[unit_call.start] = Boundary(unit_call.name, call, tuple(crossings), size_bytes)
+                self.buffer_layouts[unit_call.start] = [node.entry for node in live[number]]
         return found

@@ -16,7 +16,7 @@ from elixir_planner.plan.mesh import Boundary, Unit
 from elixir_planner.tracing.blocks import find_blocks
 from elixir_planner.tracing.op_cost import seconds_of
 
-from .dataflow import Flow, UnitCall
+from .dataflow import Dataflow, UnitCall
 from .pp_boundaries import Units
 
 _UNITS_PER_STAGE = 4  # A mere container of submodules is opened if it is more than such a part of a stage.
@@ -29,12 +29,12 @@ class Partition:
     units: tuple[Unit, ...]
     boundaries: tuple[Boundary, ...]
     weights: tuple[frozenset[str], ...]  # Those of each stage.
-    messages: tuple[BufferLayout, ...] = field(compare=False)  # What each stage receives.
+    buffer_layouts: tuple[BufferLayout, ...] = field(compare=False)  # What each stage receives.
     output_specs: OutputSpecs = field(compare=False)
 
 
 class Partitioner:
-    def __init__(self, model: nn.Module, flow: Flow, hardware: Hardware) -> None:
+    def __init__(self, model: nn.Module, flow: Dataflow, hardware: Hardware) -> None:
         if flow.model_calls != 1:
             raise ElixirError(
                 f"a pipeline runs one call of the model for each micro-batch, and this step makes {flow.model_calls}. "
@@ -52,17 +52,17 @@ class Partitioner:
     def _units(self, stages: int) -> Units:
         """The blocks, or what is inside them if they leave too few boundaries."""
         flow, inner = self._flow, dict[UnitCall | None, float]()
-        for visit in flow.visits:
-            inner[visit.parent] = inner.get(visit.parent, 0.0) + self._spent(visit)
+        for unit_call in flow.unit_calls:
+            inner[unit_call.parent] = inner.get(unit_call.parent, 0.0) + self._spent(unit_call)
         opened = {call.name for call, block in zip(flow.trace.calls, find_blocks(flow.trace), strict=True) if not block}
         large = self._seconds[-1] / (_UNITS_PER_STAGE * stages)
-        for visit in flow.visits:
-            is_container = visit in inner and math.isclose(inner[visit], self._spent(visit))
-            if not visit.is_plain or (is_container and self._spent(visit) > large):
-                opened.add(visit.name)
+        for unit_call in flow.unit_calls:
+            is_container = unit_call in inner and math.isclose(inner[unit_call], self._spent(unit_call))
+            if not unit_call.is_plain or (is_container and self._spent(unit_call) > large):
+                opened.add(unit_call.name)
         while True:
             units = Units(flow, opened)
-            closed = {visit.name for visit, _ in units.calls if visit in inner}
+            closed = {unit_call.name for unit_call, _ in units.calls if unit_call in inner}
             if self._most_stages(units) >= stages:
                 return units
             if not closed:
@@ -76,16 +76,16 @@ class Partitioner:
                 )
             opened = opened | closed
 
-    def _spent(self, visit: UnitCall) -> float:
-        return float(self._seconds[visit.stop] - self._seconds[visit.start])
+    def _spent(self, unit_call: UnitCall) -> float:
+        return float(self._seconds[unit_call.stop] - self._seconds[unit_call.start])
 
     def _most_stages(self, units: Units) -> int:
         return max(len(set(self._state_bytes[[0, *units.boundaries, -1]])) - 1, 1)
 
-    def cuttings(self, in_flight: list[int], weight_share: float) -> list[Partition]:
+    def partitions(self, in_flight: list[int], weight_fraction: float) -> list[Partition]:
         """The one that evens out time, then the one that weighs memory as much, if it is another.
 
-        `in_flight` has each stage's micro-batches, and a rank holds `weight_share` of its stage's state.
+        `in_flight` has each stage's micro-batches, and a rank holds `weight_fraction` of its stage's state.
         """
         units = self._units(len(in_flight))
         times = np.array([0, *sorted(units.boundaries), len(self._flow.events)])
@@ -97,26 +97,26 @@ class Partitioner:
         # Backward takes about twice as long as forward, and sends as much.
         seconds = 3 * between(self._seconds) + (sent[None, :] + sent[:, None]) / self._hardware.link_bandwidth
         state, activations = between(self._state_bytes), between(self._activation_bytes)
-        whole_bytes = weight_share * state[0, -1] + np.mean(in_flight) * activations[0, -1]
+        total_bytes = weight_fraction * state[0, -1] + np.mean(in_flight) * activations[0, -1]
         found = []
         for memory_weight in (0.0, 1.0):
             costs = []
             for count in in_flight:
-                memory = (weight_share * state + count * activations) / whole_bytes
+                memory = (weight_fraction * state + count * activations) / total_bytes
                 cost = (seconds / max(seconds[0, -1], 1e-30) + memory_weight * memory) ** _NORM
                 costs.append(np.where(state > 0, cost, np.inf))
-            found.append(self._cutting(units, [int(times[index]) for index in _cheapest_path(costs)]))
+            found.append(self._partition(units, [int(times[index]) for index in _cheapest_path(costs)]))
         return list(dict.fromkeys(found))
 
-    def _cutting(self, units: Units, starts: list[int]) -> Partition:
+    def _partition(self, units: Units, starts: list[int]) -> Partition:
         flow, first_names = self._flow, {id(p): name for name, p in self._model.named_parameters()}
         held: list[set[str]] = [set() for _ in range(len(starts) + 1)]
         for time, event in enumerate(flow.events):
             held[bisect.bisect_right(starts, time)].update(flow.trace.weights[index].name for index in event.weights)
         stages = {}
-        for visit, _ in units.calls:
-            stages[visit.name] = stage = bisect.bisect_right(starts, visit.start)
-            held[stage].update(first_names[id(p)] for p in self._model.get_submodule(visit.name).parameters())
+        for unit_call, _ in units.calls:
+            stages[unit_call.name] = stage = bisect.bisect_right(starts, unit_call.start)
+            held[stage].update(first_names[id(p)] for p in self._model.get_submodule(unit_call.name).parameters())
         neighbour = held[0]
         for name in first_names.values():  # A weight that the step never met goes with the one before it.
             (neighbour := next((names for names in reversed(held) if name in names), neighbour)).add(name)
@@ -124,8 +124,8 @@ class Partitioner:
             tuple(itertools.starmap(Unit, stages.items())),
             tuple(units.boundaries[start] for start in starts),
             tuple(map(frozenset, held)),
-            ([], *(units.messages[start] for start in starts)),
-            {call_key(visit.name, call): visit.output_spec for visit, call in units.calls},
+            ([], *(units.buffer_layouts[start] for start in starts)),
+            {call_key(unit_call.name, call): unit_call.output_spec for unit_call, call in units.calls},
         )
 
 

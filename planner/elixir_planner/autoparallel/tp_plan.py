@@ -11,7 +11,7 @@ from torch import nn
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.plan.mesh import Cut, Replica, WeightSplit
-from elixir_planner.solver.mesh_config import Pin, Pins
+from elixir_planner.solver.mesh_config import SplitKind, SplitOverrides
 from elixir_planner.utils.pytree import tensors_in
 
 from .observe import Step
@@ -38,29 +38,29 @@ def _held_elsewhere(model: nn.Module) -> set[str]:
     return {names[id(t)] for tensor in tensors_in(list(kept)) for t in (tensor, tensor._base) if id(t) in names}
 
 
-def match_pins(model: nn.Module, pins: Pins) -> dict[str, Pin]:
+def match_overrides(model: nn.Module, overrides: SplitOverrides) -> dict[str, SplitKind]:
     """The first pattern that matches any name of a weight matrix counts. A module's name stands for its weights."""
     first_names = {id(parameter): name for name, parameter in model.named_parameters() if parameter.dim() == 2}
     names = {n: first_names[id(p)] for n, p in model.named_parameters(remove_duplicate=False) if id(p) in first_names}
-    matched: dict[str, Pin] = {}
-    for pattern, pin in pins:
+    matched: dict[str, SplitKind] = {}
+    for pattern, override in overrides:
         found = [first for n, first in names.items() if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")]
         if not found:
             raise ElixirError(
                 f"the pattern {pattern[:100]!r} in splits matches no weight matrix. Use * and ? as in a shell, on "
                 f"names such as {', '.join(list(names)[:3]) or 'those of named_parameters()'}"
             )
-        matched = dict.fromkeys(found, pin) | matched
+        matched = dict.fromkeys(found, override) | matched
     return matched
 
 
 def choose_splits(
-    step: Step, sizes: tuple[int, int], pins: Pins
+    step: Step, sizes: tuple[int, int], overrides: SplitOverrides
 ) -> tuple[tuple[WeightSplit, ...], tuple[Replica, ...]]:
-    pinned, held = match_pins(step.model, pins), _held_elsewhere(step.model)
+    fixed, held = match_overrides(step.model, overrides), _held_elsewhere(step.model)
     barred, groups, counts = dict.fromkeys(held, "a module holds it outside its parameters"), dict[str, int](), [3, 2]
     while True:  # Each round may show weights that cannot be split, or fused ones: a query, key and value, or a pair.
-        forced = {**dict.fromkeys(barred, "replicate"), **pinned}
+        forced = {**dict.fromkeys(barred, "replicate"), **fixed}
         trace, probe = step.observe(partial(run_probe, step, sizes, forced, groups))
         misled = {name for name in probe.other_uses.keys() & probe.layers.keys() if name not in forced}
         barred = {name: f"{op} uses it" for name, op in probe.other_uses.items()} | barred
@@ -71,18 +71,18 @@ def choose_splits(
     splits, replicas = list[WeightSplit](), list[Replica]()
     biases = [layer.bias for layer in probe.layers.values()]
     for name, shape in ((weight.name, weight.shape) for weight in trace.weights if len(weight.shape) > 1):
-        pin = pinned.get(name)
-        layer = probe.layers.get(name) or _table(shape, name in probe.tables, pin, sizes)
+        override = fixed.get(name)
+        layer = probe.layers.get(name) or _table(shape, name in probe.tables, override, sizes)
         gathers = layer.kind == "column" and not layer.is_paired
         layer.groups = 1 if gathers else layer.groups
-        if name in held or (name in barred and not (pin and (name in probe.layers or name in probe.tables))):
+        if name in held or (name in barred and not (override and (name in probe.layers or name in probe.tables))):
             layer.kind, layer.reason = "replicate", barred[name]
-        elif gathers and layer.is_thin and not (pin or name in probe.tables) and sizes[1] == 1:
+        elif gathers and layer.is_thin and not (override or name in probe.tables) and sizes[1] == 1:
             layer.kind, layer.reason = "replicate", "it is too thin to gain from a split"
         if layer.kind == "replicate":
-            if pin in ("row", "column"):
+            if override in ("row", "column"):
                 raise ElixirError(
-                    f"{name}, of shape {shape}, cannot have a {pin} split over {'x'.join(map(str, sizes))} ranks: "
+                    f"{name}, of shape {shape}, cannot have a {override} split over {'x'.join(map(str, sizes))} ranks: "
                     f"{layer.reason}. Narrow the pattern in splits, or put one before it that says 'replicate'"
                 )
             replicas.append(Replica(name, layer.reason))
@@ -94,13 +94,13 @@ def choose_splits(
     return tuple(splits), tuple(replicas)
 
 
-def _table(shape: tuple[int, ...], is_table: bool, pin: Pin | None, sizes: tuple[int, int]) -> ProbedLayer:
+def _table(shape: tuple[int, ...], is_table: bool, override: SplitKind | None, sizes: tuple[int, int]) -> ProbedLayer:
     """A weight that no linear layer uses. An embedding's rows count as outputs, as they are for a tied head."""
     layer = ProbedLayer(shape, 0, reason="no linear layer uses it")
     if is_table:
-        kind = pin or ("column" if shape[0] >= max(_TALL_RATIO * shape[1], THIN_WIDTH) else "replicate")
+        kind = override or ("column" if shape[0] >= max(_TALL_RATIO * shape[1], THIN_WIDTH) else "replicate")
         if kind == "replicate":
-            layer.reason = "it is pinned so" if pin else "it is a small table"
+            layer.reason = "it is pinned so" if override else "it is a small table"
         elif layer.cuts(kind, sizes):
             layer.kind = kind
         else:

@@ -14,7 +14,7 @@ from elixir_planner.parallel.tp.matmul_rules import PRODUCTS, Linear, as_linear
 from elixir_planner.parallel.tp.redistribute import TensorCollectives
 from elixir_planner.parallel.tp.tensor import SplitTensor, cuts_of, full_tensor, local_shard, name_of, wrap
 from elixir_planner.plan.mesh import Cut, Cuts
-from elixir_planner.solver.mesh_config import Pin
+from elixir_planner.solver.mesh_config import SplitKind
 from elixir_planner.tracing.recorder import Recorder
 from elixir_planner.utils.torch_compat import (
     custom_function_of,
@@ -36,7 +36,7 @@ class ProbedLayer:
 
     shape: tuple[int, ...]
     outputs: int
-    kind: Pin = "replicate"
+    kind: SplitKind = "replicate"
     groups: int = 1
     bias: str | None = None
     reason: str = ""
@@ -47,7 +47,7 @@ class ProbedLayer:
     def is_thin(self) -> bool:
         return min(self.shape) <= min(THIN_WIDTH, max(self.shape) // _THIN_RATIO, math.isqrt(max(self.shape)))
 
-    def cuts(self, kind: Pin, sizes: tuple[int, int]) -> Cuts | None:
+    def cuts(self, kind: SplitKind, sizes: tuple[int, int]) -> Cuts | None:
         """None if the weight does not divide."""
         dim = self.outputs if kind == "column" else 1 - self.outputs
         if self.shape[dim] % (sizes[0] * self.groups) or self.shape[1 - dim] % sizes[1]:
@@ -66,9 +66,16 @@ class _CountingCollectives(TensorCollectives):
 class SplitProbe(TorchFunctionMode):
     """Weights stay whole here. Only results are split, to see how far the rules carry them."""
 
-    def __init__(self, model: nn.Module, sizes: tuple[int, int], pins: dict[str, Pin], groups: dict[str, int]) -> None:
+    def __init__(
+        self, model: nn.Module, sizes: tuple[int, int], overrides: dict[str, SplitKind], groups: dict[str, int]
+    ) -> None:
         super().__init__()
-        self._sizes, self._pins, self._groups, self._collectives = sizes, pins, groups, _CountingCollectives(sizes)
+        self._sizes, self._overrides, self._groups, self._collectives = (
+            sizes,
+            overrides,
+            groups,
+            _CountingCollectives(sizes),
+        )
         self._weights = {storage_id(p): (name, p) for name, p in model.named_parameters()}
         self._sources: Any = WeakIdKeyDictionary()  # For each split tensor, the layers that it comes from.
         self._checkpoints: Any = WeakIdKeyDictionary()  # And the checkpoint in which it was made.
@@ -153,15 +160,21 @@ class SplitProbe(TorchFunctionMode):
         return result
 
     def _decide(self, name: str, layer: ProbedLayer, used_outputs: int, arriving: Cut | None) -> None:
-        outputs, inputs, pin = layer.shape[layer.outputs], layer.shape[1 - layer.outputs], self._pins.get(name)
-        groups: dict[Pin, list[int]] = {
+        outputs, inputs, override = (
+            layer.shape[layer.outputs],
+            layer.shape[1 - layer.outputs],
+            self._overrides.get(name),
+        )
+        groups: dict[SplitKind, list[int]] = {
             "column": [math.lcm(self._groups.get(name, 1), outputs // math.gcd(outputs, used_outputs)), 1],
             "row": [arriving.groups if arriving else 1],
             "replicate": [],
         }
         # A row split that does not narrow its input would add up more than it saves.
-        kinds: list[Pin] = [pin] if pin else ["row"] if arriving else ["column", "row"][: 1 + (outputs <= inputs)]  # type: ignore[assignment]
-        if not (pin or arriving) and layer.is_thin and outputs < inputs and self._sizes[1] == 1:
+        kinds: list[SplitKind] = (
+            [override] if override else ["row"] if arriving else ["column", "row"][: 1 + (outputs <= inputs)]
+        )  # type: ignore[assignment]
+        if not (override or arriving) and layer.is_thin and outputs < inputs and self._sizes[1] == 1:
             layer.reason = "it is too thin to gain from a split"
             return
         for kind in kinds:
@@ -169,11 +182,13 @@ class SplitProbe(TorchFunctionMode):
                 if layer.cuts(kind, self._sizes):
                     layer.kind = kind
                     return
-        layer.reason = "it is pinned so" if pin == "replicate" else "its shape does not divide"
+        layer.reason = "it is pinned so" if override == "replicate" else "its shape does not divide"
 
 
-def run_probe(step: Step, sizes: tuple[int, int], pins: Any, groups: Any, recorder: Recorder, inp: Any) -> SplitProbe:
-    return SplitProbe(step.model, sizes, pins, groups).run(step, recorder, inp)
+def run_probe(
+    step: Step, sizes: tuple[int, int], overrides: Any, groups: Any, recorder: Recorder, inp: Any
+) -> SplitProbe:
+    return SplitProbe(step.model, sizes, overrides, groups).run(step, recorder, inp)
 
 
 def _given_to_custom_functions(losses: list[torch.Tensor]) -> set[int]:

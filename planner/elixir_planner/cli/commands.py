@@ -96,7 +96,7 @@ def _check_output(output: str | None, inputs: Sequence[str | Path | None] = ()) 
     serde.check_writable(output)
 
 
-def _job_inputs(args: argparse.Namespace) -> Iterator[str | Path | None]:
+def _input_files(args: argparse.Namespace) -> Iterator[str | Path | None]:
     """Whatever may be a file that describes the job."""
     name = Path(os.path.expanduser(args.model.partition(":")[2].strip()))
     yield from (args.hardware, args.model.strip().rpartition(":")[0], name)
@@ -113,7 +113,7 @@ def _save(plan: Plan, output: str | None) -> None:
 
 
 def _search(args: argparse.Namespace) -> None:
-    _check_output(args.output, list(_job_inputs(args)))
+    _check_output(args.output, list(_input_files(args)))
     plan = search(*load_model(args.model, args.batch, args.seq, meta=True), **search_keywords(args))
     _save(plan, args.output)
     print(plan)
@@ -156,7 +156,7 @@ def _outcome(trial: sweep.Trial, batch: int | None) -> tuple[str, ...]:
 
 
 def _max_batch(args: argparse.Namespace) -> None:
-    _check_output(args.output, list(_job_inputs(args)))
+    _check_output(args.output, list(_input_files(args)))
     tried: list[int] = []
 
     def show(batch: int, trial: sweep.Trial) -> None:

@@ -28,22 +28,22 @@ class Trial:
 
 def _try(search: MeshSearch, nproc: int, budget: Budget, quickly: bool = False) -> Trial:
     """The solvers agree on what fits, so `quickly` changes only the step time."""
-    request = search.request
+    config = search.config
     try:
-        return Trial(request.hardware, nproc, budget, search.best_plan(nproc, budget, request.use_ilp and not quickly))
+        return Trial(config.hardware, nproc, budget, search.best_plan(nproc, budget, config.use_ilp and not quickly))
     except InfeasibleError as error:
-        return Trial(request.hardware, nproc, budget, error.with_traceback(None))
+        return Trial(config.hardware, nproc, budget, error.with_traceback(None))
 
 
 def sweep(
     model: nn.Module, inp: Any, nprocs: Sequence[int], device_memories: Sequence[Size], options: dict[str, Any]
 ) -> Iterator[Trial]:
     """Every device count under every budget, from the same traces: a rank's step does not depend on either."""
-    search = MeshSearch(request := read_config(model, inp, nprocs[0], **options))
+    search = MeshSearch(config := read_config(model, inp, nprocs[0], **options))
     # All are read before the first is solved, so that a slip in the last costs no time.
-    budgets = {nproc: dict.fromkeys(request.budget_for(nproc, size) for size in device_memories) for nproc in nprocs}
+    budgets = {nproc: dict.fromkeys(config.budget_for(nproc, size) for size in device_memories) for nproc in nprocs}
     for nproc in budgets:
-        request.mesh.grids(nproc, 1)
+        config.mesh.grids(nproc, 1)
     for nproc in budgets:
         for budget in budgets[nproc]:
             yield _try(search, nproc, budget)
@@ -73,10 +73,10 @@ def max_batch(
     fitting, failing, batch, limit = 0, most + 1, min(start, most), None
     while failing - fitting > 1:
         model, inp = load(batch * unit)
-        search = MeshSearch(request := read_config(model, inp, **options))
-        if best and best[0].request.input_shapes == request.input_shapes:
+        search = MeshSearch(config := read_config(model, inp, **options))
+        if best and best[0].config.input_shapes == config.input_shapes:
             raise ElixirError("the model's input has the same shapes for every batch. Make its function use `batch`")
-        on_trial(batch * unit, trial := _try(search, request.nproc, request.budget, quickly=True))
+        on_trial(batch * unit, trial := _try(search, config.nproc, config.budget, quickly=True))
         if isinstance(trial.result, Plan):
             fitting, best = batch, (search, trial.result)
         elif batch == 1:
@@ -84,7 +84,7 @@ def max_batch(
         else:
             failing, needs[batch] = batch, trial.result.min_device_bytes
         if needs:
-            batch = _next_guess(fitting, failing, needs, request.budget.device_bytes)
+            batch = _next_guess(fitting, failing, needs, config.budget.device_bytes)
         elif 4 * sum(tensor.nbytes for tensor in tensors_in(inp) if not tensor.is_meta) > system.host_memory()[0]:
             limit = "this machine has too little memory to build a larger sample batch"
             break
@@ -92,8 +92,8 @@ def max_batch(
             batch = min(2 * batch, most)
     assert best is not None, "a batch of 1 either fits or raises"
     search, plan = best
-    if search.request.use_ilp:
-        plan = search.best_plan(plan.nproc, search.request.budget, True)
+    if search.config.use_ilp:
+        plan = search.best_plan(plan.nproc, search.config.budget, True)
     return LargestBatch(fitting * unit, plan, "no larger one was asked for" if fitting == most else limit)
 
 

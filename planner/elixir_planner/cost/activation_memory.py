@@ -55,8 +55,8 @@ class Activations:
     def curve(self, chosen: Mapping[str, Mode]) -> list[int]:
         steps = np.zeros(len(self.base), dtype=np.int64)
         for block, costs in self.modes.items():
-            for segment, change in costs[chosen[block]].steps.items():
-                steps[segment] += change
+            for interval, change in costs[chosen[block]].steps.items():
+                steps[interval] += change
         return [int(value) for value in np.cumsum(steps) + self.base]
 
     def notes(self) -> list[str]:
@@ -170,7 +170,7 @@ def model_activations(trace: Trace, owners: list[str | None], allowed: tuple[Mod
     keys = [(owners[op.call], op.pass_index) for op in trace.ops] or [(None, 0)]
     starts = [tick for tick, key in enumerate(keys) if tick == 0 or key != keys[tick - 1]]
     base_peaks = np.maximum.reduceat(base, starts)
-    segment_blocks = np.array([keys[tick][0] for tick in starts], dtype=object)
+    interval_blocks = np.array([keys[tick][0] for tick in starts], dtype=object)
 
     terms: dict[str, list[_Terms]] = defaultdict(list)
     for position, run in enumerate(runs):
@@ -180,7 +180,7 @@ def model_activations(trace: Trace, owners: list[str | None], allowed: tuple[Mod
     modes: dict[str, dict[Mode, ModeCost]] = {}
     obstacles: dict[str, str] = {}
     for block, parts in terms.items():
-        modes[block], totals, own = {}, dict[Mode, np.ndarray](), segment_blocks == block
+        modes[block], totals, own = {}, dict[Mode, np.ndarray](), interval_blocks == block
         unrepeatable = [part.call for part in parts if part.call.replayable_until < part.run.released]
         if unrepeatable and unrepeatable[0].obstacle and "recompute" in allowed:
             obstacles[block] = unrepeatable[0].obstacle
@@ -196,7 +196,7 @@ def model_activations(trace: Trace, owners: list[str | None], allowed: tuple[Mod
             if all((peaks < other).any() for name, other in totals.items() if name in ("keep", *mode.split("+"))):
                 totals[mode] = peaks
                 changes = np.diff(peaks, prepend=0)
-                steps = {int(segment): int(changes[segment]) for segment in np.flatnonzero(changes)}
+                steps = {int(interval): int(changes[interval]) for interval in np.flatnonzero(changes)}
                 moved = {part.run.call: size for part, (_, size) in zip(parts, results, strict=True) if size}
                 modes[block][mode] = ModeCost(steps, moved)
     return Activations([int(peak) for peak in base_peaks], modes, runs, obstacles)

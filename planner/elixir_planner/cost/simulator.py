@@ -9,14 +9,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from elixir_planner.plan import Plan
-from elixir_planner.plan.schema import Action, Pass, Stage
+from elixir_planner.plan.schema import Action, Pass, Segment
 
 from .chunk_cost import Cluster, Costs
 
 Time = Any  # A float or a linear expression.
 _RESOURCES = ("compute", "launch", "upload", "download", "network", "cpu", "shared")
 # The share of the host's work that comes in pauses, such as garbage collections, long enough to starve the device.
-_PAUSE_SHARE = 0.04
+_PAUSE_FRACTION = 0.04
 
 
 class Clock(Protocol):
@@ -51,7 +51,7 @@ class Stopwatch:
         return start + seconds
 
 
-class StageTimes(NamedTuple):
+class SegmentTimes(NamedTuple):
     """What a stage asks of the device, of the shared path to the host, and of the thread that issues it."""
 
     compute: Time
@@ -61,12 +61,12 @@ class StageTimes(NamedTuple):
 
 @dataclass(frozen=True)
 class StepCosts:
-    """`stages` has a row for each pass."""
+    """`segments` has a row for each pass."""
 
     passes: Sequence[Pass]
     chunk_bytes: Sequence[int]
     costs: Sequence[Costs]
-    stages: Sequence[Sequence[StageTimes]]
+    segments: Sequence[Sequence[SegmentTimes]]
     accumulation: int
 
     def scaled(self, factor: float) -> "StepCosts":
@@ -74,7 +74,9 @@ class StepCosts:
         return replace(
             self,
             costs=[Costs(*(seconds * factor for seconds in costs)) for costs in self.costs],
-            stages=[[StageTimes(*(seconds * factor for seconds in times)) for times in row] for row in self.stages],
+            segments=[
+                [SegmentTimes(*(seconds * factor for seconds in times)) for times in row] for row in self.segments
+            ],
         )
 
     def with_slower_host(self, factor: float) -> "StepCosts":
@@ -85,8 +87,8 @@ class StepCosts:
             names += ["update_cpu", "update_shared"] if costs.update_cpu else []
             return costs._replace(**{name: factor * getattr(costs, name) for name in names})
 
-        stages = [[times._replace(launch=factor * times.launch) for times in row] for row in self.stages]
-        return replace(self, costs=list(map(slowed, self.costs)), stages=stages)
+        segments = [[times._replace(launch=factor * times.launch) for times in row] for row in self.segments]
+        return replace(self, costs=list(map(slowed, self.costs)), segments=segments)
 
 
 def step_seconds(work: StepCosts, clock: Clock) -> Time:
@@ -121,7 +123,7 @@ class _MicroBatch:
         )
         return self.resources[resource]
 
-    def _share(self, action: Action | None, seconds: Time) -> Time:
+    def _queue_shared(self, action: Action | None, seconds: Time) -> Time:
         """Work on the shared path interleaves, so it only has to add up."""
         return self._queue("shared", action, 0.0, seconds)
 
@@ -135,24 +137,24 @@ class _MicroBatch:
             used: set[int] = set()
             for action in each.actions:
                 if action.kind == "compute":
-                    stage = each.stages[action.index]
-                    watching = sum(self.work.costs[chunk].use_launch for chunk in stage.uses if chunk not in used)
-                    used.update(stage.uses)
-                    self._compute(action, stage, self.work.stages[index][action.index], watching)
+                    segment = each.stages[action.index]
+                    watching = sum(self.work.costs[chunk].use_launch for chunk in segment.uses if chunk not in used)
+                    used.update(segment.uses)
+                    self._compute(action, segment, self.work.segments[index][action.index], watching)
                 elif action.kind != "release":
                     getattr(self, f"_{action.kind}")(action, self.work.costs[action.index])
         return self.clock.latest(*self.resources.values())
 
-    def _compute(self, action: Action, stage: Stage, times: StageTimes, watching: Time) -> None:
+    def _compute(self, action: Action, segment: Segment, times: SegmentTimes, watching: Time) -> None:
         """The device can wait for a transfer on its own. For the CPU's update the host waits, and so loses its lead."""
-        updates = [self.updating.pop(chunk) for chunk in stage.uses if chunk in self.updating]
+        updates = [self.updating.pop(chunk) for chunk in segment.uses if chunk in self.updating]
         issued = self.clock.latest(self.resources["launch"], *updates)
         launch = times.launch + watching
         self.resources["launch"] = self.clock.spend("launch", action, issued, launch)
-        needs = [("fetch", chunk) for chunk in stage.uses] + [("open", chunk) for chunk in stage.grads]
+        needs = [("fetch", chunk) for chunk in segment.uses] + [("open", chunk) for chunk in segment.grads]
         waits = [self.arriving.pop(need) for need in needs if need in self.arriving]
-        self._share(action, times.shared)
-        start = self.clock.latest(self.resources["compute"], issued, *waits) + _PAUSE_SHARE * launch
+        self._queue_shared(action, times.shared)
+        start = self.clock.latest(self.resources["compute"], issued, *waits) + _PAUSE_FRACTION * launch
         self.resources["compute"] = self.clock.spend("compute", action, start, times.compute)
 
     def _fetch(self, action: Action, costs: Costs) -> None:
@@ -162,8 +164,8 @@ class _MicroBatch:
             self.stale.remove(action.index)
             upload, network, shared = costs.refresh_upload, costs.refresh_network, costs.refresh_shared
             self.updating[action.index] = updated = self._queue("cpu", None, 0.0, costs.update_cpu)
-            ready = self.clock.latest(ready, updated, self._share(None, costs.update_shared))
-        ready = self.clock.latest(self._queue("upload", action, ready, upload), self._share(action, shared))
+            ready = self.clock.latest(ready, updated, self._queue_shared(None, costs.update_shared))
+        ready = self.clock.latest(self._queue("upload", action, ready, upload), self._queue_shared(action, shared))
         self.arriving["fetch", action.index] = self._queue("network", action, ready, network)
 
     def _open(self, action: Action, costs: Costs) -> None:
@@ -174,7 +176,7 @@ class _MicroBatch:
         ready = self.clock.latest(self.resources["compute"], *waits)
         if not self.first:
             ready = self._queue("upload", action, ready, costs.grad_upload)
-            ready = self.clock.latest(ready, self._share(action, costs.grad_shared))
+            ready = self.clock.latest(ready, self._queue_shared(action, costs.grad_shared))
         self.arriving["open", action.index] = ready
 
     def _reduce(self, action: Action, costs: Costs) -> None:
@@ -182,7 +184,7 @@ class _MicroBatch:
         network = costs.reduce_network if self.first else costs.accumulate_network
         done = self._queue("network", action, self.resources["compute"], network)
         done = self._queue("download", action, done, costs.grad_download)
-        self._share(action, costs.grad_shared)
+        self._queue_shared(action, costs.grad_shared)
         start = self.opened.pop(action.index)
         self.draining.append((start, start + self.work.chunk_bytes[action.index], done))
 
@@ -194,7 +196,7 @@ def step_costs_of(plan: Plan) -> StepCosts:
         [chunk.size_bytes for chunk in plan.chunks],
         [cluster.costs(chunk, plan.tile_numel) for chunk in plan.chunks],
         [
-            [StageTimes(s.seconds, cluster.shared_seconds(s.moved_bytes), s.launch_seconds) for s in each.stages]
+            [SegmentTimes(s.seconds, cluster.shared_seconds(s.moved_bytes), s.launch_seconds) for s in each.stages]
             for each in plan.passes
         ],
         plan.accumulation,

@@ -80,14 +80,14 @@ class Footprint:
 def footprint(
     placement: Placement, numel: int, dtype: torch.dtype, trainable: bool, nproc: int, state_slots: int
 ) -> Footprint:
-    p, whole = placement, numel * dtype.itemsize
+    p, full_bytes = placement, numel * dtype.itemsize
     owned_numel = numel if p.zero == 0 else numel // nproc
-    weights = whole // nproc if p.zero == 3 else whole
-    grads = trainable * (whole // nproc if p.zero >= 2 else whole)
+    weights = full_bytes // nproc if p.zero == 3 else full_bytes
+    grads = trainable * (full_bytes // nproc if p.zero >= 2 else full_bytes)
     element_bytes = state_element_bytes(dtype, state_slots) if trainable else 0  # float8 has no state dtype.
     state = owned_numel * element_bytes
     # The CPU needs its own copy of weights that otherwise stay on the device.
-    mirror = trainable * (p.update == "host" and p.weights == "device") * whole // nproc
+    mirror = trainable * (p.update == "host" and p.weights == "device") * full_bytes // nproc
     staged = dtype.itemsize * ((p.weights == "host") + (p.grads == "host"))
     staged += element_bytes * (p.state == "host")
     return Footprint(

@@ -56,7 +56,7 @@ class Chunk:
 
 
 @dataclass(frozen=True)
-class Stage:
+class Segment:
     """A stretch of computation: the chunks that it reads, and those that it gives gradients to."""
 
     uses: tuple[int, ...]
@@ -86,7 +86,7 @@ class Pass:
 
     phase: Phase
     loose: bool
-    stages: tuple[Stage, ...]
+    stages: tuple[Segment, ...]
     actions: tuple[Action, ...]
 
 

@@ -108,7 +108,7 @@ def _check_memory(plan: PlanData) -> None:
     _require(plan.predicted.host_bytes <= plan.host_budget_bytes, "it exceeds its host budget")
 
 
-class _Cache:
+class _BufferPool:
     """The chunks that are present. `taken` has the byte ranges of those that go through the cache, in order."""
 
     def __init__(self, size_bytes: int) -> None:
@@ -116,12 +116,12 @@ class _Cache:
         self.present: dict[int, tuple[int, int] | None] = {}
         self.taken: list[tuple[int, int]] = []
 
-    def add(self, action: Action, size_bytes: int, cached: bool) -> None:
+    def add(self, action: Action, size_bytes: int, pooled: bool) -> None:
         what = f"the {action.kind} of chunk {action.index}"
         _require(action.index not in self.present, f"{what} is repeated")
         start, stop = span = action.offset_bytes, action.offset_bytes + size_bytes
-        self.present[action.index] = span if cached else None
-        if cached:
+        self.present[action.index] = span if pooled else None
+        if pooled:
             _require(start % ALIGN_BYTES == 0 and stop <= self.size_bytes, f"{what} does not fit its cache")
             at = bisect.bisect(self.taken, span)
             clash = any(start < high and low < stop for low, high in self.taken[max(at - 1, 0) : at + 1])
@@ -139,7 +139,7 @@ class _Replay:
 
     def __init__(self, plan: PlanData) -> None:
         self.plan = plan
-        self.weights, self.grads = _Cache(plan.weight_cache_bytes), _Cache(plan.grad_cache_bytes)
+        self.weights, self.grads = _BufferPool(plan.weight_cache_bytes), _BufferPool(plan.grad_cache_bytes)
         self.fetched: set[int] = set()
 
     def run(self, each: Pass) -> None:
@@ -147,9 +147,11 @@ class _Replay:
         _require(computed == list(range(len(each.stages))), "the stages are not computed once each, in order")
         for action in each.actions:
             if action.kind == "compute":
-                stage = each.stages[action.index]
-                _require(self.weights.present.keys() >= set(stage.uses), f"stage {action.index} uses an absent chunk")
-                _require(self.grads.present.keys() >= set(stage.grads), f"stage {action.index} has no gradient buffer")
+                segment = each.stages[action.index]
+                _require(self.weights.present.keys() >= set(segment.uses), f"stage {action.index} uses an absent chunk")
+                _require(
+                    self.grads.present.keys() >= set(segment.grads), f"stage {action.index} has no gradient buffer"
+                )
             else:
                 _require(action.index < len(self.plan.chunks), f"there is no chunk {action.index}")
                 self._move(action, each)

@@ -13,7 +13,7 @@ from elixir_planner.utils.units import format_bytes, format_seconds
 
 from .memory import memory_rows
 from .mesh import mesh_sections, slowest_stage
-from .section import Section, share
+from .section import Section, format_percent
 from .timing import RESOURCES, Timing, timing_of
 
 _REMEDIES = {
@@ -45,11 +45,11 @@ def memory_section(plan: Plan) -> Section:
 
 
 def _bottleneck(timing: Timing) -> str:
-    step, waiting = timing.step_seconds, share(timing.waiting_seconds, timing.step_seconds)
+    step, waiting = timing.step_seconds, format_percent(timing.waiting_seconds, timing.step_seconds)
     if timing.bottleneck != "compute":
         resource = timing.bottleneck
         return f"Bottleneck: {RESOURCES[resource]}. The device waits for {waiting} of the step. {_REMEDIES[resource]}"
-    text = f"Bottleneck: device compute, busy for {share(timing.busy_seconds['compute'], step)} of the step."
+    text = f"Bottleneck: device compute, busy for {format_percent(timing.busy_seconds['compute'], step)} of the step."
     if timing.awaited and waiting != "0%":
         text += f" In the rest it waits, mostly for {RESOURCES[timing.awaited]}."
     return text
@@ -79,7 +79,7 @@ def time_section(plan: Plan, timing: Timing) -> Section:
         )
     busy = [(RESOURCES[resource], seconds) for resource, seconds in timing.busy_seconds.items()]
     busy.insert(1, ("  of which the update", timing.update_seconds))
-    rows = [(name, format_seconds(seconds), share(seconds, step)) for name, seconds in busy if seconds]
+    rows = [(name, format_seconds(seconds), format_percent(seconds, step)) for name, seconds in busy if seconds]
     return Section("Time", sentences, [("resources, side by side", "busy", "of the step"), *rows])
 
 

@@ -8,7 +8,7 @@ from elixir_planner.plan.mesh import Mesh
 from elixir_planner.plan.summary import describe_blocks, describe_mesh, format_count
 from elixir_planner.utils.units import format_bytes, format_seconds
 
-from .section import Section, share
+from .section import Section, format_percent
 
 
 def slowest_stage(plan: Plan) -> tuple[Plan, str]:
@@ -30,7 +30,7 @@ def _stages(plan: Plan, mesh: Mesh) -> Section:
     if mesh.boundaries:
         sentences.append(
             f"Filling and draining the pipeline takes {format_seconds(mesh.bubble_seconds)}, "
-            f"{share(mesh.bubble_seconds, step)} of the step. More micro-batches would shorten it."
+            f"{format_percent(mesh.bubble_seconds, step)} of the step. More micro-batches would shorten it."
         )
     if mesh.tie_seconds:
         sentences.append(f"Adding up the gradients of tied weights takes {format_seconds(mesh.tie_seconds)}.")
@@ -71,7 +71,10 @@ def _candidates(plan: Plan) -> Section:
     for each in sorted(plan.candidates, key=lambda each: each.step_seconds / max(each.grid.data, 1) or float("inf")):
         if each.step_seconds:
             least, most = ("over ", "under ") if each.verdict == "bounded" else ("", "")
-            figures = least + format_seconds(each.step_seconds), most + share(own * each.grid.data, each.step_seconds)
+            figures = (
+                least + format_seconds(each.step_seconds),
+                most + format_percent(own * each.grid.data, each.step_seconds),
+            )
             rows.append((str(each.grid), *figures, "this plan" * (each.grid == plan.grid)))
         else:
             rows.append((str(each.grid), "-", "-", each.verdict))

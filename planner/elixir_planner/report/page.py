@@ -11,7 +11,7 @@ from elixir_planner.utils.units import format_bytes, format_seconds
 from .charts import chunk_map, memory_curve, timeline
 from .explain import baseline_section, memory_section, time_section
 from .mesh import mesh_sections, slowest_stage
-from .section import Section, share
+from .section import Section, format_percent
 from .svg import as_markup
 from .timing import RESOURCES, Timing, timing_of
 
@@ -34,7 +34,7 @@ def render_page(plan: Plan) -> str:
         local=local,
         whose=whose,
         headline=headline(plan),
-        job=_job(plan),
+        workload=_describe_workload(plan),
         figures=_figures(plan, timing),
         mesh_sections=mesh_sections(plan),
         memory_curve=memory_curve(local),
@@ -48,7 +48,7 @@ def render_page(plan: Plan) -> str:
     )
 
 
-def _job(plan: Plan) -> list[str]:
+def _describe_workload(plan: Plan) -> list[str]:
     words = [plan.precision or "the model's own dtypes", plan.optimizer.name]
     if shapes := [" × ".join(map(str, shape)) for shape in dict.fromkeys(plan.input_shapes) if shape]:
         words.append(f"inputs of {', '.join(shapes[:4])}")
@@ -60,7 +60,7 @@ def _job(plan: Plan) -> list[str]:
 def _figures(plan: Plan, timing: Timing) -> list[tuple[str, str, str]]:
     """The name, value and footnote of each headline figure."""
     predicted = plan.predicted
-    busy = share(timing.busy_seconds["compute"], predicted.step_seconds if plan.mesh else timing.step_seconds)
+    busy = format_percent(timing.busy_seconds["compute"], predicted.step_seconds if plan.mesh else timing.step_seconds)
     return [
         ("Step", format_seconds(predicted.step_seconds), f"lower bound {format_seconds(predicted.bound_seconds)}"),
         ("Device peak", format_bytes(predicted.device_bytes), f"budget {format_bytes(plan.device_budget_bytes)}"),

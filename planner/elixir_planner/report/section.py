@@ -16,5 +16,5 @@ class Section:
     text_columns: int = 0
 
 
-def share(part: float, whole: float) -> str:
-    return f"{part / whole:.0%}" if whole > NEGLIGIBLE_SECONDS else "-"
+def format_percent(part: float, total: float) -> str:
+    return f"{part / total:.0%}" if total > NEGLIGIBLE_SECONDS else "-"

@@ -6,7 +6,7 @@ from elixir_planner.plan.placement import Placement
 def candidates(trainable: bool, nproc: int, zero: int | None = None) -> list[Placement]:
     """The placements that the search chooses from, the one that moves least first."""
     if trainable:
-        options = [Placement(level) for level in range(4)] + [
+        options = [Placement(zero_stage) for zero_stage in range(4)] + [
             Placement(1, state="host"),
             Placement(2, grads="host"),
             Placement(2, grads="host", state="host", update="host"),
@@ -16,12 +16,14 @@ def candidates(trainable: bool, nproc: int, zero: int | None = None) -> list[Pla
             Placement(3, "host", "host", "host"),
         ]
     else:
-        options = [Placement(level) for level in range(4)] + [Placement(3, weights="host")]
+        options = [Placement(zero_stage) for zero_stage in range(4)] + [Placement(3, weights="host")]
     if zero is not None:
         return [option for option in options if option.zero == zero]
     # Without a pin, drop levels that differ only in name.
     distinct: dict[object, Placement] = {}
     for option in options:
-        level = option.zero if trainable else option.zero == 3
-        distinct.setdefault((level * (nproc > 1), option.weights, option.grads, option.state, option.update), option)
+        zero_stage = option.zero if trainable else option.zero == 3
+        distinct.setdefault(
+            (zero_stage * (nproc > 1), option.weights, option.grads, option.state, option.update), option
+        )
     return list(distinct.values())

@@ -9,10 +9,10 @@ from elixir_planner.tracing.ir import Trace
 from elixir_planner.utils.dtypes import dtype_name
 from elixir_planner.utils.units import round_up
 
-from .op_ranges import Segment
+from .op_ranges import OpRange
 
 
-def cut_chunks(weights: list[Weight], segments: list[Segment], nproc: int, target_bytes: int) -> list[Chunk]:
+def cut_chunks(weights: list[Weight], op_ranges: list[OpRange], nproc: int, target_bytes: int) -> list[Chunk]:
     """Fill chunks in first-use order, per dtype and trainability.
 
     Weights first used in one segment stay together unless they are a large share of the model, since a stage
@@ -22,11 +22,11 @@ def cut_chunks(weights: list[Weight], segments: list[Segment], nproc: int, targe
     filling: dict[object, tuple[list[int], int]] = {}
     placed: set[int] = set()
     total_bytes = sum(weight.size_bytes for weight in weights)
-    for segment in segments:
+    for op_range in op_ranges:
         fresh: dict[object, list[int]] = defaultdict(list)
-        for index in sorted(segment.uses - placed):
+        for index in sorted(op_range.uses - placed):
             fresh[weights[index].dtype, weights[index].trainable].append(index)
-        placed |= segment.uses
+        placed |= op_range.uses
         for kind, indices in fresh.items():
             sizes = [weights[index].size_bytes for index in indices]
             whole = sum(sizes) <= max(2 * target_bytes, total_bytes // 12)
@@ -52,22 +52,24 @@ def _chunk(weights: list[Weight], nproc: int) -> Chunk:
     return Chunk(dtype_name(weights[0].dtype), weights[0].trainable, numel, tuple(members))
 
 
-def cut_stages(trace: Trace, segments: list[Segment], chunks: list[Chunk]) -> list[tuple[Phase, bool, list[Segment]]]:
+def cut_segments(
+    trace: Trace, op_ranges: list[OpRange], chunks: list[Chunk]
+) -> list[tuple[Phase, bool, list[OpRange]]]:
     """Merge neighbouring segments that need the same chunks, and passes that need none into their neighbours."""
     chunk_of = {member.name: index for index, chunk in enumerate(chunks) for member in chunk.members}
-    passes: dict[int, list[Segment]] = defaultdict(list)
-    last: Segment | None = None
-    leading = Segment(0, None, 0)
-    for segment in segments:
-        uses = {chunk_of[trace.weights[index].name] for index in segment.uses}
-        grads = {chunk_of[trace.weights[index].name] for index in segment.grads}
+    passes: dict[int, list[OpRange]] = defaultdict(list)
+    last: OpRange | None = None
+    leading = OpRange(0, None, 0)
+    for op_range in op_ranges:
+        uses = {chunk_of[trace.weights[index].name] for index in op_range.uses}
+        grads = {chunk_of[trace.weights[index].name] for index in op_range.grads}
         if uses or grads:
-            if last is None or last.pass_index != segment.pass_index or uses | grads != last.uses | last.grads:
-                passes[segment.pass_index].append(last := Segment(segment.pass_index, None, segment.start))
+            if last is None or last.pass_index != op_range.pass_index or uses | grads != last.uses | last.grads:
+                passes[op_range.pass_index].append(last := OpRange(op_range.pass_index, None, op_range.start))
             last.uses |= uses
             last.grads |= grads
-            for (block, index), seconds in segment.replays.items():
+            for (block, index), seconds in op_range.replays.items():
                 last.replays[block, chunk_of[trace.weights[index].name]] += seconds
-        (last or leading).absorb(segment)
+        (last or leading).absorb(op_range)
     next(iter(passes.values()))[0].absorb(leading)
-    return [(*trace.passes[index], stages) for index, stages in passes.items()]
+    return [(*trace.passes[index], segments) for index, segments in passes.items()]

@@ -62,7 +62,7 @@ class SearchConfig:
         trace.notes += self.notes
         return trace
 
-    def job(self, nproc: int) -> TracedWorkload:
+    def workload(self, nproc: int) -> TracedWorkload:
         """With no mesh: every rank is data-parallel."""
         cluster = Cluster(self.hardware, nproc, ranks_per_host(self.hardware, nproc), self.optimizer.state_slots)
         return TracedWorkload(self.trace, cluster, self.optimizer, self.precision, self.accumulation, self.modes)

@@ -34,46 +34,48 @@ _CLASSICS = {
 
 class Proposal(NamedTuple):
     seconds: float
-    problem: SearchSpace
-    choice: Assignment
+    space: SearchSpace
+    assignment: Assignment
 
 
-def layouts(job: TracedWorkload) -> Iterator[list[Chunk]]:
+def layouts(workload: TracedWorkload) -> Iterator[list[Chunk]]:
     seen: list[list[Chunk]] = []
     for count in _CHUNK_COUNTS:
-        chunks = cut_chunks(job.trace.weights, job.segments, job.cluster.nproc, job.weight_bytes // count)
+        chunks = cut_chunks(
+            workload.trace.weights, workload.op_ranges, workload.cluster.nproc, workload.weight_bytes // count
+        )
         if chunks not in seen:
             seen.append(chunks)
             yield chunks
 
 
-def pinned(placement: Placement) -> Options:
+def fixed_placement(placement: Placement) -> Options:
     """Every chunk placed alike. A frozen chunk has only its weights to place."""
     return lambda chunk: [placement if chunk.trainable else Placement(placement.zero, placement.weights)]
 
 
-def _propose(problem: SearchSpace, choice: Assignment | None) -> list[Proposal]:
-    return [Proposal(problem.seconds(choice), problem, choice)] if choice else []
+def _propose(space: SearchSpace, assignment: Assignment | None) -> list[Proposal]:
+    return [Proposal(space.seconds(assignment), space, assignment)] if assignment else []
 
 
 def _fastest(proposals: list[Proposal]) -> Proposal:
     return min(proposals, key=lambda proposal: proposal.seconds)
 
 
-def _smallest(problems: list[SearchSpace], host_bytes: int) -> Proposal | None:
+def _smallest(spaces: list[SearchSpace], host_bytes: int) -> Proposal | None:
     """Prefetching only ever adds memory, so the least is found without it."""
-    least = min(problem.depth for problem in problems)
-    found = [p for each in problems if each.depth == least for p in _propose(each, solve_smallest(each, host_bytes))]
-    return min(found, key=lambda p: p.problem.memory(p.choice).needed_bytes, default=None)
+    least = min(space.depth for space in spaces)
+    found = [p for each in spaces if each.depth == least for p in _propose(each, solve_smallest(each, host_bytes))]
+    return min(found, key=lambda p: p.space.memory(p.assignment).needed_bytes, default=None)
 
 
-def _improve(problems: list[SearchSpace], budget: Budget, best: Proposal, time_limit: float) -> Proposal:
+def _improve(spaces: list[SearchSpace], budget: Budget, best: Proposal, time_limit: float) -> Proposal:
     """Solve the ILPs in the order of their bounds, while one could still win."""
     deadline = time.monotonic() + time_limit
     programs = []
-    for problem in problems:
+    for space in spaces:
         if time.monotonic() < deadline:
-            program = FastestProgram(problem, budget)
+            program = FastestProgram(space, budget)
             programs.append((program.bound_seconds(deadline - time.monotonic()), program))
     large = 0
     for bound, program in sorted(programs, key=lambda entry: float(f"{entry[0]:.6g}")):
@@ -81,51 +83,53 @@ def _improve(problems: list[SearchSpace], budget: Budget, best: Proposal, time_l
         if large > _MAX_LARGE_PROGRAMS and not program.is_exact:
             continue
         if bound < best.seconds * (1 - program.gap - 1e-9) and time.monotonic() < deadline:
-            choice = program.solve(deadline - time.monotonic(), best.seconds * (1 - program.gap))
-            best = _fastest([best, *_propose(program.problem, choice)])
+            assignment = program.solve(deadline - time.monotonic(), best.seconds * (1 - program.gap))
+            best = _fastest([best, *_propose(program.space, assignment)])
     return best
 
 
-def best_plan(job: TracedWorkload, budget: Budget, zero: int | None, use_ilp: bool, time_limit: float) -> Plan:
-    nproc = job.cluster.nproc
+def best_plan(workload: TracedWorkload, budget: Budget, zero: int | None, use_ilp: bool, time_limit: float) -> Plan:
+    nproc = workload.cluster.nproc
 
     def options(chunk: Chunk) -> list[Placement]:
         return candidates(chunk.trainable, nproc, zero)
 
-    problems = [SearchSpace(job, chunks, depth, options) for chunks in layouts(job) for depth in _DEPTHS]
-    if nproc == 1 and job.weight_bytes // _CHUNK_COUNTS[0] < _RESIDENT_CHUNK_BYTES:
+    spaces = [SearchSpace(workload, chunks, depth, options) for chunks in layouts(workload) for depth in _DEPTHS]
+    if nproc == 1 and workload.weight_bytes // _CHUNK_COUNTS[0] < _RESIDENT_CHUNK_BYTES:
         # Where nothing moves, chunks only cost launches, so a small model may want fewer still.
-        problems.append(
-            SearchSpace(job, cut_chunks(job.trace.weights, job.segments, 1, _RESIDENT_CHUNK_BYTES), 1, options)
+        spaces.append(
+            SearchSpace(
+                workload, cut_chunks(workload.trace.weights, workload.op_ranges, 1, _RESIDENT_CHUNK_BYTES), 1, options
+            )
         )
-    best = fit(problems, budget, zero)
-    if nproc == 1 and not any(best.choice.options) and set(best.choice.modes.values()) <= {"keep"}:
+    best = fit(spaces, budget, zero)
+    if nproc == 1 and not any(best.assignment.options) and set(best.assignment.modes.values()) <= {"keep"}:
         # All that is left to gain is a part of the device's update, which is not worth a large program's seconds.
-        problems = list(filter(is_small, problems))
+        spaces = list(filter(is_small, spaces))
     if use_ilp:
-        best = _improve(problems, budget, best, time_limit)
-    return replace(best.problem.plan(best.choice, budget), baselines=_baselines(job, budget))
+        best = _improve(spaces, budget, best, time_limit)
+    return replace(best.space.plan(best.assignment, budget), baselines=_baselines(workload, budget))
 
 
-def fit(problems: list[SearchSpace], budget: Budget, zero: int | None) -> Proposal:
+def fit(spaces: list[SearchSpace], budget: Budget, zero: int | None) -> Proposal:
     """The greedy search's best, or else the smallest plan there is, or else the reason that there is none."""
-    proposals = [proposal for problem in problems for proposal in _propose(problem, solve_greedy(problem, budget))]
+    proposals = [proposal for space in spaces for proposal in _propose(space, solve_greedy(space, budget))]
     if proposals:
         return _fastest(proposals)
-    smallest = _smallest(problems, budget.host_bytes)
-    if smallest is None or not smallest.problem.memory(smallest.choice).fits(budget):
-        raise _infeasible(problems, budget, smallest, zero)
+    smallest = _smallest(spaces, budget.host_bytes)
+    if smallest is None or not smallest.space.memory(smallest.assignment).fits(budget):
+        raise _infeasible(spaces, budget, smallest, zero)
     return smallest
 
 
 def _infeasible(
-    problems: list[SearchSpace], budget: Budget, within: Proposal | None, zero: int | None
+    spaces: list[SearchSpace], budget: Budget, within: Proposal | None, zero: int | None
 ) -> InfeasibleError:
-    free = _smallest(problems, _UNLIMITED)
+    free = _smallest(spaces, _UNLIMITED)
     assert free is not None, "without a host limit every choice is allowed"
-    problem, choice = (within or free)[1:]
-    job, least, least_free = problem.job, problem.memory(choice), free.problem.memory(free.choice)
-    activations = max(job.activations.curve(choice.modes))
+    space, assignment = (within or free)[1:]
+    workload, least, least_free = space.workload, space.memory(assignment), free.space.memory(free.assignment)
+    activations = max(workload.activations.curve(assignment.modes))
     if within is None:
         lines = [f"no plan fits: it needs {format_bytes(least.host_bytes)} of host memory, and the budget is "
                  f"{format_bytes(budget.host_bytes)}."]  # fmt: skip
@@ -139,7 +143,7 @@ def _infeasible(
     lines += [f"- a unit: {hint}" for hint in missing_units(budget)]
     if budget.capacity_bytes is not None and least.needed_bytes > budget.capacity_bytes:
         lines.append(
-            f"- a larger card: {job.cluster.hardware.name} has {format_bytes(budget.capacity_bytes)} beside the CUDA "
+            f"- a larger card: {workload.cluster.hardware.name} has {format_bytes(budget.capacity_bytes)} beside the CUDA "
             "context, whatever device_memory says"
         )
     elif within is not None:
@@ -151,26 +155,26 @@ def _infeasible(
         )
     if activations * 4 > least.needed_bytes:
         lines.append(f"- a smaller batch, with accumulation: activations take {format_bytes(activations)}")
-    if job.precision is None and any(weight.dtype.itemsize > 2 for weight in job.trace.weights):
+    if workload.precision is None and any(weight.dtype.itemsize > 2 for weight in workload.trace.weights):
         lines.append('- precision="bf16", which halves weights and activations')
-    if "recompute" not in job.modes:
+    if "recompute" not in workload.modes:
         lines.append("- allowing recomputation")
     if zero is not None and zero < 3:
         lines.append(f"- dropping zero={zero}, which keeps whole weights on every device")
     return InfeasibleError("\n".join(lines), least.needed_bytes)
 
 
-def _baselines(job: TracedWorkload, budget: Budget) -> tuple[Baseline, ...]:
+def _baselines(workload: TracedWorkload, budget: Budget) -> tuple[Baseline, ...]:
     """The classic placements, each with recomputation added as far as it needs."""
-    chunks = list(layouts(job))[-1]
+    chunks = list(layouts(workload))[-1]
     baselines = []
     for name, placement in _CLASSICS.items():
-        problem = SearchSpace(job, chunks, 1, pinned(placement))
-        choice = solve_greedy(problem, budget)
-        modes = {block: "recompute" if "recompute" in modes else "keep" for block, modes in problem.modes.items()}
-        shown = choice or Assignment((0,) * len(chunks), modes)  # type: ignore[arg-type]
-        memory = problem.memory(shown)
+        space = SearchSpace(workload, chunks, 1, fixed_placement(placement))
+        assignment = solve_greedy(space, budget)
+        modes = {block: "recompute" if "recompute" in modes else "keep" for block, modes in space.modes.items()}
+        shown = assignment or Assignment((0,) * len(chunks), modes)  # type: ignore[arg-type]
+        memory = space.memory(shown)
         baselines.append(
-            Baseline(name, memory.fits(budget), memory.needed_bytes, memory.host_bytes, problem.seconds(shown))
+            Baseline(name, memory.fits(budget), memory.needed_bytes, memory.host_bytes, space.seconds(shown))
         )
     return tuple(baselines)

@@ -38,26 +38,26 @@ def _rough_seconds(costs: Costs, accumulation: int, exposure: _Exposure) -> floa
     return update + exposure.transfers * transfers + exposure.launches * launch
 
 
-def _points(problem: SearchSpace, exposure: _Exposure) -> dict[int | str, list[_Point]]:
-    accumulation, cluster = problem.job.accumulation, problem.job.cluster
+def _points(space: SearchSpace, exposure: _Exposure) -> dict[int | str, list[_Point]]:
+    accumulation, cluster = space.workload.accumulation, space.workload.cluster
     points: dict[int | str, list[_Point]] = {}
-    for index, options in reversed(list(enumerate(problem.options))):  # On a tie, the first layers stay resident.
+    for index, options in reversed(list(enumerate(space.options))):  # On a tie, the first layers stay resident.
         points[index] = [
             _Point(o.device_bytes, _rough_seconds(o.costs, accumulation, exposure), o.host_bytes, number)
             for number, o in enumerate(options)
         ]
     added: dict[tuple[str, str], float] = defaultdict(float)
-    for block, mode, extra in (entry for segment in problem.job.segments for entry in segment.extras):
+    for block, mode, extra in (entry for op_range in space.workload.op_ranges for entry in op_range.extras):
         exposed = exposure.transfers * cluster.shared_seconds(extra.moved_bytes)
         added[block, mode] += accumulation * (extra.seconds + exposed + exposure.launches * extra.launch_seconds)
-    curve = problem.job.activations.curve(dict.fromkeys(problem.modes, "keep"))
+    curve = space.workload.activations.curve(dict.fromkeys(space.modes, "keep"))
     peak = curve.index(max(curve))
-    for block, modes in problem.modes.items():
+    for block, modes in space.modes.items():
         points[block] = [
             _Point(
-                sum(change for segment, change in cost.steps.items() if segment <= peak),
+                sum(change for interval, change in cost.steps.items() if interval <= peak),
                 added[block, mode],
-                problem.offloaded_bytes(block, mode),
+                space.offloaded_bytes(block, mode),
                 mode,
             )
             for mode, cost in modes.items()
@@ -75,21 +75,21 @@ def _ladder(points: list[_Point]) -> Iterator[tuple[float, _Point]]:
         yield float(f"{min(prices):.3g}"), current
 
 
-def _descend(problem: SearchSpace, budget: Budget, exposure: _Exposure) -> Assignment | None:
-    moves = [(price, item, point) for item, ps in _points(problem, exposure).items() for price, point in _ladder(ps)]
+def _descend(space: SearchSpace, budget: Budget, exposure: _Exposure) -> Assignment | None:
+    moves = [(price, item, point) for item, ps in _points(space, exposure).items() for price, point in _ladder(ps)]
     moves.sort(key=lambda move: move[0])
     at = {item: point for price, item, point in moves if price == -1.0}
     pending = itertools.dropwhile(lambda move: move[0] == -1.0, moves)
     while True:
-        choice = Assignment(
-            tuple(at[index].value for index in range(len(problem.options))),
-            {b: at[b].value for b in problem.modes},
+        assignment = Assignment(
+            tuple(at[index].value for index in range(len(space.options))),
+            {b: at[b].value for b in space.modes},
         )
-        memory = problem.memory(choice)
+        memory = space.memory(assignment)
         if memory.needed_bytes <= budget.device_bytes:
-            return choice if memory.fits(budget) else None
-        excess = (memory.needed_bytes - budget.device_bytes) / (1 + problem.job.reserve_share)
-        host_room = (budget.host_bytes - memory.host_bytes) // problem.job.cluster.ranks_per_host
+            return assignment if memory.fits(budget) else None
+        excess = (memory.needed_bytes - budget.device_bytes) / (1 + space.workload.reserve_fraction)
+        host_room = (budget.host_bytes - memory.host_bytes) // space.workload.cluster.ranks_per_host
         moved = False
         for _, item, point in pending:
             if point.host_bytes - at[item].host_bytes <= host_room:
@@ -102,6 +102,6 @@ def _descend(problem: SearchSpace, budget: Budget, exposure: _Exposure) -> Assig
             return None
 
 
-def solve_greedy(problem: SearchSpace, budget: Budget) -> Assignment | None:
-    found = [_descend(problem, budget, exposure) for exposure in _EXPOSURES]
-    return min((choice for choice in found if choice), key=problem.seconds, default=None)
+def solve_greedy(space: SearchSpace, budget: Budget) -> Assignment | None:
+    found = [_descend(space, budget, exposure) for exposure in _EXPOSURES]
+    return min((assignment for assignment in found if assignment), key=space.seconds, default=None)

@@ -15,7 +15,7 @@ from elixir_planner.cost.simulator import step_seconds
 from elixir_planner.plan.schema import Action
 
 from .budget import Budget
-from .space import BUFFERS, Assignment, SearchSpace
+from .space import POOLS, Assignment, SearchSpace
 
 # A node limit, unlike a time limit, ends the search at the same point on every machine.
 _MAX_NODES = 30
@@ -31,34 +31,34 @@ _GAPLESS_BINARIES = 128  # Up to this many, only the node limit ends the search.
 _GAP = 0.005
 # The time of HiGHS's first node grows far faster than the program. So a huge one is narrowed before the search.
 _HUGE_BINARIES, _NARROWED_BINARIES = 1000, 400
-_FIXED_SHARE = 0.05  # Of the open decisions, in each round of narrowing.
+_FIXED_FRACTION = 0.05  # Of the open decisions, in each round of narrowing.
 
 
-def _binaries(problem: SearchSpace) -> int:
-    return sum(map(len, problem.options)) + sum(map(len, problem.modes.values()))
+def _binaries(space: SearchSpace) -> int:
+    return sum(map(len, space.options)) + sum(map(len, space.modes.values()))
 
 
-def is_small(problem: SearchSpace) -> bool:
+def is_small(space: SearchSpace) -> bool:
     """Whether even the least gain is cheap to search for."""
-    return _binaries(problem) <= _GAPLESS_BINARIES
+    return _binaries(space) <= _GAPLESS_BINARIES
 
 
 class _Program:
     """One binary for each chunk's placement and each block's mode, and the memory that follows from them."""
 
-    def __init__(self, problem: SearchSpace) -> None:
-        self.problem = problem
+    def __init__(self, space: SearchSpace) -> None:
+        self.space = space
         self.lp = pulp.LpProblem("plan", pulp.LpMinimize)
         self._names = (f"v{number:07d}" for number in itertools.count())
-        self.placed = [self._one_of(len(options)) for options in problem.options]
-        self.moded = {b: dict(zip(modes, self._one_of(len(modes)), strict=True)) for b, modes in problem.modes.items()}
+        self.placed = [self._one_of(len(options)) for options in space.options]
+        self.moded = {b: dict(zip(modes, self._one_of(len(modes)), strict=True)) for b, modes in space.modes.items()}
         # Sizes and times are scaled to a few hundred, where the solver's tolerances are negligible.
-        self.unit_bytes = max(problem.job.weight_bytes, *problem.job.activations.base) / 256
+        self.unit_bytes = max(space.workload.weight_bytes, *space.workload.activations.base) / 256
         self.device = self._device_memory()
-        self.host = pulp.lpSum(self.per_chunk(i, [o.host_bytes for o in os]) for i, os in enumerate(problem.options))
+        self.host = pulp.lpSum(self.per_chunk(i, [o.host_bytes for o in os]) for i, os in enumerate(space.options))
         for block, modes in self.moded.items():
-            self.host += pulp.lpSum(problem.offloaded_bytes(block, mode) * x for mode, x in modes.items())
-        self.host *= problem.job.cluster.ranks_per_host / self.unit_bytes
+            self.host += pulp.lpSum(space.offloaded_bytes(block, mode) * x for mode, x in modes.items())
+        self.host *= space.workload.cluster.ranks_per_host / self.unit_bytes
 
     def variable(self, low: float | None = 0) -> Any:
         return self.lp.add_variable(next(self._names), low)
@@ -76,34 +76,34 @@ class _Program:
 
     def replayed(self, block: str, index: int) -> Any:
         """At least 1 if the block is recomputed and the chunk is watched."""
-        watched = self.per_chunk(index, [float(option.is_watched) for option in self.problem.options[index]])
+        watched = self.per_chunk(index, [float(option.is_managed) for option in self.space.options[index]])
         recomputed = pulp.lpSum(x for mode, x in self.moded[block].items() if "recompute" in mode)
         both = self.variable()
         self.lp += both >= recomputed + watched - 1
         return both
 
     def _device_memory(self) -> Any:
-        problem, job, unit = self.problem, self.problem.job, self.unit_bytes
-        buffers = [self.variable() for _ in BUFFERS]
+        space, workload, unit = self.space, self.space.workload, self.unit_bytes
+        pools = [self.variable() for _ in POOLS]
         held = []
-        for index, options in enumerate(problem.options):
+        for index, options in enumerate(space.options):
             held.append(self.per_chunk(index, [option.device_bytes / unit for option in options]))
-            for kind, buffer in enumerate(buffers):
-                if any(option.reach[kind] for option in options):
-                    self.lp += buffer >= self.per_chunk(index, [option.reach[kind] / unit for option in options])
+            for kind, pool in enumerate(pools):
+                if any(option.pool_bytes[kind] for option in options):
+                    self.lp += pool >= self.per_chunk(index, [option.pool_bytes[kind] / unit for option in options])
         steps = defaultdict(list)
-        for block, modes in problem.modes.items():
+        for block, modes in space.modes.items():
             for mode, cost in modes.items():
-                for segment, change in cost.steps.items():
-                    steps[segment].append(change / unit * self.moded[block][mode])
+                for interval, change in cost.steps.items():
+                    steps[interval].append(change / unit * self.moded[block][mode])
         peak, level = self.variable(), 0.0
-        for segment, base in enumerate(job.activations.base):
-            if segment in steps:  # A running sum keeps the rows short however many blocks there are.
+        for interval, base in enumerate(workload.activations.base):
+            if interval in steps:  # A running sum keeps the rows short however many blocks there are.
                 previous, level = level, self.variable(low=None)
-                self.lp += level == previous + pulp.lpSum(steps[segment])
+                self.lp += level == previous + pulp.lpSum(steps[interval])
             self.lp += peak >= level + base / unit
-        fixed = (job.trace.buffer_bytes + job.fixed_reserve_bytes) / unit
-        return pulp.lpSum(held) + pulp.lpSum(buffers) + (1 + job.reserve_share) * peak + fixed
+        fixed = (workload.trace.buffer_bytes + workload.fixed_reserve_bytes) / unit
+        return pulp.lpSum(held) + pulp.lpSum(pools) + (1 + workload.reserve_fraction) * peak + fixed
 
     def solve(self, time_limit: float, gap: float, integral: bool = True, **options: Any) -> bool:
         solver = pulp.HiGHS(mip=integral, msg=False, timeLimit=max(time_limit, 0.01), gapRel=gap, gapAbs=0, **options)
@@ -125,7 +125,7 @@ class _Program:
         while sum(map(len, decisions)) > _NARROWED_BINARIES:
             values = [round(value, 6) for value in highs.getSolution().col_value]
             decisions.sort(key=lambda numbers: -max(values[number] for number in numbers))
-            count = math.ceil(len(decisions) * _FIXED_SHARE)
+            count = math.ceil(len(decisions) * _FIXED_FRACTION)
             fixed = [max(numbers, key=values.__getitem__) for numbers in decisions[:count]]
             del decisions[:count]
             for number in fixed:
@@ -136,7 +136,7 @@ class _Program:
             for number in fixed:
                 variables[number].lowBound = 1
 
-    def choice(self) -> Assignment:
+    def assignment(self) -> Assignment:
         def best(binaries: list[Any]) -> int:
             return max(range(len(binaries)), key=lambda number: binaries[number].varValue or 0)
 
@@ -176,22 +176,22 @@ class _LinearClock:
 class FastestProgram:
     """Minimises the simulated step time within the budgets."""
 
-    def __init__(self, problem: SearchSpace, budget: Budget) -> None:
-        self.problem, self.budget = problem, budget
-        self._program = program = _Program(problem)
-        start = Assignment((0,) * len(problem.options), dict.fromkeys(problem.modes, "keep"))
-        self._unit_seconds = unit = problem.seconds(start) / 256 or 1.0
+    def __init__(self, space: SearchSpace, budget: Budget) -> None:
+        self.space, self.budget = space, budget
+        self._program = program = _Program(space)
+        start = Assignment((0,) * len(space.options), dict.fromkeys(space.modes, "keep"))
+        self._unit_seconds = unit = space.seconds(start) / 256 or 1.0
         costs = [
             Costs(*(program.per_chunk(index, list(values)) for values in zip(*(o.costs for o in options), strict=True)))
-            for index, options in enumerate(problem.options)
+            for index, options in enumerate(space.options)
         ]
-        work = problem.workload(costs, lambda block, mode: program.moded[block][mode], program.replayed)
+        work = space.step_costs(costs, lambda block, mode: program.moded[block][mode], program.replayed)
         self._time = program.variable()
         program.lp += self._time >= step_seconds(work.scaled(1 / unit), _LinearClock(program))
         program.lp.setObjective(1.0 * self._time)
         self._limit(budget.device_bytes, budget.host_bytes)
-        self.is_exact = _binaries(problem) <= _EXACT_BINARIES
-        self.gap = 0.0 if is_small(problem) else _GAP
+        self.is_exact = _binaries(space) <= _EXACT_BINARIES
+        self.gap = 0.0 if is_small(space) else _GAP
 
     def _limit(self, device_bytes: float, host_bytes: float) -> None:
         program = self._program
@@ -211,31 +211,31 @@ class FastestProgram:
         deadline = time.monotonic() + time_limit
         if not self.is_exact:
             options |= _SHORT_SEARCH
-        if _binaries(self.problem) > _HUGE_BINARIES:
+        if _binaries(self.space) > _HUGE_BINARIES:
             self._program.narrow(time_limit)
         if below_seconds < float("inf"):
             options["objective_bound"] = below_seconds / self._unit_seconds
         for attempt in range(1, 4):
             if not self._program.solve(deadline - time.monotonic(), self.gap, **options):
                 break
-            choice = self._program.choice()
-            if self.problem.memory(choice).fits(self.budget):
-                return choice
+            assignment = self._program.assignment()
+            if self.space.memory(assignment).fits(self.budget):
+                return assignment
             # The solver's tolerance let a few bytes too many through.
             margin = self._program.unit_bytes * 1e-5 * 10**attempt
             self._limit(self.budget.device_bytes - margin, max(self.budget.host_bytes - margin, 0))
         return None
 
 
-def solve_smallest(problem: SearchSpace, host_bytes: int) -> Assignment | None:
+def solve_smallest(space: SearchSpace, host_bytes: int) -> Assignment | None:
     """The choice that needs the least device memory, within the host budget."""
-    program = _Program(problem)
+    program = _Program(space)
     program.lp.setObjective(program.device)
     for margin in (-0.5, program.unit_bytes * 1e-3):
         if len(program.host):
             program.lp += program.host <= max(host_bytes - margin, 0) / program.unit_bytes
         if not program.solve(float("inf"), 0.0, mip_max_nodes=100 * _MAX_NODES):
             break
-        if problem.memory(choice := program.choice()).host_bytes <= host_bytes:
-            return choice
+        if space.memory(assignment := program.assignment()).host_bytes <= host_bytes:
+            return assignment
     return None

@@ -11,10 +11,16 @@ from elixir_planner.plan.mesh import Grid, Schedule
 from elixir_planner.utils.units import parse_choice, parse_count, tidy
 
 MAX_MICROBATCHES = 2**16
-Pin = Literal["column", "row", "replicate"]
-Pins = tuple[tuple[str, Pin], ...]
-_PINS: dict[str, Pin] = {"column": "column", "col": "column", "colwise": "column", "row": "row", "rowwise": "row"}
-_PINS |= {"replicate": "replicate", "replicated": "replicate"}
+SplitKind = Literal["column", "row", "replicate"]
+SplitOverrides = tuple[tuple[str, SplitKind], ...]
+_SPLIT_KINDS: dict[str, SplitKind] = {
+    "column": "column",
+    "col": "column",
+    "colwise": "column",
+    "row": "row",
+    "rowwise": "row",
+}
+_SPLIT_KINDS |= {"replicate": "replicate", "replicated": "replicate"}
 _SCHEDULES: dict[str, Schedule] = {"gpipe": "gpipe", "1f1b": "1f1b"}
 
 
@@ -26,7 +32,7 @@ class MeshOptions:
     pipeline: int | None
     microbatches: int
     schedule: Schedule | None
-    pins: Pins
+    overrides: SplitOverrides
 
     @property
     def is_plain(self) -> bool:
@@ -73,7 +79,7 @@ def _tensor(value: Any) -> tuple[int, int]:
     return (rows, columns) if rows > 1 else (columns, 1)
 
 
-def _pins(value: Any) -> Pins:
+def _overrides(value: Any) -> SplitOverrides:
     if isinstance(value, str):
         value = value.split(",")
     if isinstance(value, Mapping):
@@ -86,7 +92,7 @@ def _pins(value: Any) -> Pins:
             f'splits must map name patterns to splits, as in {{"*.fc2.weight": "row"}} or "*.fc2.weight=row", '
             f"not {repr(value)[:100]}"
         )
-    return tuple((pattern.strip(), parse_choice(kind, "split", _PINS)) for pattern, kind in pairs)
+    return tuple((pattern.strip(), parse_choice(kind, "split", _SPLIT_KINDS)) for pattern, kind in pairs)
 
 
 def read_mesh_options(given: Mapping[str, Any]) -> MeshOptions:
@@ -96,7 +102,7 @@ def read_mesh_options(given: Mapping[str, Any]) -> MeshOptions:
         None if _is_auto(pipeline) else parse_count(pipeline, 'pipeline, unless it is "auto",', 1, MAX_NPROC),
         parse_count(given["microbatches"], "microbatches", 1, MAX_MICROBATCHES),
         None if schedule is None else parse_choice(schedule, "schedule", _SCHEDULES),
-        () if given["splits"] is None else _pins(given["splits"]),
+        () if given["splits"] is None else _overrides(given["splits"]),
     )
     if options.schedule == "1f1b" and options.microbatches < (options.pipeline or 1):
         raise ElixirError(

@@ -26,7 +26,7 @@ class Extra:
 
 
 @dataclass
-class Segment:
+class OpRange:
     """Consecutive operators. `uses`, `grads` and `replays` hold weights at first, and chunks once those are cut.
 
     `replays` has the host's seconds that a recomputed block and a watched weight cost together, beyond each alone.
@@ -42,21 +42,21 @@ class Segment:
     extras: list[tuple[str, Mode, Extra]] = field(default_factory=list)
     replays: dict[tuple[str, int], float] = field(default_factory=lambda: defaultdict(float))
 
-    def absorb(self, other: "Segment") -> None:
+    def absorb(self, other: "OpRange") -> None:
         self.seconds += other.seconds
         self.launch_seconds += other.launch_seconds
         self.extras += other.extras
 
 
-def segments_of(trace: Trace, owners: list[str | None], activations: Activations, hardware: Hardware) -> list[Segment]:
+def op_ranges_of(trace: Trace, owners: list[str | None], activations: Activations, hardware: Hardware) -> list[OpRange]:
     """One segment for each visit to a block, and outside blocks one for each operator that touches a weight."""
-    segments: list[Segment] = []
-    at: list[Segment] = []
+    op_ranges: list[OpRange] = []
+    at: list[OpRange] = []
     for tick, op in enumerate(trace.ops):
-        block, last = owners[op.call], segments[-1] if segments else None
+        block, last = owners[op.call], op_ranges[-1] if op_ranges else None
         touches_more = block is None and last and (op.uses or op.grads) and (last.uses or last.grads)
         if last is None or (last.block, last.pass_index) != (block, op.pass_index) or touches_more:
-            segments.append(last := Segment(op.pass_index, block, tick))
+            op_ranges.append(last := OpRange(op.pass_index, block, tick))
         last.uses.update(op.uses)
         last.grads.update(op.grads)
         last.seconds += seconds_of(op, hardware)
@@ -89,28 +89,28 @@ def segments_of(trace: Trace, owners: list[str | None], activations: Activations
                 back.launch_seconds += 2 * hooks + sum(launch_seconds_of(op, hardware) for op in replayed)
             forward.extras.append((run.block, mode, out))
             backward.extras.append((run.block, mode, back))
-    _adopt_unused(trace, segments)
-    return segments
+    _adopt_unused(trace, op_ranges)
+    return op_ranges
 
 
-def _adopt_unused(trace: Trace, segments: list[Segment]) -> None:
+def _adopt_unused(trace: Trace, op_ranges: list[OpRange]) -> None:
     """A weight that the trace never saw, or saw no gradient for, is expected where its neighbour is used."""
-    visits: dict[int, list[Segment]] = defaultdict(list)
-    for segment in segments:
-        for index in segment.uses | segment.grads:
-            visits[index].append(segment)
+    visits: dict[int, list[OpRange]] = defaultdict(list)
+    for op_range in op_ranges:
+        for index in op_range.uses | op_range.grads:
+            visits[index].append(op_range)
     if not visits:
-        visits[0] = segments[:1]
-        segments[0].uses.add(0)
-    used = {index for segment in segments for index in segment.uses}
-    graded = {index for segment in segments for index in segment.grads}
-    backward = [segment for segment in segments if trace.passes[segment.pass_index][0] == "backward"]
+        visits[0] = op_ranges[:1]
+        op_ranges[0].uses.add(0)
+    used = {index for op_range in op_ranges for index in op_range.uses}
+    graded = {index for op_range in op_ranges for index in op_range.grads}
+    backward = [op_range for op_range in op_ranges if trace.passes[op_range.pass_index][0] == "backward"]
     neighbour = min(visits)
     for index, weight in enumerate(trace.weights):
         neighbour = index if index in visits else neighbour
         if index not in used:
-            for segment in visits[neighbour]:
-                segment.uses.add(index)
+            for op_range in visits[neighbour]:
+                op_range.uses.add(index)
         if weight.trainable and index not in graded and backward:
             nearby = [s for s in visits[neighbour] if trace.passes[s.pass_index][0] == "backward"]
             (nearby or backward)[-1].grads.add(index)

@@ -8,14 +8,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from elixir_planner.plan.placement import ALIGN_BYTES
-from elixir_planner.plan.schema import Action, Chunk, Pass, Phase, Stage
+from elixir_planner.plan.schema import Action, Chunk, Pass, Phase, Segment
 from elixir_planner.utils.units import round_up
 
-from .op_ranges import Segment
+from .op_ranges import OpRange
 
 
 @dataclass
-class _Lease:
+class _Allocation:
     """A chunk's stay in a cache, from the stage before which it is issued through the last that needs it."""
 
     chunk: int
@@ -26,57 +26,59 @@ class _Lease:
 
 
 def build_schedule(
-    passes: list[tuple[Phase, bool, list[Segment]]], chunks: list[Chunk], depth: int
+    passes: list[tuple[Phase, bool, list[OpRange]]], chunks: list[Chunk], depth: int
 ) -> tuple[Pass, ...]:
     """`depth` is how many stages ahead transfers are issued. A pass issues nothing for the next one."""
-    weights: list[_Lease] = []
-    grads: list[_Lease] = []
-    latest: dict[int, _Lease] = {}
+    weights: list[_Allocation] = []
+    grads: list[_Allocation] = []
+    latest: dict[int, _Allocation] = {}
     position = 0
-    for _, _, stages in passes:
-        start, opened = position, dict[int, _Lease]()
-        for stage in stages:
+    for _, _, segments in passes:
+        start, opened = position, dict[int, _Allocation]()
+        for segment in segments:
             issued = max(position - depth, start)
-            for chunk in sorted(stage.uses):
+            for chunk in sorted(segment.uses):
                 # Staying put beats leaving only to be fetched straight back.
                 if chunk not in latest or position - latest[chunk].last > 2 * depth + 1:
-                    latest[chunk] = _Lease(chunk, issued, position, position)
+                    latest[chunk] = _Allocation(chunk, issued, position, position)
                     weights.append(latest[chunk])
                 latest[chunk].last = position
-            for chunk in sorted(stage.grads):
+            for chunk in sorted(segment.grads):
                 if chunk not in opened:
-                    opened[chunk] = _Lease(chunk, issued, position, position)
+                    opened[chunk] = _Allocation(chunk, issued, position, position)
                     grads.append(opened[chunk])
                 opened[chunk].last = position
             position += 1
     before: dict[int, list[tuple[int, Action]]] = defaultdict(list)
     after: dict[int, list[Action]] = defaultdict(list)
-    for leases, begin, end in ((weights, "fetch", "release"), (grads, "open", "reduce")):
-        _pack(leases, chunks)
-        for lease in leases:
-            before[lease.first].append((lease.needed, Action(begin, lease.chunk, lease.offset_bytes)))  # type: ignore[arg-type]
-            after[lease.last].append(Action(end, lease.chunk))  # type: ignore[arg-type]
+    for allocations, begin, end in ((weights, "fetch", "release"), (grads, "open", "reduce")):
+        _pack(allocations, chunks)
+        for allocation in allocations:
+            before[allocation.first].append(
+                (allocation.needed, Action(begin, allocation.chunk, allocation.offset_bytes))
+            )  # type: ignore[arg-type]
+            after[allocation.last].append(Action(end, allocation.chunk))  # type: ignore[arg-type]
     result, position = [], 0
-    for phase, loose, stages in passes:
+    for phase, loose, segments in passes:
         actions: list[Action] = []
-        for index in range(len(stages)):
+        for index in range(len(segments)):
             actions += [action for _, action in sorted(before[position], key=lambda entry: entry[0])]
             actions += [Action("compute", index), *after[position]]
             position += 1
-        listed = tuple(Stage(tuple(sorted(stage.uses)), tuple(sorted(stage.grads))) for stage in stages)
+        listed = tuple(Segment(tuple(sorted(segment.uses)), tuple(sorted(segment.grads))) for segment in segments)
         result.append(Pass(phase, loose, listed, tuple(actions)))
     return tuple(result)
 
 
-def _pack(leases: list[_Lease], chunks: list[Chunk]) -> None:
+def _pack(allocations: list[_Allocation], chunks: list[Chunk]) -> None:
     """First fit, smallest first: one huge embedding then sits above the blocks, and costs nothing if it is resident."""
     taken: dict[int, list[tuple[int, int]]] = defaultdict(list)
     sizes = [round_up(chunk.size_bytes, ALIGN_BYTES) for chunk in chunks]
-    for lease in sorted(leases, key=lambda lease: (sizes[lease.chunk], lease.first)):
-        stay, size = range(lease.first, lease.last + 1), sizes[lease.chunk]
+    for allocation in sorted(allocations, key=lambda allocation: (sizes[allocation.chunk], allocation.first)):
+        stay, size = range(allocation.first, allocation.last + 1), sizes[allocation.chunk]
         for start, stop in sorted({span for position in stay for span in taken[position]}):
-            if lease.offset_bytes + size <= start:
+            if allocation.offset_bytes + size <= start:
                 break
-            lease.offset_bytes = max(lease.offset_bytes, stop)
+            allocation.offset_bytes = max(allocation.offset_bytes, stop)
         for position in stay:
-            taken[position].append((lease.offset_bytes, lease.offset_bytes + size))
+            taken[position].append((allocation.offset_bytes, allocation.offset_bytes + size))

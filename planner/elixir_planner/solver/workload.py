@@ -13,11 +13,11 @@ from elixir_planner.utils.dtypes import state_element_bytes
 from elixir_planner.utils.units import MIB
 
 from .budget import Budget
-from .op_ranges import segments_of
+from .op_ranges import op_ranges_of
 
 _LIBRARY_BYTES = 66 * MIB  # cuBLAS keeps a workspace for the forward thread and one for the backward thread.
 _GPU_SLACK_BYTES = 128 * MIB  # Partly used pages of the allocator, on every stream.
-_GPU_SLACK_SHARE = 1 / 16  # Holes between activations.
+_GPU_SLACK_FRACTION = 1 / 16  # Holes between activations.
 _MAX_TILE_NUMEL = 2**23
 
 
@@ -44,8 +44,8 @@ class TracedWorkload:
         owners = find_blocks(trace)
         self.activations = model_activations(trace, owners, modes)
         trace.notes += [note for note in self.activations.notes() if note not in trace.notes]
-        self.segments = segments_of(trace, owners, self.activations, cluster.hardware)
-        self.launch_seconds = sum(segment.launch_seconds for segment in self.segments)
+        self.op_ranges = op_ranges_of(trace, owners, self.activations, cluster.hardware)
+        self.launch_seconds = sum(op_range.launch_seconds for op_range in self.op_ranges)
         self.weight_bytes = sum(weight.size_bytes for weight in trace.weights)
         owned_numel = sum(w.size_bytes // w.dtype.itemsize for w in trace.weights if w.trainable) // cluster.nproc
         self.tile_numel = min(max(1 << (owned_numel // 256).bit_length(), 1024), _MAX_TILE_NUMEL)
@@ -54,10 +54,10 @@ class TracedWorkload:
         self.activations.base = [peak + self.library_bytes for peak in self.activations.base]
         scratch_bytes = (STAGING_STREAMS + 1) * min(self.tile_numel, SCRATCH_TILE_NUMEL) * SCRATCH_BYTES_PER_ELEMENT
         self.fixed_reserve_bytes = scratch_bytes + _GPU_SLACK_BYTES * on_gpu
-        self.reserve_share = _GPU_SLACK_SHARE * on_gpu
+        self.reserve_fraction = _GPU_SLACK_FRACTION * on_gpu
 
     def reserve_bytes(self, activation_bytes: int) -> int:
-        return self.fixed_reserve_bytes + int(activation_bytes * self.reserve_share)
+        return self.fixed_reserve_bytes + int(activation_bytes * self.reserve_fraction)
 
     def bound_seconds(self, budget: Budget) -> float:
         """A step time that no plan can beat, from the hardware's ceilings alone.
@@ -67,8 +67,8 @@ class TracedWorkload:
         Gradients and new weights must cross the network.
         """
         cluster, trace = self.cluster, self.trace
-        compute = sum(segment.seconds for segment in self.segments)
-        forward = sum(s.seconds for s in self.segments if trace.passes[s.pass_index][0] == "forward")
+        compute = sum(op_range.seconds for op_range in self.op_ranges)
+        forward = sum(s.seconds for s in self.op_ranges if trace.passes[s.pass_index][0] == "forward")
         trained = [weight for weight in trace.weights if weight.trainable]
         trained_bytes = sum(weight.size_bytes for weight in trained)
         state_bytes = trained_bytes + sum(

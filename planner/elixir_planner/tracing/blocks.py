@@ -7,7 +7,7 @@ import networkx as nx
 from .ir import Trace
 
 _MIN_REPEATED_OPS = 8  # Fewer make a single layer, and two alike layers are not yet a stack.
-_TWIN_STACK_SHARE = 0.9  # A repeated unit stays whole unless it is only a stack: a decoder's two attentions are not.
+_TWIN_STACK_FRACTION = 0.9  # A repeated unit stays whole unless it is only a stack: a decoder's two attentions are not.
 
 
 def find_blocks(trace: Trace) -> list[str | None]:
@@ -31,8 +31,8 @@ def find_blocks(trace: Trace) -> list[str | None]:
         parent = pending.pop()
         twins = set(repeated(parent))
         for child in tree.successors(parent):
-            share = _TWIN_STACK_SHARE if child in twins else 0.5
-            is_stack = sum(size[c] for c in repeated(child)) >= share * size[child]
+            fraction = _TWIN_STACK_FRACTION if child in twins else 0.5
+            is_stack = sum(size[c] for c in repeated(child)) >= fraction * size[child]
             dominates = size[child] * 2 > total and child not in twins
             if tree.out_degree(child) and (is_stack or dominates):
                 pending.append(child)

@@ -27,7 +27,7 @@ _STRICT = (
 )
 
 
-class Mixing:
+class BufferDtypes:
     def __init__(self) -> None:
         self.clashing: set[str] = set()
         self._sources: Any = WeakIdKeyDictionary()  # For each tensor, the uncast buffers whose dtype it has.

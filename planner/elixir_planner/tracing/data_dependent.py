@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .value_checks import Answers
+from .value_checks import CheckOutcomes
 
 # Where a real value came from, if another step could have another. A later one hides an earlier one.
 Origin = Literal["input", "chance", "weights"]
@@ -21,11 +21,11 @@ def strided(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [tensor for tensor in tensors if tensor.layout == torch.strided]
 
 
-class Guesses:
+class ValueGuesser:
     """`draw` is the value of every lone uniform random number, which is how a model decides to skip a layer."""
 
-    def __init__(self, draw: float, answers: Answers) -> None:
-        self.draw, self.answers = draw, answers
+    def __init__(self, draw: float, outcomes: CheckOutcomes) -> None:
+        self.draw, self.outcomes = draw, outcomes
         self.reads: dict[Origin, set[str]] = {origin: set() for origin in _ORDER}
         self._origins: Any = WeakIdKeyDictionary()
         self._generator = torch.Generator().manual_seed(0)
@@ -65,7 +65,7 @@ class Guesses:
         """A real tensor for the operator `name` to read in place of a fake one."""
         if not (tensor.is_floating_point() or tensor.is_complex()):
             # A large mask selects everything, which is the worst case; a lone flag reports nothing unusual.
-            fill = tensor.numel() > 1 if tensor.dtype == torch.bool else self.answers.integer()
+            fill = tensor.numel() > 1 if tensor.dtype == torch.bool else self.outcomes.integer()
             return torch.full(tensor.shape, fill, dtype=tensor.dtype, device="cpu")
         # In (0, 1): valid as a score, a probability and a size.
         value = torch.rand(tensor.shape, generator=self._generator, device="cpu").clamp_(0.01, 0.99)

@@ -27,8 +27,8 @@ from elixir_planner.utils.torch_compat import (
     written_by,
 )
 
-from .data_dependent import Guesses
-from .isolation import Edits
+from .data_dependent import ValueGuesser
+from .isolation import TensorEditLog
 from .patching import overridden
 
 MAX_REAL_NUMEL = 2**24
@@ -68,9 +68,9 @@ def quiet_fakes() -> Iterator[None]:
         logger.setLevel(level)
 
 
-class Fakes:
-    def __init__(self, guesses: Guesses) -> None:
-        self.guesses, self.edits = guesses, Edits()
+class FakeRunner:
+    def __init__(self, guesser: ValueGuesser) -> None:
+        self.guesser, self.edits = guesser, TensorEditLog()
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._spoiled: Any = WeakIdKeyDictionary()  # Real storages into which fake values were written.
 
@@ -83,9 +83,9 @@ class Fakes:
         """Let fake tensors go to NumPy, as a detector's matching by SciPy needs, and to lists in one go."""
 
         def values(tensor: torch.Tensor, name: str) -> torch.Tensor:
-            self.guesses.note_read(name, "weights")
+            self.guesser.note_read(name, "weights")
             with without_dispatch_modes():
-                return self.guesses.value_for(tensor, name)
+                return self.guesser.value_for(tensor, name)
 
         with (
             overridden(FakeTensor, "numpy", lambda tensor, force=False: values(tensor, "numpy").numpy()),
@@ -103,8 +103,8 @@ class Fakes:
         """A tensor that behaves like this one but shares no storage with it."""
         if self._is_real(tensor) and not (tensor.is_floating_point() and tensor.numel() > 2**16):
             copy = tensor.detach().clone()
-            if origin := self.guesses.origin_of([tensor]):
-                self.guesses.mark([copy], origin)
+            if origin := self.guesser.origin_of([tensor]):
+                self.guesser.mark([copy], origin)
             return copy
         return self.like(tensor)
 
@@ -137,12 +137,12 @@ class Fakes:
         if name == "aminmax" and not is_mutating(func):  # Quantisers check the order of the two.
             bounds = zip(self._run_fake(func, args, kwargs), (0.01, 0.99), strict=True)
             result = tuple(torch.full(like.shape, value, dtype=like.dtype, device=_CPU) for like, value in bounds)
-            self.guesses.mark(list(result), "weights")
+            self.guesser.mark(list(result), "weights")
             return result
         try:
             result = self._run_fake(func, args, kwargs)
         except NEEDS_VALUES:
-            self.guesses.note_read(name, "weights")
+            self.guesser.note_read(name, "weights")
             return self._run_made_up(func, args, kwargs)
         if not inputs and all(tensor.numel() <= MAX_REAL_NUMEL for tensor in tensors_of(result)):
             return self._run_real(func, args, kwargs, inputs)
@@ -156,9 +156,9 @@ class Fakes:
             result = func(*args, **kwargs)
         except RuntimeError as error:
             result = _run_wider(func, args, kwargs, error)
-        self.guesses.follow(func, inputs or tensors_of(*args), tensors_of(result), made_up=inputs is None)
-        if type(result) is bool and (inputs is None or self.guesses.origin_of(inputs) == "weights"):
-            return self.guesses.answers.truth(result)
+        self.guesser.follow(func, inputs or tensors_of(*args), tensors_of(result), made_up=inputs is None)
+        if type(result) is bool and (inputs is None or self.guesser.origin_of(inputs) == "weights"):
+            return self.guesser.outcomes.truth(result)
         return result
 
     def _run_fake(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -200,7 +200,7 @@ class Fakes:
 
     def _run_made_up(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         def made_up(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor if self._is_real(tensor) else self.guesses.value_for(tensor, func.overloadpacket.__name__)
+            return tensor if self._is_real(tensor) else self.guesser.value_for(tensor, func.overloadpacket.__name__)
 
         written = written_by(func, args, kwargs)
         real_args, real_kwargs = tree_map_only(torch.Tensor, made_up, (args, kwargs))

@@ -13,7 +13,7 @@ from elixir_planner.plan.placement import ALIGN_BYTES
 from elixir_planner.utils.pytree import map_tensors
 from elixir_planner.utils.units import round_up
 
-from .fake_mode import MAX_REAL_NUMEL, Fakes
+from .fake_mode import MAX_REAL_NUMEL, FakeRunner
 from .recorder import Recorder
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
@@ -26,11 +26,11 @@ class KeepsOwnDtype(Exception):
         self.names = names
 
 
-def traced_copy(tensor: torch.Tensor, dtype: torch.dtype, fakes: Fakes) -> torch.Tensor:
+def traced_copy(tensor: torch.Tensor, dtype: torch.dtype, fake_runner: FakeRunner) -> torch.Tensor:
     """A private copy on the CPU if its values may matter, else a fake."""
     if tensor.is_meta or (tensor.is_floating_point() and tensor.numel() > MAX_REAL_NUMEL // 16):
         if tensor.is_floating_point() or tensor.is_complex():
-            return fakes.like(tensor, dtype).requires_grad_(tensor.requires_grad)
+            return fake_runner.like(tensor, dtype).requires_grad_(tensor.requires_grad)
         return torch.zeros(tensor.shape, dtype=dtype, device="cpu")
     return tensor.detach().to("cpu", dtype, copy=True).requires_grad_(tensor.requires_grad)
 
@@ -39,25 +39,27 @@ def swap_tensors(model: nn.Module, recorder: Recorder, precision: str | None) ->
     trace, swapped = recorder.trace, dict[int, torch.Tensor]()
     own: dict[int, tuple[str, torch.dtype]] = {}
     for index, (parameter, weight) in enumerate(zip(model.parameters(), trace.weights, strict=True)):
-        swapped[id(parameter)] = fake = nn.Parameter(recorder.fakes.like(parameter, weight.dtype), weight.trainable)
+        swapped[id(parameter)] = fake = nn.Parameter(
+            recorder.fake_runner.like(parameter, weight.dtype), weight.trainable
+        )
         vars(fake).update({key: value for key, value in vars(parameter).items() if not hasattr(fake, key)})
         own[id(fake)] = weight.name, parameter.dtype
         recorder.add_weight(index, fake, parameter)
     for name, buffer in model.named_buffers():
         wanted = cast_dtype(buffer, precision)
         dtype = wanted if name in trace.cast_buffers else buffer.dtype
-        swapped[id(buffer)] = copy = traced_copy(buffer, dtype, recorder.fakes)
+        swapped[id(buffer)] = copy = traced_copy(buffer, dtype, recorder.fake_runner)
         recorder.add_buffer(copy)
         trace.buffer_bytes += round_up(copy.numel() * copy.element_size(), ALIGN_BYTES)
         if copy.dtype != wanted:
-            recorder.mixing.add(name, copy, wanted)
+            recorder.buffer_dtypes.add(name, copy, wanted)
 
     def swap(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) not in swapped:
             if id(tensor._base) in swapped:
                 base = swapped[id(tensor._base)]
                 return base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-            swapped[id(tensor)] = traced_copy(tensor, tensor.dtype, recorder.fakes)
+            swapped[id(tensor)] = traced_copy(tensor, tensor.dtype, recorder.fake_runner)
         return swapped[id(tensor)]
 
     for module in model.modules():

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from elixir_planner.utils.state.record import Limits, Record, Survey
+from elixir_planner.utils.state.record import Limits, Record, RecordContext
 from elixir_planner.utils.torch_compat import set_version, storage_id, without_dispatch_modes
 
 _LIMITS = Limits(objects=50_000, length=2**20, mapping_length=2**18, enters_other_modules=True)
@@ -56,7 +56,7 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
     return is_dense and not (tensor.is_nested or tensor.is_inference())
 
 
-class Edits:
+class TensorEditLog:
     """The values that real tensors had before the step wrote to them, wherever those tensors are held."""
 
     def __init__(self) -> None:
@@ -125,9 +125,9 @@ def _registrations(record: Record, imported: set[str]) -> list[tuple[dict[Any, A
 
 
 @contextmanager
-def left_as_found(model: nn.Module, others: list[Any], edits: Edits) -> Iterator[None]:
+def left_as_found(model: nn.Module, others: list[Any], edits: TensorEditLog) -> Iterator[None]:
     """`edits` must be told of the step's writes to tensors."""
-    record, modules = Record(Survey(_LIMITS), list(model.modules()), others), set(sys.modules)
+    record, modules = Record(RecordContext(_LIMITS), list(model.modules()), others), set(sys.modules)
     for tensor in record.tensors:
         edits.watch(tensor)
     try:

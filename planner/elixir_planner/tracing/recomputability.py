@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from elixir_planner.plan.placement import ALIGN_BYTES
 from elixir_planner.utils.pytree import shared_parts
-from elixir_planner.utils.state.record import Record, Survey
+from elixir_planner.utils.state.record import Record, RecordContext
 from elixir_planner.utils.state.replay import REPLAY_LIMITS, copied_tensors
 from elixir_planner.utils.torch_compat import FakeTensor, generator_id
 from elixir_planner.utils.units import round_up
@@ -21,11 +21,11 @@ def _has_storage(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, FakeTensor) and tensor.layout == torch.strided
 
 
-class Repeating:
+class RecomputeChecker:
     """Calls are known by their numbers in the trace. A `stack` has those that are under way, outermost first."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace, self._survey = trace, Survey(REPLAY_LIMITS)
+        self._trace, self._context = trace, RecordContext(REPLAY_LIMITS)
         self._made: Any = WeakIdKeyDictionary()  # For each storage that the step made, the tick.
         self._readers: Any = WeakIdKeyDictionary()  # For each storage, the calls that began after it and read it.
         self._restorers: Any = WeakIdKeyDictionary()  # For each storage, the calls that would run on a copy of it.
@@ -34,7 +34,7 @@ class Repeating:
     def enter(self, index: int, module: nn.Module, arguments: Any) -> list[torch.Tensor]:
         """Record what the runtime would. Returns the tensors that such a record keeps alive."""
         call, modules = self._trace.calls[index], list(module.modules())
-        record = Record(self._survey, modules, shared_parts(arguments))
+        record = Record(self._context, modules, shared_parts(arguments))
         for tensor in filter(_has_storage, copied_tensors(record, modules)):
             self._restorers.setdefault(tensor.untyped_storage(), set()).add(index)
             call.buffer_bytes += round_up(tensor.numel() * tensor.element_size(), ALIGN_BYTES)

@@ -29,13 +29,13 @@ from elixir_planner.utils.torch_compat import (
 )
 from elixir_planner.utils.units import round_up
 
-from .buffer_dtypes import Mixing
+from .buffer_dtypes import BufferDtypes
 from .data_dependent import strided
-from .fake_mode import Fakes
+from .fake_mode import FakeRunner
 from .input_dtypes import InputDtypes
 from .ir import Call, Op, Save, Storage, Trace
 from .op_cost import measure
-from .recomputability import Repeating
+from .recomputability import RecomputeChecker
 
 
 class _Saved:
@@ -49,10 +49,10 @@ class _Saved:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, trace: Trace, fakes: Fakes, inputs: InputDtypes) -> None:
+    def __init__(self, trace: Trace, fake_runner: FakeRunner, inputs: InputDtypes) -> None:
         super().__init__()
-        self.trace, self.fakes, self.inputs = trace, fakes, inputs
-        self.mixing, self._repeating = Mixing(), Repeating(trace)
+        self.trace, self.fake_runner, self.inputs = trace, fake_runner, inputs
+        self.buffer_dtypes, self._recompute_checker = BufferDtypes(), RecomputeChecker(trace)
         self._storages: Any = WeakIdKeyDictionary()
         self._weights: Any = WeakIdKeyDictionary()
         self._persistent: Any = WeakIdKeyDictionary()  # Weights, buffers and twins: not activations.
@@ -74,7 +74,7 @@ class Recorder(TorchDispatchMode):
         self._weights[fake.untyped_storage()] = self._originals[id(original)] = index
         self.add_buffer(fake)
         self.add_buffer(original)
-        self.fakes.spoil(original)
+        self.fake_runner.spoil(original)
         if fake.requires_grad:
             fake.register_post_accumulate_grad_hook(lambda tensor: self._on_gradient(index, tensor))
             self._borrow(original)
@@ -139,11 +139,11 @@ class Recorder(TorchDispatchMode):
         if is_idle_set(func, args):
             return args[0]
         uncast_inputs = frozenset[str]() if in_backward() else self.inputs.check(func, inputs)
-        args = self.mixing.align(func, args, inputs)
-        result = self.fakes.run(func, args, kwargs)
+        args = self.buffer_dtypes.align(func, args, inputs)
+        result = self.fake_runner.run(func, args, kwargs)
         outputs = tensors_of(result)
         self._follow_state(func, args, kwargs, inputs, outputs)
-        self.mixing.follow(inputs, outputs)
+        self.buffer_dtypes.follow(inputs, outputs)
         self.inputs.follow(uncast_inputs, outputs)
         op = Op(func.overloadpacket.__name__, self._current_call(), self._current_pass())
         measure(op, func, args, kwargs, result, inputs, outputs)
@@ -162,16 +162,16 @@ class Recorder(TorchDispatchMode):
         given = [] if func.is_view else strided(inputs)
         for tensor in strided(outputs):
             if not any(tensor.untyped_storage() is other.untyped_storage() for other in given):
-                self._repeating.on_made(tensor)
-                self.fakes.edits.on_made(tensor)
+                self._recompute_checker.on_made(tensor)
+                self.fake_runner.edits.on_made(tensor)
         for tensor in given:
-            self._repeating.on_read(tensor, self._stack)
+            self._recompute_checker.on_read(tensor, self._stack)
         for tensor in strided(write_targets(func, args, kwargs)):
             index = self._weights.get(tensor.untyped_storage())
-            self._repeating.on_write(tensor, None if index is None else self.trace.weights[index].name)
+            self._recompute_checker.on_write(tensor, None if index is None else self.trace.weights[index].name)
         for value in (*args, *kwargs.values()):
             if isinstance(value, torch.Generator):
-                self._repeating.on_draw(value, self._stack)
+                self._recompute_checker.on_draw(value, self._stack)
 
     def forbid_replay(self, innermost: bool = False) -> None:
         """The module calls that are under way, or only the last of them, must not be recomputed."""
@@ -226,7 +226,8 @@ class Recorder(TorchDispatchMode):
         if not call.in_backward:
             with self._pause():
                 held = [
-                    tensor.untyped_storage() for tensor in self._repeating.enter(self._stack[-1], module, arguments)
+                    tensor.untyped_storage()
+                    for tensor in self._recompute_checker.enter(self._stack[-1], module, arguments)
                 ]
             numbers = (self._storages[storage] for storage in held if storage in self._storages)
             call.reachable = tuple(dict.fromkeys((*reachable, *numbers)))
@@ -254,7 +255,7 @@ class Recorder(TorchDispatchMode):
             number = self.track(tensor)
             if number is None:
                 return tensor.detach()
-            twin = self.fakes.twin(tensor)
+            twin = self.fake_runner.twin(tensor)
             self.add_buffer(twin)
         save = Save(number, self._stack[-1], len(self.trace.ops))
         self.trace.saves.append(save)

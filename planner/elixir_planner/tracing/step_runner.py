@@ -47,14 +47,14 @@ def clear_fake_caches(recorder: Recorder) -> bool:
 
 def record_step(recorder: Recorder, setup: TraceSetup) -> None:
     model, inp, step_fn, precision, gpu, _ = setup
-    trace, fakes = recorder.trace, recorder.fakes
+    trace, fake_runner = recorder.trace, recorder.fake_runner
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(left_as_found(model, [step_fn, inp], fakes.edits))
+        stack.enter_context(left_as_found(model, [step_fn, inp], fake_runner.edits))
         stack.callback(recorder.give_back)
         stack.enter_context(repeatable())
         stack.enter_context(quiet_fakes())
-        stack.enter_context(fakes.exporting())
+        stack.enter_context(fake_runner.exporting())
         stack.enter_context(torch.device("cpu") if torch.get_default_device().type != "cpu" else nullcontext())
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -62,8 +62,8 @@ def record_step(recorder: Recorder, setup: TraceSetup) -> None:
             stack.enter_context(gpu_kernels())
         swap_tensors(model, recorder, precision)
         recorder.watch(model)
-        inp = map_tensors(snapshot(inp), lambda tensor: traced_copy(tensor, tensor.dtype, fakes))
-        fakes.guesses.mark(tensors_in(inp), "input")
+        inp = map_tensors(snapshot(inp), lambda tensor: traced_copy(tensor, tensor.dtype, fake_runner))
+        fake_runner.guesser.mark(tensors_in(inp), "input")
         for tensor in tensors_in(inp):
             recorder.track(tensor)
         try:

@@ -12,14 +12,14 @@ from elixir_planner.modeling.weights import weights_of
 from elixir_planner.utils.module_state import ModuleState
 from elixir_planner.utils.pytree import tensors_in
 
-from .data_dependent import Guesses
-from .fake_mode import Fakes
+from .data_dependent import ValueGuesser
+from .fake_mode import FakeRunner
 from .fake_params import KeepsOwnDtype
 from .input_dtypes import InputDtypes, MustBeCast
 from .ir import Op, Trace
 from .recorder import Recorder
 from .step_runner import TraceSetup, clear_fake_caches, record_step
-from .value_checks import Answers
+from .value_checks import CheckOutcomes
 
 _HIGH_DRAW, _LOW_DRAW = 1 - 2**-8, 2**-24
 
@@ -27,7 +27,7 @@ _HIGH_DRAW, _LOW_DRAW = 1 - 2**-8, 2**-24
 def untraced(model: nn.Module, precision: str | None) -> Trace:
     """Without a sample input, assume that weights are used in the order in which they were registered."""
     trace = Trace(weights_of(model, precision), passes=[("forward", False), ("backward", False)])
-    Recorder(trace, Fakes(Guesses(_HIGH_DRAW, Answers())), InputDtypes(precision))
+    Recorder(trace, FakeRunner(ValueGuesser(_HIGH_DRAW, CheckOutcomes())), InputDtypes(precision))
     trace.ops = [Op("use", 0, 0, uses=(index,)) for index in range(len(trace.weights))]
     for index, weight in reversed(list(enumerate(trace.weights))):
         trace.ops.append(Op("use", 0, 1, uses=(index,), grads=(index,) * weight.trainable))
@@ -67,8 +67,8 @@ def trace_step(
 
 def _trace_most_layers(setup: TraceSetup) -> Trace:
     """A model that skips layers at random is traced with the draws under which it skips fewer."""
-    trace, guesses = _trace_with(_HIGH_DRAW, setup)
-    if guesses.reads["chance"] and _unused(trace):
+    trace, guesser = _trace_with(_HIGH_DRAW, setup)
+    if guesser.reads["chance"] and _unused(trace):
         other, _ = _trace_with(_LOW_DRAW, setup)
         trace = other if len(_unused(other)) < len(_unused(trace)) else trace
     if unused := _unused(trace):
@@ -84,16 +84,16 @@ def _unused(trace: Trace) -> list[str]:
     return [weight.name for index, weight in enumerate(trace.weights) if index not in used]
 
 
-def _trace_with(draw: float, setup: TraceSetup) -> tuple[Trace, Guesses]:
+def _trace_with(draw: float, setup: TraceSetup) -> tuple[Trace, ValueGuesser]:
     """At first `precision` casts every weight, and no buffer or input. Each exception found means another trace."""
     model, precision = setup.model, setup.precision
     cast_buffers, cast_inputs, uncast, warm = set[str](), set[str](), set[str](), False
     shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(setup.inp))
-    answers = Answers()
+    outcomes = CheckOutcomes()
     while True:
         trace = Trace(weights_of(model, precision, uncast), input_shapes=shapes, cast_buffers=cast_buffers)
         inputs = InputDtypes(precision, cast_inputs, setup.input_casts)
-        recorder = Recorder(trace, Fakes(Guesses(draw, answers)), inputs)
+        recorder = Recorder(trace, FakeRunner(ValueGuesser(draw, outcomes)), inputs)
         try:
             record_step(recorder, setup)
         except KeepsOwnDtype as kept:
@@ -105,20 +105,20 @@ def _trace_with(draw: float, setup: TraceSetup) -> tuple[Trace, Guesses]:
             clear_fake_caches(recorder)
             continue
         except ElixirError as error:
-            if recorder.mixing.clashing <= cast_buffers:
+            if recorder.buffer_dtypes.clashing <= cast_buffers:
                 clear_fake_caches(recorder)
                 if inputs.offered:  # The model may check an input's dtype itself. Suspect first those not yet read.
                     cast_inputs |= inputs.offered - inputs.used or inputs.offered
                     continue
-                if answers.revise(error.__cause__):
+                if outcomes.revise(error.__cause__):
                     continue
                 raise
         # A step that fills a cache outside the model is not like the later ones, nor like the next trace.
         filled = clear_fake_caches(recorder)
         unused = inputs.offered - inputs.used  # They are cast, since nothing is known of the branch that uses them.
-        if recorder.mixing.clashing <= cast_buffers and not unused and (warm or not filled):
+        if recorder.buffer_dtypes.clashing <= cast_buffers and not unused and (warm or not filled):
             trace.input_casts = inputs.casts
-            trace.notes += recorder.fakes.guesses.notes()
+            trace.notes += recorder.fake_runner.guesser.notes()
             trace.libraries = libraries_of(model)
-            return trace, recorder.fakes.guesses
-        cast_buffers, cast_inputs, warm = cast_buffers | recorder.mixing.clashing, cast_inputs | unused, True
+            return trace, recorder.fake_runner.guesser
+        cast_buffers, cast_inputs, warm = cast_buffers | recorder.buffer_dtypes.clashing, cast_inputs | unused, True

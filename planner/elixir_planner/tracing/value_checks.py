@@ -19,7 +19,7 @@ def _asker() -> _Place | None:
     return (frame.f_code, frame.f_lasti) if frame else None
 
 
-class Answers:
+class CheckOutcomes:
     """It lasts from one trace of a step to the next."""
 
     def __init__(self) -> None:

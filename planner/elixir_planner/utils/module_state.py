@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from elixir_planner.utils.state.record import Record, Survey
+from elixir_planner.utils.state.record import Record, RecordContext
 from elixir_planner.utils.state.replay import REPLAY_LIMITS, copied_tensors
 
 
@@ -17,8 +17,8 @@ class ModuleState:
     """
 
     def __init__(self, root: nn.Module) -> None:
-        self._survey, self._modules = Survey(REPLAY_LIMITS), list(root.modules())
-        self._record = Record(self._survey, self._modules)
+        self._context, self._modules = RecordContext(REPLAY_LIMITS), list(root.modules())
+        self._record = Record(self._context, self._modules)
         self._has_hooks = any(module._forward_hooks for module in self._modules[1:])
         self._own = {id(value) for module in self._modules for value in (module, *_containers_of(module))}
         tensors = (t for t in copied_tensors(self._record, []) if type(t) is torch.Tensor and not t.is_inference())
@@ -27,7 +27,7 @@ class ModuleState:
     def _keeps_results(self, value: Any) -> bool:
         if not self._has_hooks or id(value) in self._own:
             return False
-        tensors = Record(self._survey, [], [value], skipped=self._modules).tensors
+        tensors = Record(self._context, [], [value], skipped=self._modules).tensors
         return any(getattr(tensor, "held", tensor).grad_fn is not None for tensor in tensors)
 
     def restore(self) -> None:

@@ -23,11 +23,11 @@ def _differentiate(func: Any, args: Any, kwargs: Any) -> Any:
     inputs = args[1] if func is torch.autograd.grad else kwargs.pop("inputs", None)
     inputs = [inputs] if isinstance(inputs, torch.Tensor) else inputs
     with torch.enable_grad():
-        shares = inputs and [x.local if isinstance(x, SplitTensor) else x for x in inputs]
+        shards = inputs and [x.local if isinstance(x, SplitTensor) else x for x in inputs]
         outputs, kwargs = tree_map_only(SplitTensor, full_tensor, (args[0], kwargs))
     if func is not torch.autograd.grad:
-        return func(outputs, *args[1:], inputs=shares, **kwargs)
-    found = zip(inputs, func(outputs, shares, **kwargs), strict=True)
+        return func(outputs, *args[1:], inputs=shards, **kwargs)
+    found = zip(inputs, func(outputs, shards, **kwargs), strict=True)
     return tuple(x.like(grad, x.cuts) if isinstance(x, SplitTensor) and grad is not None else grad for x, grad in found)
 
 
@@ -55,11 +55,11 @@ def _part(func: Any, args: Any, kwargs: Any) -> Any:
 def _hook(func: Any, x: SplitTensor, hook: Any) -> Any:
     cuts, collectives = x.cuts, x.collectives
 
-    def on_share(grad: torch.Tensor) -> torch.Tensor | None:
+    def on_shard(grad: torch.Tensor) -> torch.Tensor | None:
         result = hook(SplitTensor(grad, cuts, collectives))
         return result if result is None else local_shard(result, collectives, cuts)
 
-    return x.local.register_hook(on_share)
+    return x.local.register_hook(on_shard)
 
 
 @unary("retain_grad", "register_post_accumulate_grad_hook")

@@ -132,5 +132,5 @@ def _join(func: Any, args: Any, kwargs: Any) -> Any:
     lead = leader(parts, {})
     if cuts_any(lead, [dim]):
         return NotImplemented
-    shares = [part if part.shape == (0,) else local_shard(part, lead.collectives, lead.cuts) for part in parts]
-    return lead.like(torch.cat(shares, dim), lead.cuts)
+    shards = [part if part.shape == (0,) else local_shard(part, lead.collectives, lead.cuts) for part in parts]
+    return lead.like(torch.cat(shards, dim), lead.cuts)

@@ -41,7 +41,7 @@ class _Kind(NamedTuple):
     variables: Sequence[Any]
 
 
-class Survey:
+class RecordContext:
     """Makes records, and keeps what it has learnt about classes and functions from one to the next."""
 
     def __init__(self, limits: Limits) -> None:
@@ -77,6 +77,9 @@ class Survey:
         return self._variables[key]
 
 
+Survey = RecordContext  # The name that the runtime imports.
+
+
 def _served_by_threads() -> set[int]:
     """The objects whose methods other threads run. What those change meanwhile must stay."""
     targets: list[Any] = [getattr(thread, "_target", None) for thread in threading.enumerate()]
@@ -90,7 +93,11 @@ class Record:
     """
 
     def __init__(
-        self, survey: Survey, modules: Sequence[nn.Module], others: Iterable[Any] = (), skipped: Iterable[Any] = ()
+        self,
+        context: RecordContext,
+        modules: Sequence[nn.Module],
+        others: Iterable[Any] = (),
+        skipped: Iterable[Any] = (),
     ) -> None:
         self.tensors: list[torch.Tensor] = []
         self.unrecorded: list[Any] = []  # Iterators and the like, whose state cannot be read.
@@ -101,48 +108,48 @@ class Record:
         self.objects: list[Any] = []
         self._holders: list[Holder] = []
         self._contents: list[Sequence[Any]] = []
-        self._walk(survey, modules, others, skipped)
+        self._walk(context, modules, others, skipped)
 
     def _walk(
-        self, survey: Survey, modules: Sequence[nn.Module], others: Iterable[Any], skipped: Iterable[Any]
+        self, context: RecordContext, modules: Sequence[nn.Module], others: Iterable[Any], skipped: Iterable[Any]
     ) -> None:
         """Breadth first, so that the limit cuts off what is furthest away."""
-        limits, held, pending, data = survey.limits, deque[Any](), deque(others), deque[Any]()
+        limits, held, pending, data = context.limits, deque[Any](), deque(others), deque[Any]()
         seen = _served_by_threads() | set(map(id, (*modules, *skipped)))
         for module in modules:
-            self._add(survey, module, held, data)
+            self._add(context, module, held, data)
         for value in held:
             if id(value) not in seen:
-                self._visit(survey, value, seen, pending, data)
+                self._visit(context, value, seen, pending, data)
         left = limits.objects
         while pending or data:
             value = pending.popleft() if pending else data.popleft()
-            if id(value) in seen or survey.is_too_long(value):
+            if id(value) in seen or context.is_too_long(value):
                 continue
             if not issubclass(type(value), nn.Parameter):
                 left -= 1 + value.size // _DATA_LENGTH if type(value) is np.ndarray else 1
             if left < 0:
                 self.is_complete = False
                 return
-            self._visit(survey, value, seen, pending, data)
+            self._visit(context, value, seen, pending, data)
 
-    def _visit(self, survey: Survey, value: Any, seen: set[int], pending: deque[Any], data: deque[Any]) -> None:
+    def _visit(self, context: RecordContext, value: Any, seen: set[int], pending: deque[Any], data: deque[Any]) -> None:
         seen.add(id(value))
-        kind = survey.kind_of(type(value))
+        kind = context.kind_of(type(value))
         if kind.is_tensor:
             self.tensors.append(value)
             return
         if kind.cannot_rewind:
             self.unrecorded.append(value)
-        elif kind.is_module and not survey.limits.enters_other_modules:
+        elif kind.is_module and not context.limits.enters_other_modules:
             seen.add(id(vars(value).get("_modules")))
-        if type(value) is not np.ndarray or not survey.is_too_long(value):
-            self._add(survey, value, pending, data)
+        if type(value) is not np.ndarray or not context.is_too_long(value):
+            self._add(context, value, pending, data)
 
-    def _add(self, survey: Survey, value: Any, pending: deque[Any], data: deque[Any]) -> None:
+    def _add(self, context: RecordContext, value: Any, pending: deque[Any], data: deque[Any]) -> None:
         """Record one object, and queue what it leads to."""
-        kind = survey.kind_of(type(value))
-        pending.extend(survey.variables_of(value) if type(value) is FunctionType else kind.variables)
+        kind = context.kind_of(type(value))
+        pending.extend(context.variables_of(value) if type(value) is FunctionType else kind.variables)
         for holder in kind.holders:
             contents = holder.read(value)
             if holder.write:
