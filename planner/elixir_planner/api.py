@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from elixir_planner.solver.config import SearchConfig
 from elixir_planner.solver.driver import fit, fixed_placement, layouts
 from elixir_planner.solver.space import SearchSpace
 from elixir_planner.solver.workload import TracedWorkload
+from elixir_planner.utils.log import log_time
 from elixir_planner.utils.units import parse_choice
 
 from .errors import ElixirError
@@ -69,17 +71,38 @@ def search(
     Raises:
         InfeasibleError: No plan fits. It tells the least budget that would.
     """
-    config = SearchConfig(locals())
+    config = SearchConfig.parse(
+        model,
+        inp,
+        nproc,
+        step_fn=step_fn,
+        optimizer=optimizer,
+        precision=precision,
+        device_memory=device_memory,
+        host_memory=host_memory,
+        hardware=hardware,
+        accumulation=accumulation,
+        solver=solver,
+        time_limit=time_limit,
+        zero=zero,
+        recompute=recompute,
+        tensor=tensor,
+        pipeline=pipeline,
+        microbatches=microbatches,
+        schedule=schedule,
+        splits=splits,
+    )
     if inp is None and step_fn is None:
         raise ElixirError("search needs a sample batch as inp, to know the size of the activations")
-    return MeshSearch(config).best_plan(config.nproc, config.budget, config.use_ilp)
+    with log_time("the search"):
+        return MeshSearch(config).best_plan(config.nproc, config.budget, config.use_ilp)
 
 
 def read_config(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> SearchConfig:
     """What `search` would read from these arguments."""
     arguments = inspect.signature(search).bind(model, inp, nproc, **options)
     arguments.apply_defaults()
-    return SearchConfig(arguments.arguments)
+    return SearchConfig.parse(**arguments.arguments)
 
 
 def prepare(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> tuple[TracedWorkload, Budget]:
@@ -111,14 +134,12 @@ def simple_search(
     config = read_config(
         model, inp, nproc, step_fn=step_fn, optimizer=optimizer, precision=precision, hardware=hardware
     )
-    config.modes = ("keep",)
+    config = replace(config, modes=("keep",))
     workload, budget = config.workload(config.nproc), config.budget
     on_host = where == "host" or (where == "cpu" and workload.cluster.hardware.kind == "cuda")
     placement = Placement(3, "host", "host", "host", "host") if on_host else Placement(3)
-    _, space, assignment = fit(
-        [SearchSpace(workload, next(layouts(workload)), int(prefetch), fixed_placement(placement))], budget, 3
-    )
-    plan = space.plan(assignment, budget)
+    space = SearchSpace(workload, next(layouts(workload)), int(prefetch), fixed_placement(placement))
+    plan = space.plan(fit([space], budget, zero=3).assignment, budget)
     if verbose:
         print(plan)
     return plan

@@ -15,6 +15,7 @@ from elixir_planner.solver.budget import Budget, ranks_per_host
 from elixir_planner.solver.config import SearchConfig
 from elixir_planner.solver.driver import best_plan
 from elixir_planner.tracing.op_cost import seconds_of
+from elixir_planner.utils.log import log_time, logger
 from elixir_planner.utils.pytree import tensors_in
 
 from .cost import MeshCostModel
@@ -55,7 +56,8 @@ class MeshSearch:
 
     @functools.cached_property
     def _partitioner(self) -> Partitioner:
-        return Partitioner(self.config.model, record_dataflow(self._step), self.config.hardware)
+        with log_time("recording the dataflow"):
+            return Partitioner(self.config.model, record_dataflow(self._step), self.config.hardware)
 
     def best_plan(self, nproc: int, budget: Budget, use_ilp: bool) -> Plan:
         config = self.config
@@ -102,6 +104,7 @@ class MeshSearch:
                 found[grid] = Candidate(grid, "simulated", plan.predicted.step_seconds)
                 if plan.predicted.step_seconds < least * grid.data:
                     best, least = (plan, grid), plan.predicted.step_seconds / grid.data
+            logger.info("mesh of %s: %s", grid, found[grid].verdict)
         if best is None:
             raise min(refusals, key=lambda error: getattr(error, "min_device_bytes", math.inf))
         return *best, [found[grid] for grid in grids]

@@ -102,7 +102,10 @@ class Units:
             elif unit_call.checkpoint and unit_call.checkpoint is before.checkpoint:
                 self.obstacle = f"one checkpoint holds both {before.name} and {unit_call.name}"
             elif any(first < unit_call.start <= last for first, last in spans):
-                self.obstacle = f"a buffer, attribute, weight or input that forward edits is needed on both sides of {unit_call.name}"
+                self.obstacle = (
+                    "a buffer, attribute, weight or input that forward edits is needed on both sides of "
+                    f"{unit_call.name}"
+                )
             elif len(crossings) < len(live[number]) or any(n > 1 and edits[s] for s, n in shared.items()):
                 self.obstacle = (
                     f"a tensor that is made before {unit_call.name} and used after is no submodule's argument or result"

@@ -12,6 +12,7 @@ from torch import nn
 from elixir_planner.errors import ElixirError
 from elixir_planner.plan.mesh import Cut, Replica, WeightSplit
 from elixir_planner.solver.mesh_config import SplitKind, SplitOverrides
+from elixir_planner.utils.log import log_time
 from elixir_planner.utils.pytree import tensors_in
 
 from .observe import Step
@@ -54,13 +55,14 @@ def match_overrides(model: nn.Module, overrides: SplitOverrides) -> dict[str, Sp
     return matched
 
 
+@log_time("choosing the tensor splits")
 def choose_splits(
     step: Step, sizes: tuple[int, int], overrides: SplitOverrides
 ) -> tuple[tuple[WeightSplit, ...], tuple[Replica, ...]]:
     fixed, held = match_overrides(step.model, overrides), _held_elsewhere(step.model)
     barred, groups, counts = dict.fromkeys(held, "a module holds it outside its parameters"), dict[str, int](), [3, 2]
     while True:  # Each round may show weights that cannot be split, or fused ones: a query, key and value, or a pair.
-        forced = {**dict.fromkeys(barred, "replicate"), **fixed}
+        forced: dict[str, SplitKind] = {**dict.fromkeys(barred, "replicate"), **fixed}
         trace, probe = step.observe(partial(run_probe, step, sizes, forced, groups))
         misled = {name for name in probe.other_uses.keys() & probe.layers.keys() if name not in forced}
         barred = {name: f"{op} uses it" for name, op in probe.other_uses.items()} | barred

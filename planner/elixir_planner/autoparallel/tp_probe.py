@@ -1,6 +1,7 @@
 """Follows split results through a forward pass."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,7 +68,7 @@ class SplitProbe(TorchFunctionMode):
     """Weights stay whole here. Only results are split, to see how far the rules carry them."""
 
     def __init__(
-        self, model: nn.Module, sizes: tuple[int, int], overrides: dict[str, SplitKind], groups: dict[str, int]
+        self, model: nn.Module, sizes: tuple[int, int], overrides: Mapping[str, SplitKind], groups: dict[str, int]
     ) -> None:
         super().__init__()
         self._sizes, self._overrides, self._groups, self._collectives = (
@@ -160,20 +161,20 @@ class SplitProbe(TorchFunctionMode):
         return result
 
     def _decide(self, name: str, layer: ProbedLayer, used_outputs: int, arriving: Cut | None) -> None:
-        outputs, inputs, override = (
-            layer.shape[layer.outputs],
-            layer.shape[1 - layer.outputs],
-            self._overrides.get(name),
-        )
+        outputs, inputs = layer.shape[layer.outputs], layer.shape[1 - layer.outputs]
+        override = self._overrides.get(name)
         groups: dict[SplitKind, list[int]] = {
             "column": [math.lcm(self._groups.get(name, 1), outputs // math.gcd(outputs, used_outputs)), 1],
             "row": [arriving.groups if arriving else 1],
             "replicate": [],
         }
-        # A row split that does not narrow its input would add up more than it saves.
-        kinds: list[SplitKind] = (
-            [override] if override else ["row"] if arriving else ["column", "row"][: 1 + (outputs <= inputs)]
-        )  # type: ignore[assignment]
+        kinds: list[SplitKind]
+        if override:
+            kinds = [override]
+        elif arriving:
+            kinds = ["row"]
+        else:  # A row split that does not narrow its input would cost more in its all-reduce than it saves.
+            kinds = ["column", "row"] if outputs <= inputs else ["column"]
         if not (override or arriving) and layer.is_thin and outputs < inputs and self._sizes[1] == 1:
             layer.reason = "it is too thin to gain from a split"
             return
@@ -186,7 +187,12 @@ class SplitProbe(TorchFunctionMode):
 
 
 def run_probe(
-    step: Step, sizes: tuple[int, int], overrides: Any, groups: Any, recorder: Recorder, inp: Any
+    step: Step,
+    sizes: tuple[int, int],
+    overrides: Mapping[str, SplitKind],
+    groups: dict[str, int],
+    recorder: Recorder,
+    inp: Any,
 ) -> SplitProbe:
     return SplitProbe(step.model, sizes, overrides, groups).run(step, recorder, inp)
 

@@ -14,6 +14,8 @@ from .placement import Footprint, Placement, footprint
 FORMAT_VERSION = 1
 Mode = Literal["keep", "recompute", "offload", "recompute+offload"]
 Phase = Literal["forward", "backward"]
+Precision = Literal["bf16", "fp16", "fp32"]
+ActionKind = Literal["fetch", "open", "compute", "reduce", "release"]
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class Action:
     gradient cache. An action costs nothing where the chunk's placement leaves it nothing to do.
     """
 
-    kind: Literal["fetch", "open", "compute", "reduce", "release"]
+    kind: ActionKind
     index: int
     offset_bytes: int = 0
 
@@ -138,7 +140,7 @@ class PlanData:
 
     nproc: int
     ranks_per_host: int
-    precision: Literal["bf16", "fp16", "fp32"] | None
+    precision: Precision | None
     accumulation: int
     optimizer: OptimizerSpec
     hardware: Hardware

@@ -1,60 +1,132 @@
-"""The arguments of `search`, read and checked. That comes first, since tracing takes the time."""
+"""The arguments of `search`, read and checked before the slow work of tracing starts."""
 
 import functools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, get_args
+
+import torch
+from torch import nn
 
 from elixir_planner.cost.chunk_cost import Cluster
 from elixir_planner.errors import ElixirError
-from elixir_planner.modeling.optimizer_probe.describe import describe
+from elixir_planner.modeling.optimizer_probe.describe import OptimizerLike, describe
+from elixir_planner.modeling.step import StepFn
+from elixir_planner.plan.hardware import Hardware
 from elixir_planner.plan.limits import MAX_ACCUMULATION, MAX_NPROC
-from elixir_planner.plan.schema import Mode
+from elixir_planner.plan.schema import Mode, OptimizerSpec, Precision
 from elixir_planner.tracing.ir import Trace
 from elixir_planner.tracing.tracer import trace_step, untraced
 from elixir_planner.utils.pytree import tensors_in
 from elixir_planner.utils.units import parse_choice, parse_count
 
-from .budget import Budget, Size, ranks_per_host, resolve_budget, resolve_hardware
-from .mesh_config import read_mesh_options
+from .budget import Budget, HardwareLike, Size, ranks_per_host, resolve_budget, resolve_hardware
+from .mesh_config import MeshOptions, read_mesh_options
 from .workload import TracedWorkload
 
-_PRECISIONS = {"bf16": "bf16", "bfloat16": "bf16", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
-_PRECISIONS |= {"fp32": "fp32", "float32": "fp32"}
+_PRECISIONS: dict[str, Precision] = {
+    "bf16": "bf16",
+    "bfloat16": "bf16",
+    "fp16": "fp16",
+    "float16": "fp16",
+    "half": "fp16",
+    "fp32": "fp32",
+    "float32": "fp32",
+}
 
 
+@dataclass(eq=False, kw_only=True)
 class SearchConfig:
-    def __init__(self, given: Mapping[str, Any]) -> None:
-        """`given` has every parameter of `search`."""
-        self.model, self.inp, self.step_fn = given["model"], given["inp"], given["step_fn"]
-        self.input_shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(self.inp))
-        self.nproc = parse_count(given["nproc"], "nproc", 1, MAX_NPROC)
-        self.mesh = read_mesh_options(given)
-        most = MAX_ACCUMULATION // self.mesh.microbatches
-        self.accumulation = parse_count(given["accumulation"], "accumulation", 1, most)
-        precision, zero, recompute = given["precision"], given["zero"], given["recompute"]
-        self.precision = None if precision is None else parse_choice(precision, "precision", _PRECISIONS)
-        self.zero = None if zero is None else parse_count(zero, "zero", 0, 3)
-        self.use_ilp = parse_choice(given["solver"], "solver", {"ilp": True, "greedy": False})
-        self.time_limit: float = given["time_limit"]
-        if not isinstance(given["time_limit"], numbers.Real) or not self.time_limit >= 0:
-            raise ElixirError(f"time_limit must be a number of seconds, not {self.time_limit!r}")
+    """What to search for. `parse` makes one from the forms in which users may give each argument."""
+
+    model: nn.Module = field(repr=False)
+    inp: Any = field(repr=False)
+    step_fn: StepFn | None
+    nproc: int
+    mesh: MeshOptions
+    accumulation: int
+    precision: Precision | None
+    optimizer: OptimizerSpec
+    zero: int | None  # None lets the search choose each chunk's ZeRO stage.
+    modes: tuple[Mode, ...]  # What a block may do with its activations.
+    use_ilp: bool
+    time_limit: float
+    hardware: Hardware
+    is_this_machine: bool  # If so, the default budgets are the memory that is free here.
+    host_memory: Size  # As the user gave it, for `budget_for`.
+    budget: Budget
+    notes: tuple[str, ...]  # What the plan should tell the user about these arguments.
+
+    @classmethod
+    def parse(
+        cls,
+        model: nn.Module,
+        inp: Any,
+        nproc: int,
+        *,
+        step_fn: StepFn | None,
+        optimizer: OptimizerLike,
+        precision: str | torch.dtype | None,
+        device_memory: Size,
+        host_memory: Size,
+        hardware: HardwareLike,
+        accumulation: int,
+        solver: str,
+        time_limit: float,
+        zero: int | None,
+        recompute: bool | None,
+        tensor: int | Sequence[int] | str,
+        pipeline: int | str,
+        microbatches: int,
+        schedule: str | None,
+        splits: Mapping[str, str] | Sequence[str] | None,
+    ) -> "SearchConfig":
+        """`search` describes the arguments, and has their defaults. A bad one raises an `ElixirError`."""
+        nproc = parse_count(nproc, "nproc", 1, MAX_NPROC)
+        mesh = read_mesh_options(tensor, pipeline, microbatches, schedule, splits)
+        accumulation = parse_count(accumulation, "accumulation", 1, MAX_ACCUMULATION // mesh.microbatches)
+        precision_name = None if precision is None else parse_choice(precision, "precision", _PRECISIONS)
+        zero = None if zero is None else parse_count(zero, "zero", 0, 3)
+        use_ilp = parse_choice(solver, "solver", {"ilp": True, "greedy": False})
+        _check_time_limit(time_limit)
         if recompute not in (None, True, False):
             raise ElixirError(f"recompute must be True, False or None, not {recompute!r}")
-        self.modes: tuple[Mode, ...] = get_args(Mode) if recompute in (None, True) else ("keep", "offload")
-        if self.step_fn is not None and not callable(self.step_fn):
-            raise ElixirError(f"step_fn must be a function of (model, inp), not {type(self.step_fn).__name__}")
-        self.optimizer, self.hardware = describe(given["optimizer"]), resolve_hardware(given["hardware"])
-        self._is_local, self._host_memory, self.notes = given["hardware"] is None, given["host_memory"], list[str]()
-        self.budget = self.budget_for(self.nproc, given["device_memory"], self.notes)
+        if step_fn is not None and not callable(step_fn):
+            raise ElixirError(f"step_fn must be a function of (model, inp), not {type(step_fn).__name__}")
+        optimizer_spec, profile, notes = describe(optimizer), resolve_hardware(hardware), list[str]()
+        budget = resolve_budget(profile, hardware is None, nproc, device_memory, host_memory, notes)
+        return cls(
+            model=model,
+            inp=inp,
+            step_fn=step_fn,
+            nproc=nproc,
+            mesh=mesh,
+            accumulation=accumulation,
+            precision=precision_name,
+            optimizer=optimizer_spec,
+            zero=zero,
+            modes=get_args(Mode) if recompute in (None, True) else ("keep", "offload"),
+            use_ilp=use_ilp,
+            time_limit=time_limit,
+            hardware=profile,
+            is_this_machine=hardware is None,
+            host_memory=host_memory,
+            budget=budget,
+            notes=tuple(notes),
+        )
 
-    def budget_for(self, nproc: int, device_memory: Size, notes: list[str] | None = None) -> Budget:
-        notes = [] if notes is None else notes
-        return resolve_budget(self.hardware, self._is_local, nproc, device_memory, self._host_memory, notes)
+    @property
+    def input_shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(tensor.shape) for tensor in tensors_in(self.inp))
+
+    def budget_for(self, nproc: int, device_memory: Size) -> Budget:
+        """The budget for another number of ranks or another device size, as a sweep needs."""
+        return resolve_budget(self.hardware, self.is_this_machine, nproc, device_memory, self.host_memory, [])
 
     @functools.cached_property
     def trace(self) -> Trace:
-        """Of the whole model on the whole batch."""
+        """The trace of the full model on the full batch. It is made on first use."""
         if self.inp is None and self.step_fn is None:
             trace = untraced(self.model, self.precision)
         else:
@@ -63,6 +135,11 @@ class SearchConfig:
         return trace
 
     def workload(self, nproc: int) -> TracedWorkload:
-        """With no mesh: every rank is data-parallel."""
+        """The workload with no mesh, in which every rank is data-parallel."""
         cluster = Cluster(self.hardware, nproc, ranks_per_host(self.hardware, nproc), self.optimizer.state_slots)
         return TracedWorkload(self.trace, cluster, self.optimizer, self.precision, self.accumulation, self.modes)
+
+
+def _check_time_limit(value: object) -> None:
+    if not isinstance(value, numbers.Real) or not float(value) >= 0:
+        raise ElixirError(f"time_limit must be a number of seconds, not {value!r}")

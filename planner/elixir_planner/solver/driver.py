@@ -8,7 +8,8 @@ from typing import NamedTuple
 from elixir_planner.errors import InfeasibleError
 from elixir_planner.plan import Plan
 from elixir_planner.plan.placement import Placement
-from elixir_planner.plan.schema import Baseline, Chunk
+from elixir_planner.plan.schema import Baseline, Chunk, Mode
+from elixir_planner.utils.log import log_time, logger
 from elixir_planner.utils.units import MIB, format_bytes
 
 from .budget import Budget, missing_units
@@ -62,6 +63,7 @@ def _fastest(proposals: list[Proposal]) -> Proposal:
     return min(proposals, key=lambda proposal: proposal.seconds)
 
 
+@log_time("finding the smallest plan")
 def _smallest(spaces: list[SearchSpace], host_bytes: int) -> Proposal | None:
     """Prefetching only ever adds memory, so the least is found without it."""
     least = min(space.depth for space in spaces)
@@ -69,6 +71,7 @@ def _smallest(spaces: list[SearchSpace], host_bytes: int) -> Proposal | None:
     return min(found, key=lambda p: p.space.memory(p.assignment).needed_bytes, default=None)
 
 
+@log_time("the ILP")
 def _improve(spaces: list[SearchSpace], budget: Budget, best: Proposal, time_limit: float) -> Proposal:
     """Solve the ILPs in the order of their bounds, while one could still win."""
     deadline = time.monotonic() + time_limit
@@ -76,15 +79,19 @@ def _improve(spaces: list[SearchSpace], budget: Budget, best: Proposal, time_lim
     for space in spaces:
         if time.monotonic() < deadline:
             program = FastestProgram(space, budget)
-            programs.append((program.bound_seconds(deadline - time.monotonic()), program))
+            bound = program.bound_seconds(deadline - time.monotonic())
+            logger.debug("ILP for %s: no step is shorter than %.6g s", space, bound)
+            programs.append((bound, program))
     large = 0
     for bound, program in sorted(programs, key=lambda entry: float(f"{entry[0]:.6g}")):
-        large += not program.is_exact
-        if large > _MAX_LARGE_PROGRAMS and not program.is_exact:
-            continue
+        if not program.is_exact:
+            large += 1
+            if large > _MAX_LARGE_PROGRAMS:
+                continue
         if bound < best.seconds * (1 - program.gap - 1e-9) and time.monotonic() < deadline:
             assignment = program.solve(deadline - time.monotonic(), best.seconds * (1 - program.gap))
             best = _fastest([best, *_propose(program.space, assignment)])
+            logger.debug("ILP for %s: solved, and the best step so far takes %.6g s", program.space, best.seconds)
     return best
 
 
@@ -97,11 +104,8 @@ def best_plan(workload: TracedWorkload, budget: Budget, zero: int | None, use_il
     spaces = [SearchSpace(workload, chunks, depth, options) for chunks in layouts(workload) for depth in _DEPTHS]
     if nproc == 1 and workload.weight_bytes // _CHUNK_COUNTS[0] < _RESIDENT_CHUNK_BYTES:
         # Where nothing moves, chunks only cost launches, so a small model may want fewer still.
-        spaces.append(
-            SearchSpace(
-                workload, cut_chunks(workload.trace.weights, workload.op_ranges, 1, _RESIDENT_CHUNK_BYTES), 1, options
-            )
-        )
+        chunks = cut_chunks(workload.trace.weights, workload.op_ranges, 1, _RESIDENT_CHUNK_BYTES)
+        spaces.append(SearchSpace(workload, chunks, 1, options))
     best = fit(spaces, budget, zero)
     if nproc == 1 and not any(best.assignment.options) and set(best.assignment.modes.values()) <= {"keep"}:
         # All that is left to gain is a part of the device's update, which is not worth a large program's seconds.
@@ -113,7 +117,8 @@ def best_plan(workload: TracedWorkload, budget: Budget, zero: int | None, use_il
 
 def fit(spaces: list[SearchSpace], budget: Budget, zero: int | None) -> Proposal:
     """The greedy search's best, or else the smallest plan there is, or else the reason that there is none."""
-    proposals = [proposal for space in spaces for proposal in _propose(space, solve_greedy(space, budget))]
+    with log_time("the greedy solver"):
+        proposals = [proposal for space in spaces for proposal in _propose(space, solve_greedy(space, budget))]
     if proposals:
         return _fastest(proposals)
     smallest = _smallest(spaces, budget.host_bytes)
@@ -142,10 +147,8 @@ def _infeasible(
     lines.append("What would help:")
     lines += [f"- a unit: {hint}" for hint in missing_units(budget)]
     if budget.capacity_bytes is not None and least.needed_bytes > budget.capacity_bytes:
-        lines.append(
-            f"- a larger card: {workload.cluster.hardware.name} has {format_bytes(budget.capacity_bytes)} beside the CUDA "
-            "context, whatever device_memory says"
-        )
+        card, capacity = workload.cluster.hardware.name, format_bytes(budget.capacity_bytes)
+        lines.append(f"- a larger card: {card} has {capacity} beside the CUDA context, whatever device_memory says")
     elif within is not None:
         lines.append(f"- device_memory of at least {least.needed_bytes:,} bytes")
     if within is None or least_free.needed_bytes < least.needed_bytes:
@@ -164,6 +167,7 @@ def _infeasible(
     return InfeasibleError("\n".join(lines), least.needed_bytes)
 
 
+@log_time("simulating the classic placements")
 def _baselines(workload: TracedWorkload, budget: Budget) -> tuple[Baseline, ...]:
     """The classic placements, each with recomputation added as far as it needs."""
     chunks = list(layouts(workload))[-1]
@@ -171,8 +175,10 @@ def _baselines(workload: TracedWorkload, budget: Budget) -> tuple[Baseline, ...]
     for name, placement in _CLASSICS.items():
         space = SearchSpace(workload, chunks, 1, fixed_placement(placement))
         assignment = solve_greedy(space, budget)
-        modes = {block: "recompute" if "recompute" in modes else "keep" for block, modes in space.modes.items()}
-        shown = assignment or Assignment((0,) * len(chunks), modes)  # type: ignore[arg-type]
+        modes: dict[str, Mode] = {
+            block: "recompute" if "recompute" in offered else "keep" for block, offered in space.modes.items()
+        }
+        shown = assignment or Assignment((0,) * len(chunks), modes)
         memory = space.memory(shown)
         baselines.append(
             Baseline(name, memory.fits(budget), memory.needed_bytes, memory.host_bytes, space.seconds(shown))

@@ -63,7 +63,7 @@ class MeshOptions:
         return self.schedule or ("1f1b" if self.microbatches >= stages > 1 else "gpipe")
 
 
-def _is_auto(value: Any) -> bool:
+def _is_auto(value: object) -> bool:
     return isinstance(value, str) and tidy(value) == "auto"
 
 
@@ -95,14 +95,15 @@ def _overrides(value: Any) -> SplitOverrides:
     return tuple((pattern.strip(), parse_choice(kind, "split", _SPLIT_KINDS)) for pattern, kind in pairs)
 
 
-def read_mesh_options(given: Mapping[str, Any]) -> MeshOptions:
-    tensor, pipeline, schedule = given["tensor"], given["pipeline"], given["schedule"]
+def read_mesh_options(
+    tensor: object, pipeline: object, microbatches: object, schedule: object, splits: object
+) -> MeshOptions:
     options = MeshOptions(
         None if _is_auto(tensor) else _tensor(tensor),
         None if _is_auto(pipeline) else parse_count(pipeline, 'pipeline, unless it is "auto",', 1, MAX_NPROC),
-        parse_count(given["microbatches"], "microbatches", 1, MAX_MICROBATCHES),
+        parse_count(microbatches, "microbatches", 1, MAX_MICROBATCHES),
         None if schedule is None else parse_choice(schedule, "schedule", _SCHEDULES),
-        () if given["splits"] is None else _overrides(given["splits"]),
+        () if splits is None else _overrides(splits),
     )
     if options.schedule == "1f1b" and options.microbatches < (options.pipeline or 1):
         raise ElixirError(

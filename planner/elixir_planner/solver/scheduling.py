@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from elixir_planner.plan.placement import ALIGN_BYTES
-from elixir_planner.plan.schema import Action, Chunk, Pass, Phase, Segment
+from elixir_planner.plan.schema import Action, ActionKind, Chunk, Pass, Phase, Segment
 from elixir_planner.utils.units import round_up
 
 from .op_ranges import OpRange
@@ -51,13 +51,16 @@ def build_schedule(
             position += 1
     before: dict[int, list[tuple[int, Action]]] = defaultdict(list)
     after: dict[int, list[Action]] = defaultdict(list)
-    for allocations, begin, end in ((weights, "fetch", "release"), (grads, "open", "reduce")):
+    pools: list[tuple[list[_Allocation], ActionKind, ActionKind]] = [
+        (weights, "fetch", "release"),
+        (grads, "open", "reduce"),
+    ]
+    for allocations, begin, end in pools:
         _pack(allocations, chunks)
         for allocation in allocations:
-            before[allocation.first].append(
-                (allocation.needed, Action(begin, allocation.chunk, allocation.offset_bytes))
-            )  # type: ignore[arg-type]
-            after[allocation.last].append(Action(end, allocation.chunk))  # type: ignore[arg-type]
+            action = Action(begin, allocation.chunk, allocation.offset_bytes)
+            before[allocation.first].append((allocation.needed, action))
+            after[allocation.last].append(Action(end, allocation.chunk))
     result, position = [], 0
     for phase, loose, segments in passes:
         actions: list[Action] = []

@@ -69,6 +69,9 @@ class SearchSpace:
         ]
         self.modes = workload.activations.modes
 
+    def __str__(self) -> str:
+        return f"{len(self.chunks)} chunks at prefetch depth {self.depth}"
+
     def _option(self, chunk: Chunk, weight_top: int, grad_top: int) -> Option:
         cluster, placement = self.workload.cluster, chunk.placement
         size = chunk.footprint(cluster.nproc, cluster.state_slots)

@@ -11,6 +11,7 @@ import torch
 from elixir_planner.errors import ElixirError
 from elixir_planner.plan.hardware import Hardware, bundled_names
 from elixir_planner.utils import system
+from elixir_planner.utils.log import logger
 from elixir_planner.utils.units import slug
 
 
@@ -38,6 +39,6 @@ def this_machine() -> Hardware:
     for name in bundled_names():
         if name in words:
             return Hardware.load(name)
-    print(f"elixir-planner: no profile for {card} yet; measuring it once into {cached}", file=sys.stderr)
+    logger.warning("elixir-planner: no profile for %s yet; measuring it once into %s", card, cached)
     run_calibration(cached)
     return Hardware.load(cached)

@@ -1,12 +1,10 @@
 """A traced model with its hardware and budgets: everything that does not depend on how it is cut."""
 
-from typing import Any
-
 from elixir_planner.cost.activation_memory import model_activations
 from elixir_planner.cost.chunk_cost import UPDATE_BYTES, Cluster
 from elixir_planner.errors import ElixirError
 from elixir_planner.plan.placement import SCRATCH_BYTES_PER_ELEMENT, SCRATCH_TILE_NUMEL, STAGING_STREAMS
-from elixir_planner.plan.schema import Mode, OptimizerSpec
+from elixir_planner.plan.schema import Mode, OptimizerSpec, Precision
 from elixir_planner.tracing.blocks import find_blocks
 from elixir_planner.tracing.ir import Trace
 from elixir_planner.utils.dtypes import state_element_bytes
@@ -27,7 +25,7 @@ class TracedWorkload:
         trace: Trace,
         cluster: Cluster,
         optimizer: OptimizerSpec,
-        precision: Any,
+        precision: Precision | None,
         accumulation: int,
         modes: tuple[Mode, ...],
     ) -> None:

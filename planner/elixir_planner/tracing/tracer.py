@@ -9,6 +9,7 @@ from elixir_planner.modeling.input_casts import InputCasts
 from elixir_planner.modeling.step import StepFn
 from elixir_planner.modeling.versions import libraries_of
 from elixir_planner.modeling.weights import weights_of
+from elixir_planner.utils.log import log_time, logger
 from elixir_planner.utils.module_state import ModuleState
 from elixir_planner.utils.pytree import tensors_in
 
@@ -40,6 +41,7 @@ def untraced(model: nn.Module, precision: str | None) -> Trace:
     return trace
 
 
+@log_time("tracing")
 def trace_step(
     model: nn.Module,
     inp: Any,
@@ -55,8 +57,8 @@ def trace_step(
         try:
             model.train()
             return _trace_most_layers(setup)
-        except ElixirError:
-            pass  # The sample may suit evaluation mode only. If it suits neither, the next trace says why.
+        except ElixirError:  # The sample may suit evaluation mode only. If it suits neither, the next trace says why.
+            logger.debug("tracing again: the step failed in training mode")
         finally:
             state.restore()
         trace = _trace_most_layers(setup)
@@ -69,6 +71,7 @@ def _trace_most_layers(setup: TraceSetup) -> Trace:
     """A model that skips layers at random is traced with the draws under which it skips fewer."""
     trace, guesser = _trace_with(_HIGH_DRAW, setup)
     if guesser.reads["chance"] and _unused(trace):
+        logger.debug("tracing again: other random draws may skip fewer layers")
         other, _ = _trace_with(_LOW_DRAW, setup)
         trace = other if len(_unused(other)) < len(_unused(trace)) else trace
     if unused := _unused(trace):
@@ -97,10 +100,12 @@ def _trace_with(draw: float, setup: TraceSetup) -> tuple[Trace, ValueGuesser]:
         try:
             record_step(recorder, setup)
         except KeepsOwnDtype as kept:
+            logger.debug("tracing again: %s must keep the model's own dtype", sorted(kept.names))
             uncast |= kept.names
             clear_fake_caches(recorder)
             continue
         except MustBeCast as needed:
+            logger.debug("tracing again: the inputs %s must be cast", sorted(needed.names))
             cast_inputs |= needed.names
             clear_fake_caches(recorder)
             continue
@@ -108,9 +113,11 @@ def _trace_with(draw: float, setup: TraceSetup) -> tuple[Trace, ValueGuesser]:
             if recorder.buffer_dtypes.clashing <= cast_buffers:
                 clear_fake_caches(recorder)
                 if inputs.offered:  # The model may check an input's dtype itself. Suspect first those not yet read.
+                    logger.debug("tracing again: the step failed with the inputs %s uncast", sorted(inputs.offered))
                     cast_inputs |= inputs.offered - inputs.used or inputs.offered
                     continue
                 if outcomes.revise(error.__cause__):
+                    logger.debug("tracing again: the model refused a made-up value")
                     continue
                 raise
         # A step that fills a cache outside the model is not like the later ones, nor like the next trace.
@@ -121,4 +128,11 @@ def _trace_with(draw: float, setup: TraceSetup) -> tuple[Trace, ValueGuesser]:
             trace.notes += recorder.fake_runner.guesser.notes()
             trace.libraries = libraries_of(model)
             return trace, recorder.fake_runner.guesser
-        cast_buffers, cast_inputs, warm = cast_buffers | recorder.buffer_dtypes.clashing, cast_inputs | unused, True
+        clashing = recorder.buffer_dtypes.clashing
+        logger.debug(
+            "tracing again: buffers to cast %s, unused inputs %s, filled a cache: %s",
+            sorted(clashing - cast_buffers),
+            sorted(unused),
+            filled,
+        )
+        cast_buffers, cast_inputs, warm = cast_buffers | clashing, cast_inputs | unused, True
