@@ -11,6 +11,7 @@ import json
 import logging
 import os
 import platform
+import random
 import resource
 import sys
 import tempfile
@@ -26,7 +27,7 @@ import peers
 from workloads import WORKLOADS, Trainer, Workload
 
 BASELINES = ("compute", "compute-recomputed")
-PEERS = ("plain", "fsdp2-offload", "zero2-offload", "reflow", "twin-flow")
+PEERS = ("plain", "plain-compiled", "torchao", "fsdp2-offload", "zero2-offload", "reflow", "twin-flow")
 SYSTEMS = (*BASELINES, *PEERS, "release", "elixir")  # `release` is elixir at its last release.
 
 
@@ -40,6 +41,8 @@ def build(args: argparse.Namespace, workload: Workload, device: torch.device, sc
         "compute": lambda: peers.compute(workload, device, recompute=False),
         "compute-recomputed": lambda: peers.compute(workload, device, recompute=True),
         "plain": lambda: peers.plain(workload, device),
+        "plain-compiled": lambda: peers.plain(workload, device, compiled=True),
+        "torchao": lambda: peers.torchao_offload(workload, device),
         "fsdp2-offload": lambda: peers.fsdp2_offload(workload, device, scratch),
         "zero2-offload": lambda: peers.zero2_offload(workload, device, scratch),
         "reflow": lambda: peers.reflow(workload, device, scratch),
@@ -71,6 +74,8 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     trainer = build(args, workload, device, scratch)
     if on_gpu:
         torch.cuda.empty_cache()  # Blocks left over from building the model would count as reserved.
+
+    random.seed(0)  # Every system gets the same lengths, whatever it drew while it was built.
 
     def train(count: int) -> torch.Tensor:
         """Run steps back to back, then wait for everything that they started."""
@@ -126,7 +131,7 @@ def _meminfo_bytes(key: str) -> int:
 
 def _machine() -> dict[str, Any]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for name in ("transformers", "torchvision", "deepspeed"):
+    for name in ("transformers", "torchvision", "deepspeed", "torchao", "liger-kernel"):
         try:
             versions[name] = metadata.version(name)
         except metadata.PackageNotFoundError:

@@ -23,7 +23,7 @@ def elixir(workload: Workload, hardware: str | None) -> Trainer:
     started = time.perf_counter()
     plan = search(
         module,
-        workload.model.batch(host),
+        workload.model.largest_batch(host),
         1,
         precision="bf16",
         device_memory=workload.cap_bytes,

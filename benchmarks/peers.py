@@ -63,14 +63,52 @@ def compute(workload: Workload, device: torch.device, *, recompute: bool) -> Tra
     return Trainer(step)
 
 
-def plain(workload: Workload, device: torch.device) -> Trainer:
+def plain(workload: Workload, device: torch.device, *, compiled: bool = False) -> Trainer:
+    """`compiled` is for a Llama, whose blocks and loss are then compiled one by one."""
     model = workload.model.build(device, torch.float32)
+    if compiled:
+        for block in model.model.layers:
+            block.compile()
+        model.loss_function = torch.compile(model.loss_function)
     parameters = list(model.parameters())
     optimizer = torch.optim.AdamW(parameters, lr=LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
 
     def step(batches: Sequence[Batch]) -> torch.Tensor:
         loss = accumulate(model, batches, autocast=device.type)
         nn.utils.clip_grad_norm_(parameters, MAX_NORM)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return Trainer(step)
+
+
+def torchao_offload(workload: Workload, device: torch.device) -> Trainer:
+    """fp32 weights on the GPU under autocast, Liger's kernels, every block recomputed, and AdamW on the CPU."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from torchao.optim import CPUOffloadOptimizer
+
+    if workload.accumulation > 1:
+        raise ValueError("torchao cannot accumulate gradients that it offloads")
+    apply_liger_kernel_to_llama()
+    model = workload.model.build(device, torch.float32)
+    _recompute_blocks(model)
+    # It cannot clip. So each norm is taken before its own hook frees the gradient, and fused AdamW does the scaling.
+    norms: list[torch.Tensor] = []
+    for parameter in model.parameters():
+        parameter.register_post_accumulate_grad_hook(lambda weight: norms.append(weight.grad.norm()))
+    settings = {"lr": LEARNING_RATE, "weight_decay": WEIGHT_DECAY, "fused": True}
+    optimizer = CPUOffloadOptimizer(model.parameters(), torch.optim.AdamW, offload_gradients=True, **settings)
+
+    def step(batches: Sequence[Batch]) -> torch.Tensor:
+        loss = accumulate(model, batches, autocast=device.type)
+        divisor = (torch.stack(norms).norm() / MAX_NORM).clamp(min=1.0)
+        norms.clear()
+        divisor_on_host = divisor.cpu()
+        for each in optimizer.optim_dict.values():
+            each.grad_scale = divisor_on_host
+        if optimizer.d_opt is not None:
+            optimizer.d_opt.grad_scale = divisor
         optimizer.step()
         optimizer.zero_grad()
         return loss

@@ -30,11 +30,14 @@ RELEASE = "97b97bd423606dc0f4440677d405a0fd6295531c"
 Result = dict[str, Any]
 
 DEFAULT_SYSTEMS = {
-    "fits": ("compute", "plain", "elixir"),
-    "capped": (*BASELINES, "fsdp2-offload", "zero2-offload", "reflow", "twin-flow", "elixir"),
+    "fits": ("compute", "plain", "plain-compiled", "elixir"),
+    "capped": (*BASELINES, "torchao", "fsdp2-offload", "zero2-offload", "reflow", "twin-flow", "elixir"),
     "streamed": (*BASELINES, "fsdp2-offload", "reflow", "elixir"),
     "large": (*BASELINES, "reflow", "twin-flow", "elixir"),
     "capped-x8": ("compute-recomputed", "elixir"),
+    "vocab": ("torchao", "elixir"),
+    "long": ("elixir",),
+    "ragged": ("torchao", "elixir"),
     "resnet50": ("compute", "plain", "elixir"),
     "tiny": ("compute", "plain", "elixir"),
 }
@@ -62,7 +65,7 @@ COLUMNS = (
 def select_pairs(args: argparse.Namespace) -> list[str]:
     pairs = list(args.pairs)
     if args.workloads or args.systems or not pairs:
-        for workload in args.workloads or [name for name in WORKLOADS if name != "tiny"]:
+        for workload in args.workloads or [name for name in WORKLOADS if name not in ("tiny", "long")]:
             systems = DEFAULT_SYSTEMS[workload]
             if args.systems:
                 systems = tuple(name for name in args.systems if args.workloads or name in systems)
@@ -196,7 +199,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     add = parser.add_argument
     add("pairs", nargs="*", type=_pair, metavar="WORKLOAD:SYSTEM", help="runs to make, in this order")
-    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all but tiny")
+    add("--workloads", nargs="+", choices=WORKLOADS, help="default: all but tiny and long")
     add("--systems", nargs="+", choices=SYSTEMS, help="default: those that suit each workload")
     add("--steps", type=int, help="timed steps for every system (default: 6; 30 for resnet50)")
     add("--hardware", metavar="NAME_OR_PATH", help="hardware profile for elixir's search")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -27,6 +28,8 @@ class Llama:
     vocabulary: int = 32_000
     sequence: int = 2048
     batch_size: int = 4
+    tied: bool = False
+    shortest: int | None = None  # With it, each batch has a new length, from this up to `sequence`.
 
     def build(self, device: torch.device, dtype: torch.dtype) -> Any:
         """Draw the weights on `device` itself: a CPU needs minutes for billions of them."""
@@ -40,7 +43,7 @@ class Llama:
             num_attention_heads=self.heads,
             num_key_value_heads=self.kv_heads,
             max_position_embeddings=self.sequence,
-            tie_word_embeddings=False,
+            tie_word_embeddings=self.tied,
             use_cache=False,
         )
         with device:
@@ -48,8 +51,12 @@ class Llama:
         return model.train()
 
     def batch(self, device: torch.device) -> Batch:
-        tokens = torch.randint(self.vocabulary, (self.batch_size, self.sequence), device=device)
+        length = self.sequence if self.shortest is None else random.randint(self.shortest, self.sequence)
+        tokens = torch.randint(self.vocabulary, (self.batch_size, length), device=device)
         return {"input_ids": tokens, "labels": tokens}
+
+    def largest_batch(self, device: torch.device) -> Batch:
+        return replace(self, shortest=None).batch(device)
 
 
 class Classifier(nn.Module):
@@ -81,6 +88,8 @@ class ResNet50:
         images = torch.randn(shape, device=device, dtype=torch.bfloat16).permute(0, 3, 1, 2)
         return {"images": images, "labels": torch.randint(self.classes, (self.batch_size,), device=device)}
 
+    largest_batch = batch
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -91,7 +100,9 @@ class Workload:
     steps: int = 6
 
 
-_CAPPED = Workload(Llama(3200, 8640, 26, 25, 25), 24 * GIB)
+_MEDIUM = Llama(3200, 8640, 26, 25, 25)
+_LARGE_VOCABULARY = Llama(3072, 8192, 28, 24, 8, vocabulary=128_256, tied=True)
+_CAPPED = Workload(_MEDIUM, 24 * GIB)
 
 WORKLOADS = {
     "fits": Workload(Llama(2048, 5632, 22, 32, 4), 76 * GIB),
@@ -99,6 +110,9 @@ WORKLOADS = {
     "streamed": replace(_CAPPED, cap_bytes=8 * GIB),
     "large": Workload(Llama(4096, 11008, 32, 32, 32), 76 * GIB),
     "capped-x8": replace(_CAPPED, accumulation=8),
+    "vocab": Workload(_LARGE_VOCABULARY, 24 * GIB),
+    "long": Workload(replace(_LARGE_VOCABULARY, sequence=131_072, batch_size=1), 24 * GIB, steps=2),
+    "ragged": replace(_CAPPED, model=replace(_MEDIUM, shortest=1536)),
     "resnet50": Workload(ResNet50(), 76 * GIB, warmup_steps=5, steps=30),
     "tiny": Workload(Llama(64, 128, 2, 4, 2, vocabulary=256, sequence=32, batch_size=2), GIB),
 }
