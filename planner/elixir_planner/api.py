@@ -60,7 +60,7 @@ def search(
         accumulation: Backward passes per update to tune for. Any number trains correctly.
         solver: "ilp" or "greedy". The first is never worse.
         time_limit: Seconds after which the ILP keeps the best that it has.
-        zero: Pins a ZeRO level. Default: chosen chunk by chunk.
+        zero: Fixes the ZeRO stage of every chunk. Default: chosen chunk by chunk.
         recompute: False forbids added recomputation.
         tensor: Ranks that share each layer: a count, a pair to split weights along both dimensions, or "auto".
         pipeline: Stages to cut the model into, or "auto". `forward_backward` runs them.
@@ -106,7 +106,7 @@ def read_config(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> S
 
 
 def prepare(model: nn.Module, inp: Any, nproc: int = 1, **options: Any) -> tuple[TracedWorkload, Budget]:
-    """The data-parallel job for the arguments of `search`, to be solved in other ways."""
+    """The data-parallel workload for the arguments of `search`, to be solved in other ways."""
     config = read_config(model, inp, nproc, **options)
     return config.workload(config.nproc), config.budget
 
@@ -124,7 +124,7 @@ def simple_search(
     precision: str | torch.dtype | None = None,
     hardware: HardwareLike = None,
 ) -> Plan:
-    """The hand-placed baseline: ZeRO level 3 in even chunks, with every shard on `shard_device`.
+    """The hand-placed baseline: ZeRO stage 3 in even chunks, with every shard on `shard_device`.
 
     Shards go to the host if `shard_device` is "host", or is the CPU while the plan is for a GPU. Without `inp`,
     weights are taken to be used in the order of their registration.

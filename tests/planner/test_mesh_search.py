@@ -57,7 +57,7 @@ def test_pins_count_and_what_stays_replicated_is_said():
     assert {replica.name: replica.reason for replica in plan.mesh.replicas} == {
         "0.weight": "convolution uses it",
         "3.weight": "its shape does not divide",
-        "4.weight": "it is pinned so",
+        "4.weight": "splits says so",
     }
     assert "3 replicated (0.weight, 3.weight, 4.weight)" in str(plan)
     with pytest.raises(ElixirError, match=r"3.weight, of shape \(35, 33\), cannot have a column split"):

@@ -1,4 +1,4 @@
-"""The search's invariants, on seeded random jobs."""
+"""The search's invariants, on seeded random workloads."""
 
 import dataclasses
 import itertools

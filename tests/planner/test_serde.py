@@ -37,7 +37,7 @@ def document():
 
 @pytest.fixture(scope="module")
 def streamed():
-    """Every chunk goes through both caches."""
+    """Every chunk goes through both buffer pools."""
     return search(Stack(depth=2), features(), 2, hardware=PROFILE, zero=3, solver="greedy").to_json()
 
 
@@ -218,7 +218,7 @@ def test_any_edit_is_refused_or_can_be_explained(document):
 
 
 def is_safe(plan):
-    """Replays the schedule apart from the validator, for a plan whose chunks all go through the caches."""
+    """Replays the schedule apart from the validator, for a plan whose chunks all go through the pools."""
     held = {"fetch": {}, "open": {}}
     sizes = {"fetch": plan.weight_cache_bytes, "open": plan.grad_cache_bytes}
     for each in plan.passes:
@@ -263,7 +263,7 @@ def test_no_edit_of_the_schedule_gives_an_unsafe_plan(streamed):
         (("chunks", 0, "members", 0, "shape"), [10**6], "misplaced|too small"),
         (("chunks", 0, "dtype"), "Tensor", "not a torch dtype"),
         (("chunks", 0, "dtype"), "int32", "must be frozen"),
-        (("grad_cache_bytes",), 0, "does not fit the gradient cache"),
+        (("grad_cache_bytes",), 0, "does not fit the gradient buffer pool"),
         (("chunks",), [], "no chunks"),
         (("passes",), [], "never fetched"),
     ],

@@ -87,13 +87,15 @@ class MeshCostModel:
         # receiver: under GPipe, until the end.
         received, sent = self._message_bytes(stage)
         fixed = count * (received + sent) + (count if mesh.schedule == "gpipe" else 2) * received + sent
-        fixed += sum(tensor.nbytes for tensor in tensors_in(config.inp)) * (count > 1)
+        if count > 1:  # The full batch stays on the device while its parts run.
+            fixed += sum(tensor.nbytes for tensor in tensors_in(config.inp))
         activations = workload.activations
         waiting = (in_flight - 1) * (activations.base[turn] - workload.library_bytes)
         activations.base = [peak + fixed + waiting for peak in activations.base]
-        for cost in (cost for costs in activations.modes.values() for cost in costs.values() if in_flight > 1):
-            held = sum(change for interval, change in cost.steps.items() if interval <= turn)
-            cost.steps[0] = cost.steps.get(0, 0) + (in_flight - 1) * held
+        if in_flight > 1:
+            for cost in (cost for costs in activations.modes.values() for cost in costs.values()):
+                held = sum(change for interval, change in cost.steps.items() if interval <= turn)
+                cost.steps[0] = cost.steps.get(0, 0) + (in_flight - 1) * held
         return workload
 
     def _tie_seconds(self, plans: Sequence[Plan]) -> float:
@@ -103,7 +105,8 @@ class MeshCostModel:
             for member in (member for chunk in plan.chunks if chunk.trainable for member in chunk.members):
                 holders[member.name, member.numel].append(stage)
         for (_, count), stages in holders.items():
-            numel[tuple(stages)] += count * (len(stages) > 1)
+            if len(stages) > 1:
+                numel[tuple(stages)] += count
         link, data = self.cluster("stage"), self.mesh.grid.data
         return sum(replace(link, nproc=len(s) * data).collective_seconds(8 * n) for s, n in numel.items() if n)
 
@@ -115,7 +118,7 @@ class MeshCostModel:
     def plan(self, plans: Sequence[Plan]) -> Plan:
         config, grid, ranks = self._config, self.mesh.grid, self._ranks_per_host
         seconds = [plan.predicted.step_seconds for plan in plans]
-        bubble = max(self.pipeline_seconds(plans) - max(seconds), 0.0) * (len(plans) > 1)
+        bubble = max(self.pipeline_seconds(plans) - max(seconds), 0.0) if len(plans) > 1 else 0.0
         ties = config.accumulation * self._tie_seconds(plans)
         fullest = max(plans, key=lambda plan: plan.predicted.device_bytes)
         predicted = replace(
@@ -126,8 +129,15 @@ class MeshCostModel:
         )
         return replace(
             fullest,
-            **dict.fromkeys(("chunks", "passes", "blocks", "baselines", "cast_buffers"), ()),  # type: ignore[arg-type]
-            **dict.fromkeys(("weight_cache_bytes", "grad_cache_bytes", "staging_bytes", "buffer_bytes"), 0),  # type: ignore[arg-type]
+            chunks=(),
+            passes=(),
+            blocks=(),
+            baselines=(),
+            cast_buffers=(),
+            weight_cache_bytes=0,
+            grad_cache_bytes=0,
+            staging_bytes=0,
+            buffer_bytes=0,
             nproc=grid.nproc,
             ranks_per_host=ranks,
             accumulation=config.accumulation,
@@ -154,7 +164,7 @@ def _turn(trace: Trace) -> int:
 
 
 def _mark_turn(trace: Trace) -> int:
-    """Give that operator a segment of the activation curve to itself, and return its number."""
+    """Give that operator an interval of the activation curve to itself, and return its number."""
     tick, owners = _turn(trace), find_blocks(trace)
     op = trace.ops[tick]
     if tick and trace.ops[tick - 1].pass_index == op.pass_index and not op.uses:

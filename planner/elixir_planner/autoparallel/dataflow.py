@@ -36,7 +36,7 @@ class Node:
     born: int
     size_bytes: int
     last_read: int = -1
-    entry: tuple[TensorMeta, bool] = ([], False)  # As a message would list it, if a submodule takes or returns it.
+    entry: tuple[TensorMeta, bool] = ([], False)  # As a p2p buffer would list it, if a submodule takes or returns it.
 
 
 @dataclass
@@ -82,8 +82,8 @@ class Dataflow(TorchDispatchMode):
         self._pack = recorder.pack
         self._weights = {id(parameter): index for index, parameter in enumerate(model.parameters())}
         self._buffers = {id(buffer) for buffer in model.buffers()}
-        self._nodes: Any = WeakIdKeyDictionary()
-        self._storages: Any = WeakIdKeyDictionary()
+        self._nodes = WeakIdKeyDictionary()
+        self._storages = WeakIdKeyDictionary()
         self._current: UnitCall | None = None
         model.register_forward_pre_hook(lambda *_: setattr(self, "model_calls", self.model_calls + 1))
         for name, module in model.named_modules():

@@ -178,7 +178,7 @@ class MeshSearch:
                 raise _Slower(seconds)
         if refusals:
             stage = max(refusals, key=lambda stage: refusals[stage].min_device_bytes)
-            where = f"on a mesh of {grid}" + f", for stage {stage}" * (grid.stages > 1)
+            where = f"on a mesh of {grid}, for stage {stage}" if grid.stages > 1 else f"on a mesh of {grid}"
             hint = "\n- more microbatches, a larger mesh, or schedule='1f1b'"
             text = f"{where}, with host memory counted per rank, {refusals[stage]}{hint}"
             raise InfeasibleError(text, refusals[stage].min_device_bytes)

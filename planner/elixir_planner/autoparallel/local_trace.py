@@ -91,8 +91,9 @@ def trace_local(step: Step, mesh: Mesh, partition: Partition | None, stage: int)
                     seen[name] = split_weight(name, fake, splits[name].cuts, collectives, splits[name].gathers)
             registry[key] = seen[name]
         model.register_forward_hook(full_outputs)
-        for module in model.modules() if splits else ():
-            module.register_forward_pre_hook(functools.partial(_see_arguments, recorder), with_kwargs=True)
+        if splits:
+            for module in model.modules():
+                module.register_forward_pre_hook(functools.partial(_see_arguments, recorder), with_kwargs=True)
         if partition is None:
             return step.call(inp), found
         return _run_stage(step, mesh, partition, stage, recorder, inp), found
@@ -107,7 +108,7 @@ def trace_local(step: Step, mesh: Mesh, partition: Partition | None, stage: int)
 
 
 def _see_arguments(recorder: Recorder, module: nn.Module, args: Any, kwargs: Any) -> None:
-    """A checkpoint would save a split argument's wrapper, and lose its share's history."""
+    """A checkpoint would save a split argument's wrapper, and lose its shard's history."""
     if any(isinstance(tensor, SplitTensor) for tensor in tensors_in((args, kwargs))):
         recorder.forbid_replay(innermost=True)
 

@@ -65,7 +65,8 @@ class Units:
             spans.append((uses[storage][0], last))
         for weight in self.flow.edited_weights:
             times = [time for time, event in enumerate(self.flow.events) if weight in event.weights]
-            spans += [(times[0], times[-1])] if times else []
+            if times:
+                spans.append((times[0], times[-1]))
         return spans + self.flow.assignments
 
     def _boundaries(self) -> dict[int, Boundary]:
@@ -76,10 +77,13 @@ class Units:
             for time in range(unit_call.start, unit_call.stop):
                 skipped[time] += self.flow.events[time].written
             skipped[unit_call.stop - 1] += [n.storage for n in unit_call.outputs if n and n not in unit_call.inputs]
+            if unit_call.is_reentrant:
+                continue
             # A checkpoint has saved its inputs by the time that a stage could replace them.
-            for position, node in enumerate(() if unit_call.checkpoint or unit_call.is_reentrant else unit_call.inputs):
-                names[node].append((unit_call.start, Crossing(unit_call.name, call, "input", position)))
-            for position, node in enumerate(() if unit_call.is_reentrant else unit_call.outputs):
+            if not unit_call.checkpoint:
+                for position, node in enumerate(unit_call.inputs):
+                    names[node].append((unit_call.start, Crossing(unit_call.name, call, "input", position)))
+            for position, node in enumerate(unit_call.outputs):
                 names[node].append((unit_call.stop, Crossing(unit_call.name, call, "output", position)))
         for time, event in enumerate(self.flow.events):
             for storage in event.written:

@@ -46,7 +46,7 @@ class Partitioner:
         self._seconds = np.cumsum([0, *(sum(seconds_of(op, hardware) for op in event.ops) for event in events)])
         self._state_bytes = np.cumsum([0, *(sum(state[i] for op in e.ops for i in op.uses) for e in events)])
         # Element-wise results are freed at once about as often as they are saved.
-        made = (sum(node.size_bytes for node in e.made) * (e.ops[0].kind != "view") / 2 for e in events)
+        made = (0.0 if e.ops[0].kind == "view" else sum(node.size_bytes for node in e.made) / 2 for e in events)
         self._activation_bytes = np.cumsum([0, *made])
 
     def _units(self, stages: int) -> Units:
@@ -68,11 +68,10 @@ class Partitioner:
             if not closed:
                 most = self._most_stages(units)
                 cause = units.obstacle or "each stage needs a submodule with weights"
+                advice = f"Give pipeline={most}, or use" if most > 1 else "Use"
                 raise ElixirError(
                     f"the model cannot be cut into {stages} pipeline stages, only into {most}: {cause}. "
-                    + f"Give pipeline={most}, or use" * (most > 1)
-                    + "Use" * (most == 1)
-                    + " tensor= or ZeRO instead"
+                    f"{advice} tensor= or ZeRO instead"
                 )
             opened = opened | closed
 

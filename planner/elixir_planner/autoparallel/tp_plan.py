@@ -69,7 +69,8 @@ def choose_splits(
         fused = [name for name, layer in probe.layers.items() if layer.gathered_by in _TAKING_APART]
         if not misled and not (fused and counts):
             break
-        groups.update({} if misled else dict.fromkeys(fused, counts.pop(0)))
+        if not misled:
+            groups.update(dict.fromkeys(fused, counts.pop(0)))
     splits, replicas = list[WeightSplit](), list[Replica]()
     biases = [layer.bias for layer in probe.layers.values()]
     for name, shape in ((weight.name, weight.shape) for weight in trace.weights if len(weight.shape) > 1):
@@ -102,7 +103,7 @@ def _table(shape: tuple[int, ...], is_table: bool, override: SplitKind | None, s
     if is_table:
         kind = override or ("column" if shape[0] >= max(_TALL_RATIO * shape[1], THIN_WIDTH) else "replicate")
         if kind == "replicate":
-            layer.reason = "it is pinned so" if override else "it is a small table"
+            layer.reason = "splits says so" if override else "it is a small table"
         elif layer.cuts(kind, sizes):
             layer.kind = kind
         else:

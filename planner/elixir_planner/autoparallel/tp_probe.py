@@ -42,7 +42,7 @@ class ProbedLayer:
     bias: str | None = None
     reason: str = ""
     is_paired: bool = False  # Its split result reaches a row split.
-    gathered_by: str = ""  # The operator that needed its result whole before that.
+    gathered_by: str = ""  # The operator that needed its full result before that.
 
     @property
     def is_thin(self) -> bool:
@@ -78,8 +78,8 @@ class SplitProbe(TorchFunctionMode):
             _CountingCollectives(sizes),
         )
         self._weights = {storage_id(p): (name, p) for name, p in model.named_parameters()}
-        self._sources: Any = WeakIdKeyDictionary()  # For each split tensor, the layers that it comes from.
-        self._checkpoints: Any = WeakIdKeyDictionary()  # And the checkpoint in which it was made.
+        self._sources = WeakIdKeyDictionary()  # For each split tensor, the layers that it comes from.
+        self._checkpoints = WeakIdKeyDictionary()  # And the checkpoint in which it was made.
         self.layers: dict[str, ProbedLayer] = {}
         self.tables: set[str] = set()
         self.other_uses: dict[str, str] = {}
@@ -104,7 +104,7 @@ class SplitProbe(TorchFunctionMode):
         kwargs, name, start = kwargs or {}, name_of(func), len(self._ops)
         tensors = tensors_of(*args, *kwargs.values())
         for tensor in (t for t in tensors if t in self._sources and self._checkpoints[t] != saved_tensor_hooks()):
-            self._note_gathering(self._sources[tensor], "a checkpoint")  # It would save the tensor whole.
+            self._note_gathering(self._sources[tensor], "a checkpoint")  # It would save the full tensor.
         if func is not torch.autograd.grad and any(map(self._is_gathered, tensors)):
             args, kwargs = tree_map_only(
                 SplitTensor, lambda t: full_tensor(t) if self._is_gathered(t) else t, (args, kwargs)
@@ -123,7 +123,7 @@ class SplitProbe(TorchFunctionMode):
         return result
 
     def _is_gathered(self, tensor: torch.Tensor) -> bool:
-        """Its layers will give whole results, so it must not lead later ones to row splits."""
+        """Its layers will give full results, so it must not lead later ones to row splits."""
         return tensor in self._sources and all(self.layers[source].gathered_by for source in self._sources[tensor])
 
     def _note_gathering(self, sources: set[str], cause: str) -> None:
@@ -183,7 +183,7 @@ class SplitProbe(TorchFunctionMode):
                 if layer.cuts(kind, self._sizes):
                     layer.kind = kind
                     return
-        layer.reason = "it is pinned so" if override == "replicate" else "its shape does not divide"
+        layer.reason = "splits says so" if override == "replicate" else "its shape does not divide"
 
 
 def run_probe(

@@ -97,7 +97,7 @@ def _check_output(output: str | None, inputs: Sequence[str | Path | None] = ()) 
 
 
 def _input_files(args: argparse.Namespace) -> Iterator[str | Path | None]:
-    """Whatever may be a file that describes the job."""
+    """Whatever may be a file that describes the workload."""
     name = Path(os.path.expanduser(args.model.partition(":")[2].strip()))
     yield from (args.hardware, args.model.strip().rpartition(":")[0], name)
     if args.hardware is None:
@@ -152,7 +152,12 @@ def _outcome(trial: sweep.Trial, batch: int | None) -> tuple[str, ...]:
     rate = batch * plan.grid.data * plan.accumulation / seconds
     remark = f"blocks: {blocks}" if (blocks := describe_blocks(plan)) else "fits"
     remark = f"{plan.grid}; {remark}" if plan.mesh else remark
-    return format_seconds(seconds), f"{rate:,.{int(rate < 1000)}f}", format_bytes(plan.predicted.host_bytes), remark
+    return (
+        format_seconds(seconds),
+        f"{rate:,.{1 if rate < 1000 else 0}f}",
+        format_bytes(plan.predicted.host_bytes),
+        remark,
+    )
 
 
 def _max_batch(args: argparse.Namespace) -> None:

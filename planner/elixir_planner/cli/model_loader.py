@@ -47,7 +47,7 @@ def load_model(spec: str, batch: int | None = None, seq: int | None = None, *, m
 @contextmanager
 def weights_on_meta() -> Iterator[None]:
     """Unlike `torch.device("meta")`, this lets a constructor compute with the other tensors that it makes."""
-    replaced: Any = WeakIdKeyDictionary()  # A parameter that is registered twice stays tied.
+    replaced = WeakIdKeyDictionary()  # A parameter that is registered twice stays tied.
 
     def replace(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if type(parameter) is not nn.Parameter or parameter.is_meta:

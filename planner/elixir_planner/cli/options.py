@@ -1,4 +1,4 @@
-"""The command-line options that describe a job. `elixir-plan` and `elixir-run` share them."""
+"""The command-line options that describe a workload. `elixir-plan` and `elixir-run` share them."""
 
 import argparse
 import inspect
@@ -46,7 +46,7 @@ def add_search_options(parser: argparse.ArgumentParser, *, lists: bool = False) 
         "(model, inp); try elixir_planner.demo:gpt",
     )
     size = option_type(parse_count, 1, MAX_BATCH)
-    add = parser.add_argument_group("the job").add_argument
+    add = parser.add_argument_group("the workload").add_argument
     add("--nproc", metavar="N", help="devices (default: 1)", **(many or one))
     add("--batch", type=size, metavar="B", help="samples that a data rank loads at once")
     add("--seq", type=size, metavar="S", help="sequence length")
@@ -64,12 +64,12 @@ def add_search_options(parser: argparse.ArgumentParser, *, lists: bool = False) 
     parts = option_type(parse_count, 1, MAX_MICROBATCHES)
     add("--microbatches", type=parts, metavar="M", help="parts to cut a batch into (default: 1)")
     add("--schedule", metavar="NAME", help="gpipe or 1f1b (default: 1f1b, given a micro-batch for each stage)")
-    add("--splits", nargs="+", action="extend", metavar="PATTERN=KIND", help="pin weights to column, row or replicate")
+    add("--splits", nargs="+", action="extend", metavar="PATTERN=KIND", help="set weights to column, row or replicate")
     add = parser.add_argument_group("the search").add_argument
     add("--solver", metavar="NAME", help="ilp (default) or greedy")
     seconds = option_type(parse_seconds)
     add("--time-limit", type=seconds, metavar="SECONDS", help=f"for the ILP (default: {_DEFAULT_TIME_LIMIT:g})")
-    add("--zero", type=option_type(parse_count, 0, 3), metavar="LEVEL", help="pin ZeRO level 0 to 3")
+    add("--zero", type=option_type(parse_count, 0, 3), metavar="STAGE", help="use this ZeRO stage, 0 to 3")
     add("--no-recompute", dest="recompute", action="store_const", const=False, help="forbid added recomputation")
 
 

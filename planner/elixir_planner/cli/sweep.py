@@ -18,7 +18,7 @@ from elixir_planner.utils.pytree import tensors_in
 
 @dataclass(frozen=True)
 class Trial:
-    """One job under one budget: its plan, or the reason that it has none."""
+    """One workload under one budget: its plan, or the reason that it has none."""
 
     hardware: Hardware
     nproc: int

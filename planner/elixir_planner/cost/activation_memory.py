@@ -39,7 +39,7 @@ class Run:
 
 @dataclass
 class ModeCost:
-    """`steps` maps a segment to the change in this term's bytes from the segment before."""
+    """`steps` maps an interval to the change in this term's bytes from the interval before."""
 
     steps: dict[int, int]
     moved_bytes: dict[int, int]  # Per call: what goes to the host and comes back.
@@ -155,7 +155,8 @@ def model_activations(trace: Trace, owners: list[str | None], allowed: tuple[Mod
     claims: list[tuple[str | None, int, int]] = [(None, save.storage, save.released) for save in others]
     for run in filter(lambda run: run.saves, runs):
         claims += [(run.block, save.storage, save.released) for save in run.saves]
-        claims += [(run.block, n, run.released) for n in trace.calls[run.call].reachable if len(allowed) > 1]
+        if len(allowed) > 1:
+            claims += [(run.block, n, run.released) for n in trace.calls[run.call].reachable]
     for keeper, number, tick in claims:
         keepers[number].add(keeper)
         until[number] = max(until[number], tick)
@@ -184,7 +185,9 @@ def model_activations(trace: Trace, owners: list[str | None], allowed: tuple[Mod
         unrepeatable = [part.call for part in parts if part.call.replayable_until < part.run.released]
         if unrepeatable and unrepeatable[0].obstacle and "recompute" in allowed:
             obstacles[block] = unrepeatable[0].obstacle
-        for mode in allowed if all(part.run.released < FOREVER for part in parts) else ("keep",):
+        is_released = all(part.run.released < FOREVER for part in parts)
+        offered: tuple[Mode, ...] = allowed if is_released else ("keep",)
+        for mode in offered:
             if "recompute" in mode and unrepeatable:
                 continue
             results = [part.spans(mode) for part in parts]

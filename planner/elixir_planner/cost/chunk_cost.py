@@ -67,9 +67,10 @@ class Cluster:
         hardware, p, nproc = self.hardware, chunk.placement, self.nproc
         dtype, shard_bytes = dtype_named(chunk.dtype), chunk.size_bytes // nproc
         collective = self.collective_seconds(chunk.size_bytes)
-        fetched = shard_bytes * (p.weights == "host")
-        fetch_network = collective * (p.zero == 3)
-        members, watched = len(chunk.members), not p.is_plain(nproc, chunk.trainable)
+        fetched = shard_bytes if p.weights == "host" else 0
+        fetch_network = collective if p.zero == 3 else 0.0
+        members = len(chunk.members)
+        use_launches = 0.0 if p.is_plain(nproc, chunk.trainable) else _TRANSFER_LAUNCHES + _WATCH_LAUNCHES * members
         costs = Costs(
             refresh_upload=fetched / hardware.upload_bandwidth,
             refresh_network=fetch_network,
@@ -77,7 +78,7 @@ class Cluster:
             fetch_upload=fetched / hardware.upload_bandwidth,
             fetch_network=fetch_network,
             fetch_shared=self.shared_seconds(fetched),
-            use_launch=watched * (_TRANSFER_LAUNCHES + _WATCH_LAUNCHES * members) * hardware.launch_seconds,
+            use_launch=use_launches * hardware.launch_seconds,
         )
         if not chunk.trainable:
             return costs
@@ -85,7 +86,7 @@ class Cluster:
         state_bytes = owned_numel * state_element_bytes(dtype, self.state_slots)
         touched = 2 * state_bytes + 3 * owned_numel * dtype.itemsize
         work = touched / UPDATE_BYTES
-        parked = shard_bytes * (p.grads == "host")
+        parked = shard_bytes if p.grads == "host" else 0
         norm_seconds = 4 * hardware.kernel_seconds + owned_numel * dtype.itemsize / hardware.memory_bandwidth
         if p.update == "host":
             costs = costs._replace(
@@ -96,7 +97,7 @@ class Cluster:
                 refresh_shared=shard_bytes * self.ranks_per_host / hardware.host_bandwidth,
             )
         else:
-            returned = fetched + state_bytes * (p.state == "host")
+            returned = fetched + (state_bytes if p.state == "host" else 0)
             costs = costs._replace(
                 update_compute=norm_seconds + work / hardware.device_update_rate,
                 update_shared=max(
@@ -104,16 +105,18 @@ class Cluster:
                     (returned + parked) / hardware.upload_bandwidth,
                 ),
             )
-        tiles = -(-owned_numel // tile_numel) * (p.offloads and p.update == "device")
+        tiles = -(-owned_numel // tile_numel) if p.offloads and p.update == "device" else 0
         update_launches = _UPDATE_LAUNCHES + _STEP_LAUNCHES * members + _TILE_LAUNCHES * tiles
-        grad_launches = _DEPOSIT_LAUNCHES * members + _TRANSFER_LAUNCHES * (p.grads == "host" or nproc > 1)
+        grad_launches = _DEPOSIT_LAUNCHES * members
+        if p.grads == "host" or nproc > 1:
+            grad_launches += _TRANSFER_LAUNCHES
         return costs._replace(
             update_launch=update_launches * hardware.launch_seconds,
             grad_launch=grad_launches * hardware.launch_seconds,
-            refresh_network=collective * (p.zero > 0),
+            refresh_network=collective if p.zero > 0 else 0.0,
             grad_upload=parked / hardware.upload_bandwidth,
             grad_download=parked / hardware.download_bandwidth,
             grad_shared=self.shared_seconds(parked),
             reduce_network=collective * (2 if p.zero == 0 else 1),
-            accumulate_network=collective * (p.zero >= 2),
+            accumulate_network=collective if p.zero >= 2 else 0.0,
         )

@@ -15,7 +15,7 @@ from .chunk_cost import Cluster, Costs
 
 Time = Any  # A float or a linear expression.
 _RESOURCES = ("compute", "launch", "upload", "download", "network", "cpu", "shared")
-# The share of the host's work that comes in pauses, such as garbage collections, long enough to starve the device.
+# The fraction of the host's work that comes in pauses, such as garbage collections, long enough to starve the device.
 _PAUSE_FRACTION = 0.04
 
 
@@ -52,7 +52,7 @@ class Stopwatch:
 
 
 class SegmentTimes(NamedTuple):
-    """What a stage asks of the device, of the shared path to the host, and of the thread that issues it."""
+    """What a segment asks of the device, of the shared path to the host, and of the thread that issues it."""
 
     compute: Time
     shared: Time
@@ -113,7 +113,7 @@ class _MicroBatch:
         self.arriving: dict[tuple[str, int], Time] = {}
         self.updating: dict[int, Time] = {}  # When the CPU is done with each chunk that is yet to be used.
         self.opened: dict[int, int] = {}
-        self.draining: list[tuple[int, int, Time]] = []  # Ranges of the gradient cache, and when each is free.
+        self.draining: list[tuple[int, int, Time]] = []  # Ranges of the gradient buffer pool, and when each is free.
 
     def _queue(self, resource: str, action: Action | None, ready: Time, seconds: Time) -> Time:
         if _is_free(seconds):
@@ -204,7 +204,7 @@ def step_costs_of(plan: Plan) -> StepCosts:
 
 
 def simulate(plan: Plan) -> tuple[float, list[Span]]:
-    """The step time of a finished plan, and what runs on each lane during its first micro-batch."""
+    """The step time of a finished plan, and what runs on each resource during its first micro-batch."""
     work, watch = step_costs_of(plan), Stopwatch(keep=True)
     _MicroBatch(work, watch, first=True).run()
     return step_seconds(work, Stopwatch()), watch.spans

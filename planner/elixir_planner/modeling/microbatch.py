@@ -18,10 +18,13 @@ def batch_size(batch: Any) -> int:
 
 def _listed_samples(value: Any, size: int) -> Any:
     """A list or an array that seems to have an entry for each sample, and is no tensor."""
-    items = list(value.values()) if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    shape = value.shape if isinstance(value, np.ndarray) else (len(items),) * isinstance(value, list | tuple)
-    if shape[:1] == (size,) and not tensors_in(value):
+    if isinstance(value, np.ndarray):
+        return value if value.shape[:1] == (size,) else None
+    if not isinstance(value, Mapping | list | tuple):
+        return None
+    if not isinstance(value, Mapping) and len(value) == size and not tensors_in(value):
         return value
+    items = value.values() if isinstance(value, Mapping) else value
     return next((found for item in items if (found := _listed_samples(item, size)) is not None), None)
 
 

@@ -61,7 +61,7 @@ class Grid:
 
 @dataclass(frozen=True)
 class Cut:
-    """Dimension `dim` is `groups` equal parts, such as a fused query, key and value, and each is shared out."""
+    """Dimension `dim` is `groups` equal parts, such as a fused query, key and value, and each is sharded."""
 
     dim: int
     groups: int = 1
@@ -83,7 +83,7 @@ def full_shape(shape: Sequence[int], cuts: Cuts, sizes: Sequence[int]) -> tuple[
 
 @dataclass(frozen=True)
 class WeightSplit:
-    """A column split shares out a layer's outputs, and a row split its inputs. `gathers` makes its result whole."""
+    """A column split shards a layer's outputs, and a row split its inputs. `gathers` all-gathers its result."""
 
     name: str
     kind: Literal["column", "row", "bias"]
@@ -93,7 +93,7 @@ class WeightSplit:
 
 @dataclass(frozen=True)
 class Replica:
-    """A weight matrix that every tensor rank holds whole."""
+    """A weight matrix that every tensor rank holds in full."""
 
     name: str
     reason: str

@@ -10,8 +10,8 @@ from elixir_planner.utils.dtypes import state_element_bytes
 
 Tier = Literal["device", "host"]
 ALIGN_NUMEL = 64  # Every parameter and shard starts on a multiple of this, as vectorised kernels want.
-ALIGN_BYTES = 512
-MIN_OFFLOAD_BYTES = 8 * ALIGN_BYTES
+ALIGN_BYTES = 512  # PyTorch's CUDA allocator rounds every size up to this.
+MIN_OFFLOAD_BYTES = 8 * ALIGN_BYTES  # A smaller activation stays on the device.
 STAGING_STREAMS = 3  # One tile uploads while one is updated and one downloads.
 SCRATCH_BYTES_PER_ELEMENT = 24  # An fp32 master and gradient, and an optimizer's temporaries.
 SCRATCH_TILE_NUMEL = 2**20
@@ -22,7 +22,7 @@ class Placement:
     """`zero` says what is sharded: 1 the optimizer state, 2 the gradients too, 3 the weights too.
 
     The tiers say where each of this rank's parts waits, and `update` which processor applies the optimizer.
-    Weights stay gathered on the device below level 3.
+    Weights stay gathered on the device below stage 3.
     """
 
     zero: int = 0
@@ -34,7 +34,7 @@ class Placement:
     def __post_init__(self) -> None:
         least = 3 if self.weights == "host" else 2 if self.grads == "host" else 1 if self.state == "host" else 0
         if not least <= self.zero <= 3:
-            raise ElixirError(f"{self} needs a ZeRO level from {least} to 3: only shards can live on the host")
+            raise ElixirError(f"{self} needs a ZeRO stage from {least} to 3: only shards can live on the host")
         if self.update == "host" and "device" in (self.grads, self.state):
             raise ElixirError(f"{self} updates on the host, so its gradients and state must be there")
 
@@ -43,15 +43,15 @@ class Placement:
         return "host" in (self.weights, self.grads, self.state)
 
     def caches_weights(self, nproc: int) -> bool:
-        """Whether the whole weights exist only while they are in the weight cache."""
+        """Whether the full weights exist only while they are in the weight buffer pool."""
         return self.weights == "host" or (self.zero == 3 and nproc > 1)
 
     def caches_grads(self, nproc: int) -> bool:
-        """Whether the whole gradient exists only while it is in the gradient cache."""
+        """Whether the full gradient exists only while it is in the gradient buffer pool."""
         return self.grads == "host" or (self.zero >= 2 and nproc > 1)
 
     def is_plain(self, nproc: int, trainable: bool) -> bool:
-        """Whether the weights are always present and current, so that their uses need no watching."""
+        """Whether the weights are always present and current, so that the runtime need not intercept their uses."""
         settled = not self.offloads and (self.zero == 0 or nproc == 1)
         return not self.caches_weights(nproc) and (settled or not trainable)
 
@@ -81,21 +81,23 @@ def footprint(
     placement: Placement, numel: int, dtype: torch.dtype, trainable: bool, nproc: int, state_slots: int
 ) -> Footprint:
     p, full_bytes = placement, numel * dtype.itemsize
+    shard_bytes = full_bytes // nproc
+    device_weights, host_weights = _by_tier(shard_bytes if p.zero == 3 else full_bytes, p.weights)
+    if not trainable:
+        return Footprint(device_weights, 0, 0, host_weights, 0, 0, 0)
+    element_bytes = state_element_bytes(dtype, state_slots)
     owned_numel = numel if p.zero == 0 else numel // nproc
-    weights = full_bytes // nproc if p.zero == 3 else full_bytes
-    grads = trainable * (full_bytes // nproc if p.zero >= 2 else full_bytes)
-    element_bytes = state_element_bytes(dtype, state_slots) if trainable else 0  # float8 has no state dtype.
-    state = owned_numel * element_bytes
-    # The CPU needs its own copy of weights that otherwise stay on the device.
-    mirror = trainable * (p.update == "host" and p.weights == "device") * full_bytes // nproc
-    staged = dtype.itemsize * ((p.weights == "host") + (p.grads == "host"))
-    staged += element_bytes * (p.state == "host")
-    return Footprint(
-        device_weights=weights * (p.weights == "device"),
-        device_grads=grads * (p.grads == "device"),
-        device_state=state * (p.state == "device"),
-        host_weights=weights * (p.weights == "host") + mirror,
-        host_grads=grads * (p.grads == "host"),
-        host_state=state * (p.state == "host"),
-        staged_element_bytes=staged * (trainable and p.update == "device"),
-    )
+    device_grads, host_grads = _by_tier(shard_bytes if p.zero >= 2 else full_bytes, p.grads)
+    device_state, host_state = _by_tier(owned_numel * element_bytes, p.state)
+    staged = 0
+    if p.update == "device":
+        parts = ((p.weights, dtype.itemsize), (p.grads, dtype.itemsize), (p.state, element_bytes))
+        staged = sum(size for tier, size in parts if tier == "host")
+    elif p.weights == "device":  # The CPU needs its own copy of weights that otherwise stay on the device.
+        host_weights += shard_bytes
+    return Footprint(device_weights, device_grads, device_state, host_weights, host_grads, host_state, staged)
+
+
+def _by_tier(size_bytes: int, tier: Tier) -> tuple[int, int]:
+    """The bytes on the device, and those on the host."""
+    return (size_bytes, 0) if tier == "device" else (0, size_bytes)

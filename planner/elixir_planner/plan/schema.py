@@ -70,11 +70,11 @@ class Segment:
 
 @dataclass(frozen=True)
 class Action:
-    """One entry of the schedule. `index` is a stage for `compute` and a chunk otherwise.
+    """One entry of the schedule. `index` is a segment for `compute` and a chunk otherwise.
 
-    `fetch` makes the whole weights present and current, and `release` gives them up. `open` readies a buffer for
-    the whole gradient, and `reduce` averages it into the shards. `offset_bytes` is the place in the weight or
-    gradient cache. An action costs nothing where the chunk's placement leaves it nothing to do.
+    `fetch` makes the full weights present and current, and `release` gives them up. `open` readies a buffer for
+    the full gradient, and `reduce` averages it into the shards. `offset_bytes` is the place in the weight or
+    gradient buffer pool. An action costs nothing where the chunk's placement leaves it nothing to do.
     """
 
     kind: ActionKind
@@ -88,7 +88,7 @@ class Pass:
 
     phase: Phase
     loose: bool
-    stages: tuple[Segment, ...]
+    stages: tuple[Segment, ...]  # Named as in the file. These are neither pipeline stages nor ZeRO stages.
     actions: tuple[Action, ...]
 
 
@@ -110,7 +110,7 @@ class Prediction:
     step_seconds: float
     bound_seconds: float  # No placement that the search considers can be faster within these budgets.
     reserve_bytes: int  # Left free beyond `device_bytes`, for the allocator's slack.
-    activation_bytes: tuple[int, ...]  # Activations and workspaces over the step, one peak per segment.
+    activation_bytes: tuple[int, ...]  # Activations and workspaces over the step, one peak per interval.
     launch_seconds: float  # What the host needs to issue one micro-batch's operators.
 
 
@@ -148,11 +148,11 @@ class PlanData:
     chunks: tuple[Chunk, ...] = field(metadata={"most": MAX_CHUNKS})
     passes: tuple[Pass, ...]
     blocks: tuple[Block, ...]
-    weight_cache_bytes: int
-    grad_cache_bytes: int
-    staging_bytes: int
-    tile_numel: int
-    buffer_bytes: int
+    weight_cache_bytes: int  # The buffer pool for weights.
+    grad_cache_bytes: int  # The buffer pool for gradients.
+    staging_bytes: int  # Device memory through which offloaded state passes, for an update on the device.
+    tile_numel: int  # How many elements of a chunk pass through it at a time.
+    buffer_bytes: int  # The model's own buffers, such as BatchNorm's statistics.
     cast_buffers: tuple[str, ...]  # Buffers that `precision` must cast too, because kernels mix them with weights.
     predicted: Prediction
     notes: tuple[str, ...] = ()

@@ -20,7 +20,8 @@ def describe_placement(placement: Placement, trainable: bool, nproc: int) -> str
     parts = {"weights": p.weights, "gradients": p.grads, "state": p.state} if trainable else {"weights": p.weights}
     away = [name for name, tier in parts.items() if tier == "host"]
     words = [] if trainable else ["frozen"]
-    words += [f"ZeRO-{p.zero}"] * (nproc > 1)
+    if nproc > 1:
+        words.append(f"ZeRO-{p.zero}")
     words.append(f"{' + '.join(away)} on the host" if away else "on the device")
     if trainable and away:
         words.append("updated by the CPU" if p.update == "host" else "updated on the device")
@@ -49,8 +50,9 @@ def format_count(count: int) -> str:
 
 def headline(plan: PlanData) -> str:
     numel = {m.name: m.numel for local in plan.rank_plans for chunk in local.chunks for m in chunk.members}
-    for split in plan.mesh.splits if plan.mesh else ():
-        numel[split.name] *= math.prod(size for size, cut in zip(plan.grid.tensor, split.cuts, strict=True) if cut)
+    if plan.mesh:
+        for split in plan.mesh.splits:
+            numel[split.name] *= math.prod(size for size, cut in zip(plan.grid.tensor, split.cuts, strict=True) if cut)
     return f"Plan for {format_count(sum(numel.values()))} parameters on {plan.nproc} x {plan.hardware.name}"
 
 
@@ -61,7 +63,7 @@ def placement_rows(plan: PlanData) -> list[tuple[str, ...]]:
         chunks[text] += 1
         numel[text] += sum(member.numel for member in chunk.members)
     rows = [(text, str(count), format_count(numel[text])) for text, count in chunks.items()]
-    return [("Placement", "chunks", "parameters" + " per tensor rank" * (plan.grid.rows > 1)), *rows]
+    return [("Placement", "chunks", "parameters per tensor rank" if plan.grid.rows > 1 else "parameters"), *rows]
 
 
 def describe_blocks(plan: PlanData) -> str:
@@ -70,11 +72,13 @@ def describe_blocks(plan: PlanData) -> str:
 
 
 def describe_mesh(mesh: Mesh) -> list[str]:
-    schedule = {"gpipe": " under GPipe", "1f1b": " under 1F1B"}[mesh.schedule] * (mesh.grid.stages > 1)
-    lines = [f"Mesh: {mesh.grid}, {mesh.microbatches} micro-batch{'es' * (mesh.microbatches > 1)}{schedule}"]
+    schedule = {"gpipe": " under GPipe", "1f1b": " under 1F1B"}[mesh.schedule] if mesh.grid.stages > 1 else ""
+    noun = "micro-batches" if mesh.microbatches > 1 else "micro-batch"
+    lines = [f"Mesh: {mesh.grid}, {mesh.microbatches} {noun}{schedule}"]
     if mesh.grid.rows > 1:
         kinds, names = Counter(split.kind for split in mesh.splits), [replica.name for replica in mesh.replicas]
-        listed = f" ({', '.join(names[:3])}{', ...' * (len(names) > 3)})" * bool(names)
+        shown = [*names[:3], "..."] if len(names) > 3 else names
+        listed = f" ({', '.join(shown)})" if names else ""
         lines.append(f"Weight splits: {kinds['column']} column, {kinds['row']} row, {len(names)} replicated{listed}")
     if mesh.boundaries:
         lines.append(f"Later stages start at: {', '.join(boundary.unit for boundary in mesh.boundaries)}")
@@ -83,11 +87,13 @@ def describe_mesh(mesh: Mesh) -> list[str]:
 
 def summarize(plan: PlanData) -> str:
     predicted = plan.predicted
+    step = format_seconds(predicted.step_seconds)
+    if plan.accumulation > 1:
+        step += f" for {plan.accumulation} {'batches' if plan.mesh else 'micro-batches'}"
     lines = [
         f"{headline(plan)} ({plan.hardware.source} profile), {plan.precision or 'own dtypes'}, {plan.optimizer.name}",
         *(describe_mesh(plan.mesh) if plan.mesh else ()),
-        f"Predicted step: {format_seconds(predicted.step_seconds)}"
-        + f" for {plan.accumulation} {'' if plan.mesh else 'micro-'}batches" * (plan.accumulation > 1),
+        f"Predicted step: {step}",
         f"Device memory: {format_bytes(predicted.device_bytes)} + {format_bytes(predicted.reserve_bytes)} reserve, "
         f"of {format_bytes(plan.device_budget_bytes)}",
         f"Host memory: {format_bytes(predicted.host_bytes)} of {format_bytes(plan.host_budget_bytes)}",

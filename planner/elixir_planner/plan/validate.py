@@ -91,9 +91,9 @@ def _check_chunk(plan: PlanData, index: int, chunk: Chunk) -> None:
     _require(end <= chunk.numel, f"chunk {index} is too small for its parameters")
     staged = chunk.footprint(plan.nproc, plan.optimizer.state_slots).staged_element_bytes
     _require(staged * plan.tile_numel * STAGING_STREAMS <= plan.staging_bytes, f"chunk {index} needs more staging")
-    # A gradient that comes outside the schedule is given the start of the cache, so every one must fit there.
+    # A gradient that comes outside the schedule is given the start of the pool, so every one must fit there.
     if chunk.trainable and chunk.placement.caches_grads(plan.nproc):
-        _require(chunk.size_bytes <= plan.grad_cache_bytes, f"chunk {index} does not fit the gradient cache")
+        _require(chunk.size_bytes <= plan.grad_cache_bytes, f"chunk {index} does not fit the gradient buffer pool")
 
 
 def _check_memory(plan: PlanData) -> None:
@@ -109,7 +109,7 @@ def _check_memory(plan: PlanData) -> None:
 
 
 class _BufferPool:
-    """The chunks that are present. `taken` has the byte ranges of those that go through the cache, in order."""
+    """The chunks that are present. `taken` has the byte ranges of those that go through the pool, in order."""
 
     def __init__(self, size_bytes: int) -> None:
         self.size_bytes = size_bytes
@@ -122,7 +122,7 @@ class _BufferPool:
         start, stop = span = action.offset_bytes, action.offset_bytes + size_bytes
         self.present[action.index] = span if pooled else None
         if pooled:
-            _require(start % ALIGN_BYTES == 0 and stop <= self.size_bytes, f"{what} does not fit its cache")
+            _require(start % ALIGN_BYTES == 0 and stop <= self.size_bytes, f"{what} does not fit its buffer pool")
             at = bisect.bisect(self.taken, span)
             clash = any(start < high and low < stop for low, high in self.taken[max(at - 1, 0) : at + 1])
             _require(not clash, f"{what} overwrites a chunk in use")
@@ -144,13 +144,15 @@ class _Replay:
 
     def run(self, each: Pass) -> None:
         computed = [action.index for action in each.actions if action.kind == "compute"]
-        _require(computed == list(range(len(each.stages))), "the stages are not computed once each, in order")
+        _require(computed == list(range(len(each.stages))), "the segments are not computed once each, in order")
         for action in each.actions:
             if action.kind == "compute":
                 segment = each.stages[action.index]
-                _require(self.weights.present.keys() >= set(segment.uses), f"stage {action.index} uses an absent chunk")
                 _require(
-                    self.grads.present.keys() >= set(segment.grads), f"stage {action.index} has no gradient buffer"
+                    self.weights.present.keys() >= set(segment.uses), f"segment {action.index} uses an absent chunk"
+                )
+                _require(
+                    self.grads.present.keys() >= set(segment.grads), f"segment {action.index} has no gradient buffer"
                 )
             else:
                 _require(action.index < len(self.plan.chunks), f"there is no chunk {action.index}")

@@ -1,4 +1,4 @@
-"""The three pictures of a plan: the memory curve, the lanes' timeline and the chunk map."""
+"""The three pictures of a plan: the memory curve, the resources' timeline and the chunk map."""
 
 import itertools
 
@@ -63,10 +63,11 @@ def memory_curve(plan: Plan) -> Markup:
         steps = "".join(f"V{y(floor + peak + above):.1f}H{x:.1f}" for peak, x in zip(curve, edges[1:], strict=True))
         tip = tag("title", f"{name}: up to {format_bytes(size)}")
         shapes.append(tag("path", tip, d=f"M{LEFT} {y(floor):.1f}{steps}V{y(floor):.1f}Z", class_=colour))
+    budget = f"budget {format_bytes(plan.device_budget_bytes)}"
     if shows_budget:
         shapes.append(tag("line", x1=LEFT, x2=RIGHT, y1=top, y2=top, class_="limit"))
     shapes += [
-        label(f"budget {format_bytes(plan.device_budget_bytes)}" + ", off the scale" * (not shows_budget), RIGHT, 13),
+        label(budget if shows_budget else f"{budget}, off the scale", RIGHT, 13),
         label("start of forward", LEFT, bottom + 17, "start"),
         label("block by block", (LEFT + RIGHT) / 2, bottom + 17, "middle"),
         label("end of backward", RIGHT, bottom + 17),
@@ -81,14 +82,13 @@ def _work(span: Span, phases: dict[int, str]) -> tuple[str, str]:
     if span.action is None:
         return "update", ""
     if span.action.kind == "compute":
-        return "activations" if span.resource == "shared" else phases[
-            id(span.action)
-        ], f" of segment {span.action.index}"
+        work = "activations" if span.resource == "shared" else phases[id(span.action)]
+        return work, f" of segment {span.action.index}"
     return "weights" if span.action.kind == "fetch" else "gradients", f" of chunk {span.action.index}"
 
 
 def timeline(plan: Plan, timing: Timing) -> Markup:
-    """One row for each lane that has work in the first micro-batch."""
+    """One row for each resource that has work in the first micro-batch."""
     # Equal actions recur in forward and in backward, so only identity tells their pass.
     phases: dict[int, str] = {id(action): each.phase for each in plan.passes for action in each.actions}
     resources = [resource for resource in RESOURCES if any(span.resource == resource for span in timing.spans)]
@@ -123,8 +123,8 @@ def _places(chunk: Chunk, nproc: int) -> dict[str, str]:
     if chunk.trainable:
         parts |= {"gradients": (p.grads, 2), "optimizer state": (p.state, 1), "update runs on": (p.update, 1)}
     return {
-        part: "device, sharded" if tier == "device" and nproc > 1 and p.zero >= level else tier
-        for part, (tier, level) in parts.items()
+        part: "device, sharded" if tier == "device" and nproc > 1 and p.zero >= sharded_from else tier
+        for part, (tier, sharded_from) in parts.items()
     }
 
 
@@ -139,7 +139,7 @@ def chunk_map(plan: Plan) -> Markup:
         first, *others = chunk.members
         tip = (
             f"chunk {index}, {format_bytes(chunk.size_bytes)} of {chunk.dtype}: {first.name}"
-            + f" and {len(others)} more" * bool(others)
+            + (f" and {len(others)} more" if others else "")
             + f"\n{describe_placement(chunk.placement, chunk.trainable, plan.nproc)}"
         )
         for part, place in _places(chunk, plan.nproc).items():

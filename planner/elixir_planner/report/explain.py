@@ -115,7 +115,7 @@ def explain(plan: Plan) -> str:
     lines, (local, whose) = [summarize(plan)], slowest_stage(plan)
     details = [memory_section(local), time_section(local, timing_of(local)), baseline_section(local)]
     for section in mesh_sections(plan) + details:
-        lines += ["", section.title + whose * (section in details)]
+        lines += ["", section.title + whose if section in details else section.title]
         for sentence in section.sentences:
             lines += textwrap.wrap(sentence, 110, initial_indent="  ", subsequent_indent="  ")
         lines += table(section.rows, text_columns=section.text_columns)

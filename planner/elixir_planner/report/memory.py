@@ -29,7 +29,9 @@ def memory_rows(plan: Plan) -> list[Row]:
     ]
     device_rest = plan.predicted.device_bytes - sum(row.device_bytes for row in rows)
     host_rest = plan.predicted.host_bytes - sum(row.host_bytes for row in rows)
-    return rows + [Row("other", device_rest, host_rest)] * bool(device_rest or host_rest)
+    if device_rest or host_rest:
+        rows.append(Row("other", device_rest, host_rest))
+    return rows
 
 
 def _offloaded_bytes(plan: Plan) -> int:

@@ -20,9 +20,14 @@ def slowest_stage(plan: Plan) -> tuple[Plan, str]:
 
 
 def mesh_sections(plan: Plan) -> list[Section]:
-    sections = [_stages(plan, plan.mesh)] if plan.mesh else []
-    sections += [_splits(plan.mesh)] if plan.mesh and plan.grid.rows > 1 else []
-    return sections + ([_candidates(plan)] if plan.candidates else [])
+    sections = []
+    if plan.mesh:
+        sections.append(_stages(plan, plan.mesh))
+        if plan.grid.rows > 1:
+            sections.append(_splits(plan.mesh))
+    if plan.candidates:
+        sections.append(_candidates(plan))
+    return sections
 
 
 def _stages(plan: Plan, mesh: Mesh) -> Section:
@@ -57,7 +62,11 @@ def _splits(mesh: Mesh) -> Section:
     described = [(replica.name, f"replicated: {replica.reason}") for replica in mesh.replicas]
     for split in (split for split in mesh.splits if split.kind != "bias"):
         groups = max(cut.groups for cut in split.cuts if cut)
-        words = [split.kind, *[f"in {groups} fused parts"] * (groups > 1), *["result gathered"] * split.gathers]
+        words: list[str] = [split.kind]
+        if groups > 1:
+            words.append(f"in {groups} fused parts")
+        if split.gathers:
+            words.append("result gathered")
         described.append((split.name, ", ".join(words)))
     counts = Counter((re.sub(r"(?<=[._])\d+(?=\.)", "*", name, count=1), how) for name, how in described)
     rows = [(pattern, str(count), how) for (pattern, how), count in counts.items()]
@@ -75,7 +84,7 @@ def _candidates(plan: Plan) -> Section:
                 least + format_seconds(each.step_seconds),
                 most + format_percent(own * each.grid.data, each.step_seconds),
             )
-            rows.append((str(each.grid), *figures, "this plan" * (each.grid == plan.grid)))
+            rows.append((str(each.grid), *figures, "this plan" if each.grid == plan.grid else ""))
         else:
             rows.append((str(each.grid), "-", "-", each.verdict))
     sentence = "Each data rank loads one batch. A mesh was simulated only until it could no longer win."

@@ -1,4 +1,4 @@
-"""Where a step's time goes, read from the simulator's lanes."""
+"""Where a step's time goes, read from the simulator's resources."""
 
 import bisect
 import itertools
@@ -26,7 +26,7 @@ class Timing:
     step_seconds: float
     busy_seconds: dict[str, float]
     update_seconds: float  # The part of compute that is the optimizer's.
-    awaited: str | None  # The lane that works longest while the device stands still.
+    awaited: str | None  # The resource that works longest while the device stands still.
     spans: list[Span]
 
     @property
@@ -51,7 +51,7 @@ def timing_of(plan: Plan) -> Timing:
             busy[span.resource] += repeats * (span.stop - span.start)
             hidden = computing.until(span.stop) - computing.until(span.start)
             exposed[span.resource] += repeats * (span.stop - span.start - hidden)
-    # The shared lane also carries the others' work, so it is blamed only where none of them explains the wait.
+    # The shared path also carries the others' work, so it is blamed only where none of them explains the wait.
     exposed["shared"] *= 0.9
     awaited = max(exposed, key=exposed.__getitem__)
     return Timing(

@@ -58,7 +58,7 @@ def missing_units(budget: Budget) -> list[str]:
 def resolve_budget(
     hardware: Hardware, is_local: bool, nproc: int, device_memory: Size, host_memory: Size, notes: list[str]
 ) -> Budget:
-    """Defaults are what is free here, or what the profile's machine has. A percentage is of the whole."""
+    """Defaults are what is free here, or what the profile's machine has. A percentage is of the total memory."""
     ranks = ranks_per_host(hardware, nproc)
     host_free, host_total = system.host_memory() if is_local else (hardware.host_bytes, hardware.host_bytes)
     host_free = _steady(max(host_free - ranks * _PROCESS_BYTES[hardware.kind], host_free // 2), 4)
@@ -66,7 +66,7 @@ def resolve_budget(
         device_total, device_free = host_total // ranks, host_free // 2 // ranks
         capacity = None
     else:
-        outside = _COLLECTIVE_BYTES * (nproc > 1)
+        outside = _COLLECTIVE_BYTES if nproc > 1 else 0
         device_free, device_total = system.gpu_memory() if is_local else (0, hardware.device_bytes)
         capacity = max(device_total - hardware.context_bytes - _LAZY_CONTEXT_BYTES - outside, 0)
         device_free = min(_steady(device_free - _LAZY_CONTEXT_BYTES - outside, 8), capacity) if is_local else capacity

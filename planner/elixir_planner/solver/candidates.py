@@ -19,11 +19,10 @@ def candidates(trainable: bool, nproc: int, zero: int | None = None) -> list[Pla
         options = [Placement(zero_stage) for zero_stage in range(4)] + [Placement(3, weights="host")]
     if zero is not None:
         return [option for option in options if option.zero == zero]
-    # Without a pin, drop levels that differ only in name.
+    # Drop the stages that differ only in name: all do on one rank, and all below 3 do for frozen weights.
     distinct: dict[object, Placement] = {}
     for option in options:
-        zero_stage = option.zero if trainable else option.zero == 3
-        distinct.setdefault(
-            (zero_stage * (nproc > 1), option.weights, option.grads, option.state, option.update), option
-        )
+        shards_something = nproc > 1 and (trainable or option.zero == 3)
+        zero_stage = option.zero if shards_something else 0
+        distinct.setdefault((zero_stage, option.weights, option.grads, option.state, option.update), option)
     return list(distinct.values())

@@ -15,7 +15,7 @@ from .op_ranges import OpRange
 def cut_chunks(weights: list[Weight], op_ranges: list[OpRange], nproc: int, target_bytes: int) -> list[Chunk]:
     """Fill chunks in first-use order, per dtype and trainability.
 
-    Weights first used in one segment stay together unless they are a large share of the model, since a stage
+    Weights first used in one range stay together unless they are a large fraction of the model, since a segment
     needs them all at once anyway. Chunks differ in size, and none is padded beyond its alignment.
     """
     groups: list[list[int]] = []
@@ -29,9 +29,9 @@ def cut_chunks(weights: list[Weight], op_ranges: list[OpRange], nproc: int, targ
         placed |= op_range.uses
         for kind, indices in fresh.items():
             sizes = [weights[index].size_bytes for index in indices]
-            whole = sum(sizes) <= max(2 * target_bytes, total_bytes // 12)
+            together = sum(sizes) <= max(2 * target_bytes, total_bytes // 12)
             for unit, size in (
-                [(indices, sum(sizes))] if whole else [([i], s) for i, s in zip(indices, sizes, strict=True)]
+                [(indices, sum(sizes))] if together else [([i], s) for i, s in zip(indices, sizes, strict=True)]
             ):
                 members, filled = filling.get(kind, ([], 0))
                 # A sliver, such as a final norm, is not worth a chunk of its own.
@@ -55,7 +55,7 @@ def _chunk(weights: list[Weight], nproc: int) -> Chunk:
 def cut_segments(
     trace: Trace, op_ranges: list[OpRange], chunks: list[Chunk]
 ) -> list[tuple[Phase, bool, list[OpRange]]]:
-    """Merge neighbouring segments that need the same chunks, and passes that need none into their neighbours."""
+    """Merge neighbouring ranges that need the same chunks, and passes that need none into their neighbours."""
     chunk_of = {member.name: index for index, chunk in enumerate(chunks) for member in chunk.members}
     passes: dict[int, list[OpRange]] = defaultdict(list)
     last: OpRange | None = None

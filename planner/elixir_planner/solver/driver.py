@@ -131,7 +131,7 @@ def _infeasible(
     spaces: list[SearchSpace], budget: Budget, within: Proposal | None, zero: int | None
 ) -> InfeasibleError:
     free = _smallest(spaces, _UNLIMITED)
-    assert free is not None, "without a host limit every choice is allowed"
+    assert free is not None, "without a host limit every assignment is allowed"
     space, assignment = (within or free)[1:]
     workload, least, least_free = space.workload, space.memory(assignment), free.space.memory(free.assignment)
     activations = max(workload.activations.curve(assignment.modes))
@@ -163,7 +163,7 @@ def _infeasible(
     if "recompute" not in workload.modes:
         lines.append("- allowing recomputation")
     if zero is not None and zero < 3:
-        lines.append(f"- dropping zero={zero}, which keeps whole weights on every device")
+        lines.append(f"- dropping zero={zero}, which keeps full weights on every device")
     return InfeasibleError("\n".join(lines), least.needed_bytes)
 
 

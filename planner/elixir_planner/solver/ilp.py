@@ -75,11 +75,11 @@ class _Program:
         return pulp.lpSum(value * x for value, x in zip(values, self.placed[index], strict=True) if value)
 
     def replayed(self, block: str, index: int) -> Any:
-        """At least 1 if the block is recomputed and the chunk is watched."""
-        watched = self.per_chunk(index, [float(option.is_managed) for option in self.space.options[index]])
+        """At least 1 if the block is recomputed and the chunk is managed."""
+        managed = self.per_chunk(index, [float(option.is_managed) for option in self.space.options[index]])
         recomputed = pulp.lpSum(x for mode, x in self.moded[block].items() if "recompute" in mode)
         both = self.variable()
-        self.lp += both >= recomputed + watched - 1
+        self.lp += both >= recomputed + managed - 1
         return both
 
     def _device_memory(self) -> Any:
@@ -200,13 +200,13 @@ class FastestProgram:
             program.lp += program.host <= (host_bytes + 0.5) / program.unit_bytes
 
     def bound_seconds(self, time_limit: float) -> float:
-        """The optimum with fractional choices, which no real choice can beat."""
+        """The optimum with fractional decisions, which no real assignment can beat."""
         if not self._program.solve(time_limit, 0.0, integral=False):
             return float("inf")
         return float(self._time.varValue * self._unit_seconds)
 
     def solve(self, time_limit: float, below_seconds: float = float("inf")) -> Assignment | None:
-        """The best choice, if one is faster than `below_seconds`."""
+        """The best assignment, if one is faster than `below_seconds`."""
         options: dict[str, Any] = {"mip_allow_restart": False}
         deadline = time.monotonic() + time_limit
         if not self.is_exact:
@@ -228,7 +228,7 @@ class FastestProgram:
 
 
 def solve_smallest(space: SearchSpace, host_bytes: int) -> Assignment | None:
-    """The choice that needs the least device memory, within the host budget."""
+    """The assignment that needs the least device memory, within the host budget."""
     program = _Program(space)
     program.lp.setObjective(program.device)
     for margin in (-0.5, program.unit_bytes * 1e-3):

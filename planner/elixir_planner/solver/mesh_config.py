@@ -70,8 +70,10 @@ def _is_auto(value: object) -> bool:
 def _tensor(value: Any) -> tuple[int, int]:
     parts = re.split(r"\s*[x×*,]\s*|\s+", tidy(value).strip("()[], ")) if isinstance(value, str) else value
     parts = parts if isinstance(parts, Sequence) else [parts]
+    if len(parts) == 1:
+        parts = [parts[0], 1]
     try:
-        rows, columns = [parse_count(part, "tensor", 1, MAX_NPROC) for part in parts] + [1] * (len(parts) == 1)
+        rows, columns = [parse_count(part, "tensor", 1, MAX_NPROC) for part in parts]
     except (ElixirError, ValueError):
         raise ElixirError(
             f'tensor must be a count such as 2, a pair such as (2, 2) or "2x2", or "auto", not {repr(value)[:100]}'

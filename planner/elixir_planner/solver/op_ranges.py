@@ -13,12 +13,12 @@ from elixir_planner.tracing.op_cost import launch_seconds_of, seconds_of
 _CHECKPOINT_LAUNCHES = 20.0  # For the block in forward, and twice as much in backward.
 _HOOK_LAUNCHES = 1.7  # Likewise, for each tensor that it would have saved.
 _MOVE_LAUNCHES = 12.0  # For each offloaded tensor, each way.
-_REPLAY_LAUNCHES = 12.0  # For each weight that is used again, if its uses are watched.
+_REPLAY_LAUNCHES = 12.0  # For each weight that is used again, if the runtime intercepts its uses.
 
 
 @dataclass
 class Extra:
-    """What a block's mode adds to a stage."""
+    """What a block's mode adds to a range of operators."""
 
     seconds: float = 0.0
     launch_seconds: float = 0.0
@@ -29,7 +29,7 @@ class Extra:
 class OpRange:
     """Consecutive operators. `uses`, `grads` and `replays` hold weights at first, and chunks once those are cut.
 
-    `replays` has the host's seconds that a recomputed block and a watched weight cost together, beyond each alone.
+    `replays` has the host's seconds that a recomputed block and a managed weight cost together, beyond each alone.
     """
 
     pass_index: int
@@ -49,7 +49,7 @@ class OpRange:
 
 
 def op_ranges_of(trace: Trace, owners: list[str | None], activations: Activations, hardware: Hardware) -> list[OpRange]:
-    """One segment for each visit to a block, and outside blocks one for each operator that touches a weight."""
+    """One range for each stay in a block, and outside blocks one for each operator that touches a weight."""
     op_ranges: list[OpRange] = []
     at: list[OpRange] = []
     for tick, op in enumerate(trace.ops):
@@ -81,7 +81,8 @@ def op_ranges_of(trace: Trace, owners: list[str | None], activations: Activation
             back = Extra(max(moved / hardware.upload_bandwidth - 2 * cover, 0.0), 0.0, moved)
             back.seconds += 2 * moved / hardware.memory_bandwidth
             tensors = len(call.inputs) if "recompute" in mode else len(run.saves)
-            out.launch_seconds = back.launch_seconds = _MOVE_LAUNCHES * tensors * bool(moved) * hardware.launch_seconds
+            if moved:
+                out.launch_seconds = back.launch_seconds = _MOVE_LAUNCHES * tensors * hardware.launch_seconds
             if "recompute" in mode:
                 hooks = (_CHECKPOINT_LAUNCHES + _HOOK_LAUNCHES * len(run.saves)) * hardware.launch_seconds
                 out.launch_seconds += hooks

@@ -16,7 +16,7 @@ from .op_ranges import OpRange
 
 @dataclass
 class _Allocation:
-    """A chunk's stay in a cache, from the stage before which it is issued through the last that needs it."""
+    """A chunk's place in a pool. It is requested before segment `first`, and used from `needed` through `last`."""
 
     chunk: int
     first: int
@@ -28,7 +28,7 @@ class _Allocation:
 def build_schedule(
     passes: list[tuple[Phase, bool, list[OpRange]]], chunks: list[Chunk], depth: int
 ) -> tuple[Pass, ...]:
-    """`depth` is how many stages ahead transfers are issued. A pass issues nothing for the next one."""
+    """`depth` is how many segments ahead transfers are issued. A pass issues nothing for the next one."""
     weights: list[_Allocation] = []
     grads: list[_Allocation] = []
     latest: dict[int, _Allocation] = {}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from elixir_planner.cost.chunk_cost import Costs
-from elixir_planner.cost.simulator import SegmentTimes, StepCosts, Stopwatch, step_seconds
+from elixir_planner.cost.simulator import SegmentTimes, StepCosts, Stopwatch, Time, step_seconds
 from elixir_planner.plan import Plan
 from elixir_planner.plan.placement import ALIGN_BYTES, STAGING_STREAMS, Placement
 from elixir_planner.plan.schema import Block, Chunk, Mode, Prediction
@@ -29,7 +29,7 @@ class Option:
     host_bytes: int
     pool_bytes: tuple[int, int, int]
     costs: Costs
-    is_managed: bool  # Its weights are stand-ins.
+    is_managed: bool  # Its weights are not always present and current, so the runtime intercepts their uses.
 
 
 @dataclass(frozen=True)
@@ -76,15 +76,13 @@ class SearchSpace:
         cluster, placement = self.workload.cluster, chunk.placement
         size = chunk.footprint(cluster.nproc, cluster.state_slots)
         pool_bytes = (
-            weight_top * placement.caches_weights(cluster.nproc),
-            grad_top * placement.caches_grads(cluster.nproc),
+            weight_top if placement.caches_weights(cluster.nproc) else 0,
+            grad_top if placement.caches_grads(cluster.nproc) else 0,
             STAGING_STREAMS * self.workload.tile_numel * size.staged_element_bytes,
         )
-        costs, is_plain = (
-            cluster.costs(chunk, self.workload.tile_numel),
-            placement.is_plain(cluster.nproc, chunk.trainable),
-        )
-        return Option(chunk, size.device_bytes, size.host_bytes, pool_bytes, costs, not is_plain)
+        costs = cluster.costs(chunk, self.workload.tile_numel)
+        is_managed = not placement.is_plain(cluster.nproc, chunk.trainable)
+        return Option(chunk, size.device_bytes, size.host_bytes, pool_bytes, costs, is_managed)
 
     def offloaded_bytes(self, block: str, mode: Mode) -> int:
         return sum(self.modes[block][mode].moved_bytes.values())
@@ -112,10 +110,10 @@ class SearchSpace:
         for _, _, segments in self._segments:
             row = []
             for segment in segments:
-                seconds: Any = segment.seconds
-                launch: Any = segment.launch_seconds
+                seconds: Time = segment.seconds
+                launch: Time = segment.launch_seconds
                 launch += sum(each * replayed(*pair) for pair, each in segment.replays.items())
-                shared: Any = 0.0
+                shared: Time = 0.0
                 for block, mode, extra in segment.extras:
                     if mode != "keep":
                         seconds += extra.seconds * has_mode(block, mode)
@@ -139,17 +137,13 @@ class SearchSpace:
         return float(step_seconds(self._chosen_step_costs(assignment), Stopwatch()))
 
     def plan(self, assignment: Assignment, budget: Budget) -> Plan:
-        workload, picked, memory, work = (
-            self.workload,
-            self._picked(assignment),
-            self.memory(assignment),
-            self._chosen_step_costs(assignment),
-        )
+        workload, picked = self.workload, self._picked(assignment)
+        memory, work = self.memory(assignment), self._chosen_step_costs(assignment)
         passes = []
         for each, (_, _, segments), times in zip(self.passes, self._segments, work.segments, strict=True):
             moved = [sum(e.moved_bytes for b, mode, e in s.extras if assignment.modes[b] == mode) for s in segments]
-            priced = zip(each.stages, times, moved, strict=True)
-            timed = tuple(replace(s, seconds=t.compute, moved_bytes=n, launch_seconds=t.launch) for s, t, n in priced)
+            parts = zip(each.stages, times, moved, strict=True)
+            timed = tuple(replace(s, seconds=t.compute, moved_bytes=n, launch_seconds=t.launch) for s, t, n in parts)
             passes.append(replace(each, stages=timed))
         weight_pool, grad_pool, staging = map(max, zip(*(option.pool_bytes for option in picked), strict=True))
         return Plan(

@@ -48,11 +48,11 @@ class TracedWorkload:
         owned_numel = sum(w.size_bytes // w.dtype.itemsize for w in trace.weights if w.trainable) // cluster.nproc
         self.tile_numel = min(max(1 << (owned_numel // 256).bit_length(), 1024), _MAX_TILE_NUMEL)
         on_gpu = cluster.hardware.kind == "cuda"
-        self.library_bytes = _LIBRARY_BYTES * on_gpu
+        self.library_bytes = _LIBRARY_BYTES if on_gpu else 0
         self.activations.base = [peak + self.library_bytes for peak in self.activations.base]
         scratch_bytes = (STAGING_STREAMS + 1) * min(self.tile_numel, SCRATCH_TILE_NUMEL) * SCRATCH_BYTES_PER_ELEMENT
-        self.fixed_reserve_bytes = scratch_bytes + _GPU_SLACK_BYTES * on_gpu
-        self.reserve_fraction = _GPU_SLACK_FRACTION * on_gpu
+        self.fixed_reserve_bytes = scratch_bytes + (_GPU_SLACK_BYTES if on_gpu else 0)
+        self.reserve_fraction = _GPU_SLACK_FRACTION if on_gpu else 0.0
 
     def reserve_bytes(self, activation_bytes: int) -> int:
         return self.fixed_reserve_bytes + int(activation_bytes * self.reserve_fraction)

@@ -30,7 +30,7 @@ _STRICT = (
 class BufferDtypes:
     def __init__(self) -> None:
         self.clashing: set[str] = set()
-        self._sources: Any = WeakIdKeyDictionary()  # For each tensor, the uncast buffers whose dtype it has.
+        self._sources = WeakIdKeyDictionary()  # For each tensor, the uncast buffers whose dtype it has.
         self._wanted: torch.dtype | None = None
 
     def add(self, name: str, buffer: torch.Tensor, wanted: torch.dtype) -> None:

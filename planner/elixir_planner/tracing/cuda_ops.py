@@ -67,6 +67,7 @@ def gpu_kernels() -> Iterator[None]:
             warnings.simplefilter("ignore")
             library.impl("scaled_dot_product_attention", _attention, "AutogradCPU")
             library.impl("dropout", _dropout, "AutogradCPU")
-            for name, kernel in cudnn_rnn.KERNELS.items() if torch.backends.cudnn.enabled else ():
-                library.impl(name, kernel, "AutogradCPU")
+            if torch.backends.cudnn.enabled:
+                for name, kernel in cudnn_rnn.KERNELS.items():
+                    library.impl(name, kernel, "AutogradCPU")
         yield

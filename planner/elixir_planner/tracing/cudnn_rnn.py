@@ -56,13 +56,15 @@ class _Run(torch.autograd.Function):
 
 def _kernel(cell: _Cell, packed: bool) -> Callable[..., Any]:
     def run(x: torch.Tensor, *args: Any) -> Any:
-        state, parameters, _, layers, dropout, train, bidirectional = args[packed : packed + 7]
-        states, directions = list(state) if isinstance(state, list | tuple) else [state], 1 + bidirectional
+        args = args[1:] if packed else args  # A packed sequence comes with its batch sizes.
+        state, parameters, _, layers, dropout, train, bidirectional = args[:7]
+        states = list(state) if isinstance(state, list | tuple) else [state]
+        directions = 2 if bidirectional else 1
         dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else parameters[0].dtype
         # A plan's chunks are not in cuDNN's layout, so each call copies the weights.
         weights = torch.cat([parameter.flatten() for parameter in parameters]).to(dtype)
         hidden_bytes = math.prod(x.shape[:-1]) * states[-1].shape[-1] * directions * dtype.itemsize
-        between = (layers - 1) * (1 + 2 * (train and dropout > 0))  # Each layer's output; dropout's share is a guess.
+        between = (layers - 1) * (3 if train and dropout > 0 else 1)  # Each layer's output. Dropout's part is a guess.
         workspace_bytes = int(hidden_bytes * max(layers * cell.workspace, cell.gates + 1))
         workspace_bytes += weights.nbytes + layers * directions * _WORKSPACE_BYTES
         sizes = states[0].shape[-1] * directions, hidden_bytes * (layers * cell.kept + between), workspace_bytes

@@ -27,7 +27,7 @@ class ValueGuesser:
     def __init__(self, draw: float, outcomes: CheckOutcomes) -> None:
         self.draw, self.outcomes = draw, outcomes
         self.reads: dict[Origin, set[str]] = {origin: set() for origin in _ORDER}
-        self._origins: Any = WeakIdKeyDictionary()
+        self._origins = WeakIdKeyDictionary()
         self._generator = torch.Generator().manual_seed(0)
         self._asked = Counter[Any]()
 

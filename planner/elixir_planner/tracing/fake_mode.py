@@ -72,7 +72,7 @@ class FakeRunner:
     def __init__(self, guesser: ValueGuesser) -> None:
         self.guesser, self.edits = guesser, TensorEditLog()
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        self._spoiled: Any = WeakIdKeyDictionary()  # Real storages into which fake values were written.
+        self._spoiled = WeakIdKeyDictionary()  # Real storages into which fake values were written.
 
     def spoil(self, tensor: torch.Tensor) -> None:
         """Never read or write this real tensor's values."""

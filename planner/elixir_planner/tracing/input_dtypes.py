@@ -41,7 +41,7 @@ class InputDtypes:
 
     def __init__(self, precision: str | None, cast: Set[str] = frozenset(), decided: InputCasts | None = None) -> None:
         self._precision, self._cast, self._decided = precision, cast, decided
-        self._sources: Any = WeakIdKeyDictionary()  # For each tensor, the uncast inputs whose dtype it has.
+        self._sources = WeakIdKeyDictionary()  # For each tensor, the uncast inputs whose dtype it has.
         self._widens_losses = False
         self.offered: set[str] = set()  # The inputs that were left uncast.
         self.used: set[str] = set()  # Those of them that an operator read.

@@ -62,7 +62,7 @@ class TensorEditLog:
     def __init__(self) -> None:
         self._states: dict[int, _TensorState] = {}
         self._values: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self._known: Any = WeakIdKeyDictionary()  # Storages that the step has made, or whose values are kept.
+        self._known = WeakIdKeyDictionary()  # Storages that the step has made, or whose values are kept.
 
     def watch(self, tensor: torch.Tensor) -> None:
         if id(tensor) not in self._states and _is_ordinary(tensor):

@@ -113,7 +113,9 @@ def _measure_attention(op: Op, named: dict[str, Any]) -> None:
     if "backward" in op.name:
         op.flops *= 2.5
         # The query's gradient accumulates in fp32; grouped keys and values get one gradient per query head.
-        op.workspace_bytes = query.numel() * (4 + 2 * query.element_size() * (key.shape[1] != query.shape[1]))
+        op.workspace_bytes = 4 * query.numel()
+        if key.shape[1] != query.shape[1]:
+            op.workspace_bytes += 2 * query.numel() * query.element_size()
 
 
 def seconds_of(op: Op, hardware: Hardware) -> float:

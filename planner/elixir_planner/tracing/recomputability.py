@@ -26,9 +26,9 @@ class RecomputeChecker:
 
     def __init__(self, trace: Trace) -> None:
         self._trace, self._context = trace, RecordContext(REPLAY_LIMITS)
-        self._made: Any = WeakIdKeyDictionary()  # For each storage that the step made, the tick.
-        self._readers: Any = WeakIdKeyDictionary()  # For each storage, the calls that began after it and read it.
-        self._restorers: Any = WeakIdKeyDictionary()  # For each storage, the calls that would run on a copy of it.
+        self._made = WeakIdKeyDictionary()  # For each storage that the step made, the tick.
+        self._readers = WeakIdKeyDictionary()  # For each storage, the calls that began after it and read it.
+        self._restorers = WeakIdKeyDictionary()  # For each storage, the calls that would run on a copy of it.
         self._generators: dict[int, set[int]] = {}  # For each call, those that it would rewind.
 
     def enter(self, index: int, module: nn.Module, arguments: Any) -> list[torch.Tensor]:

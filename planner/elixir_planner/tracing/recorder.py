@@ -53,9 +53,9 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.trace, self.fake_runner, self.inputs = trace, fake_runner, inputs
         self.buffer_dtypes, self._recompute_checker = BufferDtypes(), RecomputeChecker(trace)
-        self._storages: Any = WeakIdKeyDictionary()
-        self._weights: Any = WeakIdKeyDictionary()
-        self._persistent: Any = WeakIdKeyDictionary()  # Weights, buffers and twins: not activations.
+        self._storages = WeakIdKeyDictionary()
+        self._weights = WeakIdKeyDictionary()
+        self._persistent = WeakIdKeyDictionary()  # Weights, buffers and twins: not activations.
         self._stack = [0]
         self._model_depth = 0
         self._model_calls = 0
@@ -215,7 +215,8 @@ class Recorder(TorchDispatchMode):
 
     def _on_model(self, change: int) -> None:
         if not in_backward():
-            self._model_calls += self._model_depth == 0
+            if self._model_depth == 0:
+                self._model_calls += 1
             self._model_depth += change
 
     def _enter(self, name: str, module: nn.Module, *arguments: Any) -> None:

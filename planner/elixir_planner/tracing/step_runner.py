@@ -72,12 +72,11 @@ def record_step(recorder: Recorder, setup: TraceSetup) -> None:
         except (ElixirError, KeepsOwnDtype, MustBeCast):
             raise
         except Exception as error:
+            hint = f". precision={precision!r} casts all weights and float inputs, unlike autocast" if precision else ""
             raise ElixirError(
                 f"the step failed while being traced: {type(error).__name__}: {error}\n"
                 "Check that it runs on the plain model with this input. A tuple is passed as positional arguments "
-                "and a mapping as keywords; step_fn=lambda model, inp: ... calls the model in any other way"
-                + f". precision={precision!r} casts all weights and float inputs, unlike autocast"
-                * bool(precision)
+                f"and a mapping as keywords; step_fn=lambda model, inp: ... calls the model in any other way{hint}"
             ) from error
 
 

@@ -31,7 +31,7 @@ def untraced(model: nn.Module, precision: str | None) -> Trace:
     Recorder(trace, FakeRunner(ValueGuesser(_HIGH_DRAW, CheckOutcomes())), InputDtypes(precision))
     trace.ops = [Op("use", 0, 0, uses=(index,)) for index in range(len(trace.weights))]
     for index, weight in reversed(list(enumerate(trace.weights))):
-        trace.ops.append(Op("use", 0, 1, uses=(index,), grads=(index,) * weight.trainable))
+        trace.ops.append(Op("use", 0, 1, uses=(index,), grads=(index,) if weight.trainable else ()))
     trace.buffer_bytes = sum(buffer.numel() * buffer.element_size() for buffer in model.buffers())
     # Without a trace, guess that a layer's buffers meet that layer's weights.
     for name, _ in model.named_buffers():
@@ -75,8 +75,9 @@ def _trace_most_layers(setup: TraceSetup) -> Trace:
         other, _ = _trace_with(_LOW_DRAW, setup)
         trace = other if len(_unused(other)) < len(_unused(trace)) else trace
     if unused := _unused(trace):
+        others = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         trace.notes.append(
-            f"The sample did not use {unused[0]}{f' and {len(unused) - 1} more' * (len(unused) > 1)}. "
+            f"The sample did not use {unused[0]}{others}. "
             "A step that does still trains correctly, and may need more memory for activations."
         )
     return trace

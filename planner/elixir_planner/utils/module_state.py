@@ -13,7 +13,7 @@ class ModuleState:
     """The state of a module tree at one moment, to put back later. Only small tensors are copied.
 
     Results with a history stay wherever forward hooks may have put them, outside the modules' own attributes. That is
-    how a pipeline's rehearsal tells that a hook keeps them.
+    how a pipeline's shape inference tells that a hook keeps them.
     """
 
     def __init__(self, root: nn.Module) -> None:

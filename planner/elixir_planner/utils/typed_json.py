@@ -1,6 +1,6 @@
 """Builds dataclasses from parsed JSON with pydantic, and words its errors for someone who is editing the file.
 
-Importing pydantic is slow, so `records` imports this module only when it first reads a file.
+Importing pydantic is slow, so `serde` imports this module only when it first reads a file.
 """
 
 import dataclasses

@@ -12,16 +12,17 @@ class NotPlain(Exception):
 
 
 def output_spec(value: Any, seen: list[Any]) -> Any:
-    """An output as JSON, with the forms of its tensors. What is in `seen`, the arguments at first, is referred to."""
+    """An output as JSON, with a `TensorMeta` for each tensor. An object that is in `seen` becomes a reference."""
     if value is None:
         return None
     if type(value) in (tuple, list):
         return [type(value).__name__, [output_spec(item, seen) for item in value]]
     if type(value) is dict and all(isinstance(key, str) for key in value):
         return ["dict", {key: output_spec(item, seen) for key, item in value.items()}]
-    for position, earlier in enumerate(() if isinstance(value, int | float | str) else seen):
-        if earlier is value:
-            return ["same", position]
+    if not isinstance(value, int | float | str):  # Two of these may be the same object by chance.
+        for position, earlier in enumerate(seen):
+            if earlier is value:
+                return ["same", position]
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         raise NotPlain(type(value).__name__)
     seen.append(value)
@@ -29,7 +30,7 @@ def output_spec(value: Any, seen: list[Any]) -> Any:
 
 
 def from_output_spec(spec: Any, seen: list[Any], device: torch.device, source: str) -> Any:
-    """The output that `output_spec` described, with ghosts for its tensors."""
+    """The output that `output_spec` described, with a `RemoteTensor` for each of its tensors."""
     if spec is None:
         return None
     kind, content = spec

@@ -17,7 +17,7 @@ ALIGN_BYTES = 16
 
 @dataclass
 class Graded:
-    """Which tensors of a message have a gradient in this backward pass. To an optimizer, zeros are not none."""
+    """Which tensors of a buffer have a gradient in this backward pass. To an optimizer, zeros are not none."""
 
     flags: list[bool] | None = None
 

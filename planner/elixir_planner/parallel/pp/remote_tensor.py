@@ -18,6 +18,7 @@ from elixir_planner.utils.torch_compat import (
 )
 
 TensorMeta = list[Any]  # A tensor's shape, dense strides and dtype, as JSON has them.
+_NEED_VALUES = ("tolist", "numpy", "__array__", "backward", "data_ptr", "__format__")
 _REMEDY = "Use model.state_dict() or model.gradients() to read it, and ElixirOptimizer(max_norm=) to clip"
 
 
@@ -53,14 +54,7 @@ class RemoteTensor(torch.Tensor):
             # Code that reads every gradient must not take this one for missing, and get a wrong norm.
             shown = len(args) == 1 and first.requires_grad
             return RemoteTensor(meta_of(first), first.device, f"the gradient of {first.source}") if shown else None
-        if isinstance(first, RemoteTensor) and name in (
-            "tolist",
-            "numpy",
-            "__array__",
-            "backward",
-            "data_ptr",
-            "__format__",
-        ):
+        if isinstance(first, RemoteTensor) and name in _NEED_VALUES:
             raise first.absent(f"{name}()")
         with without_subclass_overrides():
             if describes(name):
@@ -101,7 +95,9 @@ class RemoteTensor(torch.Tensor):
         )
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Ghost(shape={tuple(self.shape)}, dtype={self.dtype}, from {self.source} on another pipeline stage)"
+        return (
+            f"RemoteTensor(shape={tuple(self.shape)}, dtype={self.dtype}, from {self.source} on another pipeline stage)"
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         raise self.absent("copying")

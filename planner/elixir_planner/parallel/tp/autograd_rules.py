@@ -19,7 +19,7 @@ def _trainable(func: Any, args: Any, kwargs: Any) -> Any:
 
 @rule("backward")
 def _differentiate(func: Any, args: Any, kwargs: Any) -> Any:
-    """The graph runs through the shares, not through their wrappers."""
+    """The graph runs through the shards, not through their wrappers."""
     inputs = args[1] if func is torch.autograd.grad else kwargs.pop("inputs", None)
     inputs = [inputs] if isinstance(inputs, torch.Tensor) else inputs
     with torch.enable_grad():
@@ -41,7 +41,7 @@ def _part(func: Any, args: Any, kwargs: Any) -> Any:
     if not assigned:
         found = getattr(x.held, name_of(func))
         return None if found is None else x.like(found, x.cuts)
-    # By name, since `func` is torch's own setter, which would pass over that of a share that is offloaded.
+    # By name, since `func` is torch's own setter, which would pass over that of a shard that is offloaded.
     (value,) = assigned
     setattr(
         x.held,

@@ -54,7 +54,7 @@ def _product(func: Any, args: Any, kwargs: Any) -> Any:
         return _batched(func, args, kwargs) if "matmul" in name_of(func) else NotImplemented
     x, weight, bias = linear
     last, cuts = x.dim() - 1, cuts_of(weight)
-    if not any(cuts):  # A whole weight can still spare a split input its gathering.
+    if not any(cuts):  # An unsharded weight can still spare a split input its gathering.
         cuts = tuple(Cut(_INPUTS, cut.groups) if cut and cut.dim == last else None for cut in cuts_of(x))
     if not any(cuts):
         return NotImplemented
@@ -92,7 +92,7 @@ def _look_up(func: Any, args: Any, kwargs: Any) -> Any:
     collectives, count = weight.collectives, len(weight.held)
     summed = [axis for axis, cut in enumerate(cuts) if cut and cut.dim == 0]
     start = sum(collectives.places[axis] for axis in summed) * count
-    # An id that no rank has is left to fail, as on the whole table.
+    # An id that no rank has is left to fail, as on the full table.
     elsewhere = ((ids < start) & (ids >= 0)) | ((ids >= start + count) & (ids < len(weight)))
     own_padding = None if padding is None else padding % len(weight) - start
     own_padding = own_padding if own_padding in range(count) else None
@@ -108,7 +108,9 @@ def _attend(func: Any, args: Any, kwargs: Any) -> Any:
     if (lead := leader((query, key, value), {})) is None or not query.dim() == key.dim() == value.dim() > 2:
         return NotImplemented
     for cut, size in zip(lead.cuts, lead.collectives.sizes, strict=True):
-        if cut and cut.dim == query.dim() - 3 and key.shape[-3] % (cut.groups * size):  # Too few heads to share out.
+        if (
+            cut and cut.dim == query.dim() - 3 and key.shape[-3] % (cut.groups * size)
+        ):  # Too few heads to give each rank one.
             key, value = (t.repeat_interleave(query.shape[-3] // t.shape[-3], -3) for t in (key, value))
     with lead.collectives.own_randomness(lead.cuts) if given.get("dropout_p") else nullcontext():
         return broadcast(func, (query, key, value), given, kept=2)

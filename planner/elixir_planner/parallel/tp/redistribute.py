@@ -19,7 +19,7 @@ class TensorCollectives:
 
     def __init__(self, sizes: Sequence[int], places: Sequence[int] = (0, 0)) -> None:
         self.sizes, self.places = sizes, places
-        self.entered: Any = WeakIdKeyDictionary()  # Layers that read one tensor share its backward collectives.
+        self.entered = WeakIdKeyDictionary()  # Layers that read one tensor share its backward collectives.
 
     def all_reduce(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
         return tensor.clone(memory_format=torch.contiguous_format)
@@ -32,12 +32,12 @@ class TensorCollectives:
         """A split tensor was made. A trace counts what that costs the host."""
 
     def own_randomness(self, cuts: Cuts) -> AbstractContextManager[Any]:
-        """Within it, ranks that hold different shares draw different numbers."""
+        """Within it, ranks that hold different shards draw different numbers."""
         return nullcontext()
 
 
 def shard_view(full: torch.Tensor, cuts: Cuts, sizes: Sequence[int], places: Sequence[int]) -> torch.Tensor:
-    """One rank's elements, as a view in which each cut dimension is two: the groups, and the share of each."""
+    """One rank's elements, as a view in which each cut dimension is two: the groups, and the shard of each."""
     found = [(cut, size, place) for cut, size, place in zip(cuts, sizes, places, strict=True) if cut]
     for cut, size, place in sorted(found, key=lambda entry: -entry[0].dim):
         full = full.unflatten(cut.dim, (cut.groups, size, -1)).select(cut.dim + 1, place)
@@ -45,7 +45,7 @@ def shard_view(full: torch.Tensor, cuts: Cuts, sizes: Sequence[int], places: Seq
 
 
 def _linear(forward: Any, backward: str) -> Any:
-    """An autograd function of (tensor, links, axis, cut) whose gradient is another of the four below."""
+    """An autograd function of (tensor, collectives, axis, cut) whose gradient is another of the four below."""
 
     class Move(torch.autograd.Function):
         @staticmethod
@@ -61,7 +61,7 @@ def _linear(forward: Any, backward: str) -> Any:
     return Move.apply
 
 
-def _take(tensor: torch.Tensor, collectives: TensorCollectives, axis: int, cut: Cut) -> torch.Tensor:
+def _slice(tensor: torch.Tensor, collectives: TensorCollectives, axis: int, cut: Cut) -> torch.Tensor:
     return shard_view(tensor, (cut,), [collectives.sizes[axis]], [collectives.places[axis]]).flatten(
         cut.dim, cut.dim + 1
     )
@@ -73,29 +73,30 @@ def _gather(tensor: torch.Tensor, collectives: TensorCollectives, axis: int, cut
 
 
 _MOVES = {
-    "take": _linear(_take, "gather"),
-    "gather": _linear(_gather, "take"),
-    "add up": _linear(lambda tensor, collectives, axis, _: collectives.all_reduce(tensor, axis), "spread"),
-    "spread": _linear(lambda tensor, *_: tensor, "add up"),
+    "slice": _linear(_slice, "all-gather"),
+    "all-gather": _linear(_gather, "slice"),
+    "all-reduce": _linear(lambda tensor, collectives, axis, _: collectives.all_reduce(tensor, axis), "copy"),
+    "copy": _linear(lambda tensor, *_: tensor, "all-reduce"),
 }
 
 
 def all_reduce(tensor: torch.Tensor, collectives: TensorCollectives, axes: Sequence[int]) -> torch.Tensor:
     for axis in axes:
-        tensor = _MOVES["add up"](tensor, collectives, axis, None)
+        tensor = _MOVES["all-reduce"](tensor, collectives, axis, None)
     return tensor
 
 
 def redistribute(
     local: torch.Tensor, collectives: TensorCollectives, have: Cuts, want: Cuts, spread: Sequence[int] = ()
 ) -> torch.Tensor:
-    """This rank's share under `want`. On the axes in `spread` it stays whole, for work that differs by rank."""
+    """This rank's shard under `want`. On the axes in `spread` it stays unsharded, for work that differs by rank."""
     changed = [axis for axis, cut in enumerate(want) if cut != have[axis]]
-    steps = [("gather", axis, have[axis]) for axis in changed if have[axis]]
-    steps += [("take", axis, want[axis]) for axis in changed if want[axis]]
-    steps += [("spread", axis, None) for axis in spread if local.requires_grad and torch.is_grad_enabled()]
+    steps = [("all-gather", axis, have[axis]) for axis in changed if have[axis]]
+    steps += [("slice", axis, want[axis]) for axis in changed if want[axis]]
+    if local.requires_grad and torch.is_grad_enabled():
+        steps += [("copy", axis, None) for axis in spread]
     # What is remembered must be an alias, which holds no memory of its own.
-    is_alias = all(name != "gather" and (cut is None or cut.groups == 1) for name, _, cut in steps)
+    is_alias = all(name != "all-gather" and (cut is None or cut.groups == 1) for name, _, cut in steps)
     key = (steps, local._version) if steps and is_alias and local.grad_fn and torch.is_grad_enabled() else None
     if key and (known := collectives.entered.get(local)) and known[0] == key:
         return known[1]  # type: ignore[no-any-return]

@@ -60,9 +60,9 @@ class SplitTensor(torch.Tensor):
     # Plain attributes hide torch's properties, which would each take a turn through `__torch_function__`.
     shape: torch.Size = torch.Size()
     ndim: int = 0
-    gathers = False  # Whether a product with this weight is made whole at once.
+    gathers = False  # Whether a product with this weight is gathered at once.
     weight_name: str | None = None
-    node: Any = None  # The wrapper's `grad_fn`, for as long as it only leads to the share's.
+    node: Any = None  # The wrapper's `grad_fn`, for as long as it only leads to the shard's.
 
     @staticmethod
     def __new__(cls: Any, held: torch.Tensor, cuts: Cuts, collectives: TensorCollectives) -> "SplitTensor":
@@ -77,7 +77,7 @@ class SplitTensor(torch.Tensor):
 
     @property
     def local(self) -> torch.Tensor:
-        """The share, with its history. A custom autograd function gives its history to the wrapper alone."""
+        """The shard, with its history. A custom autograd function gives its history to the wrapper alone."""
         if self.weight_name or not torch.is_grad_enabled():
             return self.held
         with without_subclass_overrides():
@@ -85,7 +85,7 @@ class SplitTensor(torch.Tensor):
         if node is self.node and not is_leaf:
             return self.held
         local: torch.Tensor = _Unwrap.apply(self)
-        if not is_leaf:  # From now on the share has it, so that edits in place count.
+        if not is_leaf:  # From now on the shard has it, so that edits in place count.
             swap_identity(self, self.like(local, self.cuts))
         return local
 
@@ -106,7 +106,7 @@ class SplitTensor(torch.Tensor):
         if name in _ADDRESSES:
             raise ElixirError(
                 f"{name} would hand out the memory of a split tensor, of which this rank holds only a part. "
-                "Use copy.deepcopy(tensor) for a plain copy, or pin the layer to 'replicate' in splits"
+                "Use copy.deepcopy(tensor) for a plain copy, or set the layer to 'replicate' in splits"
             )
         if name in _LOCAL and isinstance(args[0], SplitTensor):
             return func(args[0].held, *args[1:], **kwargs)
@@ -128,7 +128,7 @@ class SplitTensor(torch.Tensor):
         return func(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"Split(shape={tuple(self.shape)}, dtype={self.dtype}, on this rank: {tuple(self.held.shape)})"
+        return f"SplitTensor(shape={tuple(self.shape)}, dtype={self.dtype}, on this rank: {tuple(self.held.shape)})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         values = full_tensor(self).detach().clone()
@@ -139,7 +139,7 @@ class SplitTensor(torch.Tensor):
 
 
 class _Wrap(torch.autograd.Function):
-    """Rules work on the shares' own history. This one serves custom functions, which see only the wrapper."""
+    """Rules work on the shards' own history. This one serves custom functions, which see only the wrapper."""
 
     @staticmethod
     def forward(ctx: Any, local: torch.Tensor, cuts: Cuts, collectives: TensorCollectives) -> SplitTensor:
@@ -151,7 +151,7 @@ class _Wrap(torch.autograd.Function):
         if ctx.local._version != ctx.version:
             raise ElixirError(
                 "a split tensor is both edited in place and given to a custom autograd function, so its history is "
-                "unclear. Edit a .clone() of it, or pin the layer that makes it to 'replicate' in splits"
+                "unclear. Edit a .clone() of it, or set the layer that makes it to 'replicate' in splits"
             )
         return local_shard(grad, ctx.collectives, ctx.cuts), None, None
 
@@ -194,7 +194,7 @@ def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def edited(split: SplitTensor, local: torch.Tensor) -> SplitTensor:
-    """After an edit in place, the wrapper needs the share's new history."""
+    """After an edit in place, the wrapper needs the shard's new history."""
     if torch.is_grad_enabled() and not split.weight_name and (local.requires_grad or split.node):
         swap_identity(split, split.like(local, split.cuts))
     return split
@@ -233,7 +233,7 @@ def _write_back(split: SplitTensor, copy: torch.Tensor, operator: str) -> None:
     if not any(split.cuts):
         raise ElixirError(
             f"{operator} edits a part of a split tensor through a view, which the ranks cannot do. "
-            "Assign to the part, as in x[index] = value, or pin the layer to 'replicate' in splits"
+            "Assign to the part, as in x[index] = value, or set the layer to 'replicate' in splits"
         )
     if copy.shape != split.shape:
         raise ElixirError(
@@ -245,7 +245,7 @@ def _write_back(split: SplitTensor, copy: torch.Tensor, operator: str) -> None:
 def split_weight(
     name: str, local: torch.Tensor, cuts: Cuts, collectives: TensorCollectives, gathers: bool
 ) -> SplitTensor:
-    """What the model sees in the place of a parameter of which `local` is this rank's share."""
+    """What the model sees in the place of a parameter of which `local` is this rank's shard."""
 
     def refuse(_: torch.Tensor) -> None:
         raise ElixirError(
