@@ -1,4 +1,9 @@
-"""The entry points: they read the options, trace the model and hand over to the solvers."""
+"""The entry points, `search` and `simple_search`.
+
+A search reads its arguments (`solver.config`), traces one step (`tracing`), and plans each mesh that the arguments
+allow (`autoparallel.driver`). Without tensor or pipeline parallelism there is one mesh, which goes straight to the
+data-parallel search (`solver.driver`).
+"""
 
 import inspect
 from collections.abc import Mapping, Sequence

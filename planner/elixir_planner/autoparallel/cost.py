@@ -1,4 +1,9 @@
-"""Turns each stage's local trace into a job for the data-parallel search, and their plans into one."""
+"""The cost model of a mesh.
+
+It turns each stage's local trace into a workload for the data-parallel search, by adding the waits for collectives
+and the activations of the micro-batches in flight. Then it joins the stages' plans into one, and adds the bubble,
+which is the time that the pipeline needs to fill and drain.
+"""
 
 import itertools
 from collections import Counter, defaultdict
@@ -25,7 +30,7 @@ _COMMUNICATOR_BYTES = 512 * MIB  # NCCL's buffers for each further dimension, wh
 
 
 class MeshCostModel:
-    """A local plan sees its own slice of a host, and the data dimension's link as its only one."""
+    """Each stage is planned as if one rank had a host to itself, with a matching fraction of its memory and speed."""
 
     def __init__(self, config: SearchConfig, mesh: Mesh, budget: Budget) -> None:
         self._config, self.mesh, self._budget, grid = config, mesh, budget, mesh.grid

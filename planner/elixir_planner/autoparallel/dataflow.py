@@ -1,4 +1,8 @@
-"""Records which tensors a forward pass makes and reads, and which of them its submodules take and return."""
+"""Records which tensors a forward pass makes and reads, and which of them its submodules take and return.
+
+That shows what would have to be sent if the model were cut at a given submodule. Each tensor is a node and each
+operator an event, and time is counted in events.
+"""
 
 import functools
 import math

@@ -1,4 +1,8 @@
-"""Plans each mesh that the options allow, and keeps the one that trains the most samples in a second."""
+"""Plans each mesh that the options allow, and keeps the one that trains the most samples in a second.
+
+For one mesh, it chooses the tensor splits and the pipeline's partition, traces one rank of each stage, and runs the
+data-parallel search on that trace. A mesh is dropped as soon as a lower bound on its time shows that it cannot win.
+"""
 
 import functools
 import math
@@ -36,7 +40,7 @@ class _Slower(Exception):
 
 
 class MeshSearch:
-    """It keeps its traces, which serve for any number of ranks and any budget."""
+    """The search for one config. It keeps its traces, so `best_plan` is quick for another rank count or budget."""
 
     def __init__(self, config: SearchConfig) -> None:
         self.config = config
@@ -73,9 +77,11 @@ class MeshSearch:
         return replace(plan, candidates=tuple(chosen if each.grid == grid else each for each in candidates))
 
     def _compare(self, grids: list[Grid], budget: Budget) -> tuple[Plan, Grid, list[Candidate]]:
-        """Each data rank has a batch of its own, so meshes are compared by their time for each one.
+        """Plan the meshes with the greedy solver, the one with the lowest bound first.
 
-        The mesh with the lowest bound goes next. A bound gets its tensor collectives when it comes up the first time.
+        Each data rank has a batch of its own, so meshes are compared by step time divided by data ranks. A bound is
+        rough at first: it leaves out the tensor collectives, which need another trace. They are added when the mesh
+        first comes up.
         """
         bounds = {grid: self._bound(grid, budget, (1, 1)) for grid in grids}
         rough = {grid for grid in grids if grid.tensor != (1, 1)}
@@ -110,7 +116,10 @@ class MeshSearch:
         return *best, [found[grid] for grid in grids]
 
     def _bound(self, grid: Grid, budget: Budget, tensor: tuple[int, int]) -> float:
-        """A step of even stages, from the uncut trace for `tensor`. One micro-batch hides the data ranks' traffic."""
+        """A lower bound on the step time, from a trace that is split over `tensor` and has no pipeline.
+
+        It assumes perfectly even stages, and that one micro-batch's compute hides the data ranks' traffic.
+        """
         config, count = self.config, self.config.mesh.microbatches
         mesh, local = self._trace(Grid(1, grid.nproc // math.prod(tensor), *tensor), None, 0)
         MeshCostModel(config, mesh, budget).add_waits(local)
@@ -134,7 +143,7 @@ class MeshSearch:
         return Mesh(grid, options.microbatches, options.schedule_for(grid.stages), *self._layouts[grid.tensor], *cuts)
 
     def _plan(self, grid: Grid, budget: Budget, use_ilp: bool, limit_seconds: float = math.inf) -> Plan:
-        """A second way to cut the model is tried only if the first is short of memory."""
+        """Plan one mesh. A second partition is tried only if the first is short of memory."""
         config = self.config
         if grid.data == grid.nproc and config.mesh.microbatches == 1:
             return best_plan(config.workload(grid.nproc), budget, config.zero, use_ilp, config.time_limit)
@@ -159,7 +168,11 @@ class MeshSearch:
     def _plan_stages(
         self, grid: Grid, partition: Partition | None, budget: Budget, use_ilp: bool, limit: float
     ) -> Plan:
-        """The two ends go first: with the most activations and with the loss, they soonest show that a mesh loses."""
+        """Plan each pipeline stage, and give up once the step must take `limit` seconds or more.
+
+        The first stage has the most activations and the last has the loss. They are the likeliest to show that a mesh
+        loses, so they go first.
+        """
         config, plans, refusals = self.config, dict[int, Plan](), dict[int, InfeasibleError]()
         for stage in dict.fromkeys((0, *reversed(range(grid.stages)))):
             mesh, local = self._trace(grid, partition, stage)

@@ -1,4 +1,8 @@
-"""Traces one rank's local model: its stage's weights, and its share of each split one."""
+"""Traces the local model, which is the part of the model that one rank of a mesh holds.
+
+That is its stage's weights, with only a shard of each split one. The trace runs the same code from `parallel` as
+training does, with collectives that only record their sizes.
+"""
 
 import functools
 from dataclasses import dataclass, field

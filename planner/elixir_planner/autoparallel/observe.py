@@ -1,4 +1,4 @@
-"""Traces one micro-batch's step under an observer, for the analyses that a mesh needs."""
+"""Traces one micro-batch's step with an extra observer, such as the analyses that choose splits and boundaries."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,6 +32,8 @@ class _UntilBackward(TorchFunctionMode):
 
 @dataclass(frozen=True)
 class Step:
+    """The user's step on one micro-batch, with all that is needed to trace it."""
+
     model: nn.Module
     inp: Any
     step_fn: StepFn | None

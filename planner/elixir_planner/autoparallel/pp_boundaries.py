@@ -1,4 +1,9 @@
-"""Finds where a forward pass can be cut."""
+"""Finds the places at which a forward pass can be cut into pipeline stages.
+
+A tensor is derived if it depends on weights or on random numbers, so that a later stage cannot compute it for itself.
+A boundary can lie before a submodule's call if each derived tensor that is still needed is an argument or a result of
+some unit, and if no state that forward edits is needed on both sides.
+"""
 
 import bisect
 import itertools
@@ -11,7 +16,11 @@ from .dataflow import Dataflow, Node, UnitCall
 
 
 class Units:
-    """The outermost calls that a stage runs or skips as a whole, and the boundaries that can lie before them."""
+    """The outermost calls that a stage runs or skips as a whole, and the boundaries that can lie before them.
+
+    The submodules in `opened` are no units themselves, so that their children can be. `obstacle` says why the last
+    place that was refused cannot be a boundary.
+    """
 
     def __init__(self, flow: Dataflow, opened: set[str]) -> None:
         self.flow, self.opened = flow, opened

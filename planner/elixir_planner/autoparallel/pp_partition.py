@@ -1,4 +1,7 @@
-"""Finds where a forward pass can be cut into pipeline stages, and the cuts that balance them."""
+"""Chooses, among the possible boundaries, those that balance the pipeline's stages.
+
+A partition is such a choice, together with the units, weights and incoming tensors of each stage.
+"""
 
 import bisect
 import itertools
@@ -82,9 +85,10 @@ class Partitioner:
         return max(len(set(self._state_bytes[[0, *units.boundaries, -1]])) - 1, 1)
 
     def partitions(self, in_flight: list[int], weight_fraction: float) -> list[Partition]:
-        """The one that evens out time, then the one that weighs memory as much, if it is another.
+        """The partition that evens out time, then the one that weighs memory as much as time, if that is another.
 
-        `in_flight` has each stage's micro-batches, and a rank holds `weight_fraction` of its stage's state.
+        `in_flight` has the number of micro-batches whose activations each stage holds at once. A rank holds
+        `weight_fraction` of its stage's weights and state.
         """
         units = self._units(len(in_flight))
         times = np.array([0, *sorted(units.boundaries), len(self._flow.events)])

@@ -1,7 +1,9 @@
-"""Picks the split of each weight, by following split results through a traced forward pass.
+"""Picks the tensor-parallel split of each weight.
 
-A linear layer whose input arrives split gets a row split, which ends the stretch with one sum. Any other gets a
-column split, which starts one. That pairs up the layers of an MLP or of attention, whatever they are called.
+A column split shards a linear layer's outputs, and a row split its inputs. A layer whose input arrives sharded gets a
+row split, which ends the sharded stretch with one all-reduce. Any other gets a column split, which starts such a
+stretch. That pairs up the layers of an MLP or of attention, whatever they are called. `tp_probe` finds out what
+arrives sharded.
 """
 
 from fnmatch import fnmatchcase

@@ -1,4 +1,8 @@
-"""Follows split results through a forward pass."""
+"""Follows sharded results through a traced forward pass, and decides each linear layer's split when it first runs.
+
+The probe shards the result of each column layer, and lets the real rules of `parallel.tp` carry it on. If it reaches
+another linear layer, the two are paired. If an operator gathers it first, the probe notes which operator that was.
+"""
 
 import math
 from collections.abc import Mapping
@@ -33,7 +37,7 @@ THIN_WIDTH, _THIN_RATIO = 64, 8  # An adapter or a router, on which a collective
 
 @dataclass
 class ProbedLayer:
-    """`outputs` is the dimension of the stored weight that has the layer's outputs."""
+    """What is known of one weight matrix. `outputs` is the dimension of it that has the layer's outputs."""
 
     shape: tuple[int, ...]
     outputs: int
@@ -65,7 +69,7 @@ class _CountingCollectives(TensorCollectives):
 
 
 class SplitProbe(TorchFunctionMode):
-    """Weights stay whole here. Only results are split, to see how far the rules carry them."""
+    """Watches one forward pass. The weights stay unsharded, and only results are split."""
 
     def __init__(
         self, model: nn.Module, sizes: tuple[int, int], overrides: Mapping[str, SplitKind], groups: dict[str, int]

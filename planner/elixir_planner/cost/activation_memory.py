@@ -1,7 +1,11 @@
-"""The activation memory curve of a step, as a sum of a base and one term per block and mode.
+"""Predicts how much memory the activations take over a step, under any choice of the blocks' modes.
 
-The step is cut into segments wherever it passes from one block to another. A storage that only one block keeps for
-backward belongs to that block's term. Any other is counted in the base for as long as some mode might keep it.
+The step is cut into intervals wherever it passes from one block to another, and the curve has the peak of each
+interval. The curve is a base plus one term for each block, which depends only on that block's mode. Being a sum, it
+fits into a linear program.
+
+A storage that only one block keeps for backward belongs to that block's term. Any other is counted in the base, for
+as long as some mode might keep it.
 """
 
 import bisect
@@ -148,6 +152,10 @@ class _Terms:
 
 
 def model_activations(trace: Trace, owners: list[str | None], allowed: tuple[Mode, ...]) -> Activations:
+    """Work out the base, and each block's term under each `allowed` mode that is possible and saves memory.
+
+    `owners` has the block of each call, from `find_blocks`.
+    """
     ticks = max(len(trace.ops), 1)
     runs, others = _runs(trace, owners)
     keepers: dict[int, set[str | None]] = defaultdict(set)

@@ -1,4 +1,8 @@
-"""What each action costs on each lane, given a chunk's placement."""
+"""The cost model of a chunk: how many seconds each of its transfers and its update take under a placement.
+
+The costs are split by the resource that they occupy, so that the simulator can overlap them. The host's own work is
+counted in launches: one launch is the time that it needs to issue one plain kernel.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,6 +47,8 @@ class Costs(NamedTuple):
 
 @dataclass(frozen=True)
 class Cluster:
+    """The data-parallel ranks, with their hardware and the size of the optimizer's state."""
+
     hardware: Hardware
     nproc: int
     ranks_per_host: int

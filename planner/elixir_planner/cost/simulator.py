@@ -1,7 +1,12 @@
-"""Replays a schedule on separate lanes to find the time of a step.
+"""Replays a schedule to find the time of a step.
 
-The replay uses only sums and maxima. Run on numbers it is the simulator; run on linear expressions, with a new
-variable for each maximum, it writes the ILP's constraints. So the ILP minimises the very time that is predicted.
+A resource is something that does one thing at a time, side by side with the others: the device's compute, the host
+thread that launches kernels, uploads, downloads, the network, the CPU's update, and the path to host memory that
+several of these share. Work starts when its resource is free and its inputs are ready.
+
+The replay uses only sums and maxima, which it leaves to a `Clock`. Run on numbers it is the simulator. Run on linear
+expressions, with a new variable for each maximum, it writes the ILP's constraints. So the ILP minimises the very time
+that is predicted.
 """
 
 from collections.abc import Sequence
@@ -61,7 +66,7 @@ class SegmentTimes(NamedTuple):
 
 @dataclass(frozen=True)
 class StepCosts:
-    """`segments` has a row for each pass."""
+    """All that the replay needs. `costs` has an entry for each chunk, and `segments` a row for each pass."""
 
     passes: Sequence[Pass]
     chunk_bytes: Sequence[int]

@@ -1,4 +1,4 @@
-"""Hardware profiles: the capacities and rates that the simulator prices a plan with."""
+"""Hardware profiles: the capacities and speeds from which the cost model predicts a plan's time."""
 
 import dataclasses
 import os

@@ -1,4 +1,4 @@
-"""The largest job that a plan may describe."""
+"""The largest workload that a plan may describe. These limits hold for arguments and for files alike."""
 
 MAX_NPROC = 65_536
 MAX_CHUNKS = 20_000

@@ -1,4 +1,11 @@
-"""What a plan says of its mesh: the ranks' arrangement, the split weights and the pipeline's boundaries."""
+"""What a plan says of tensor and pipeline parallelism.
+
+- The grid arranges the ranks by pipeline stage, by data rank, and along two tensor axes, the rows and the columns.
+- A cut says along which dimension a tensor is sharded over one tensor axis.
+- A unit is a submodule that a pipeline stage runs or skips as a whole.
+- A boundary is the call of a unit at which a stage starts, and a crossing is a tensor that is sent across it.
+- The mesh is all of these together, with the number of micro-batches and their schedule.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +28,10 @@ class Coordinate(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """Ranks count through the tensor axes first, so that those, which talk most, share a host."""
+    """The number of ranks along each dimension.
+
+    Neighbouring ranks differ along the tensor axes. These exchange the most data, and so end up on the same host.
+    """
 
     stages: int = 1
     data: int = 1

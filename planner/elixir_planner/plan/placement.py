@@ -1,4 +1,9 @@
-"""Where a chunk's tensors live, and the bytes that follow from that. The runtime allocates from these."""
+"""Where a chunk's tensors live, and how many bytes that takes. The runtime allocates by the same figures.
+
+A tier is one of the two kinds of memory: the device's or the host's. A chunk's placement gives its ZeRO stage and a
+tier for each of its weights, gradients and optimizer state. Its footprint is the resulting bytes on one rank. State
+that waits on the host can still be updated on the device: it is then staged, which means uploaded one tile at a time.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -19,10 +24,10 @@ SCRATCH_TILE_NUMEL = 2**20
 
 @dataclass(frozen=True)
 class Placement:
-    """`zero` says what is sharded: 1 the optimizer state, 2 the gradients too, 3 the weights too.
+    """`zero` is the ZeRO stage: 1 shards the optimizer state, 2 the gradients too, and 3 the weights too.
 
-    The tiers say where each of this rank's parts waits, and `update` which processor applies the optimizer.
-    Weights stay gathered on the device below stage 3.
+    `weights`, `grads` and `state` say where this rank's part of each waits, and `update` says which processor runs
+    the optimizer. Below stage 3, the full weights stay on the device.
     """
 
     zero: int = 0

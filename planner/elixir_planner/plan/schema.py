@@ -1,4 +1,13 @@
-"""The plan: frozen, plain data that the validator, the simulator and the runtime all read."""
+"""The plain, frozen data that a plan is made of. The validator, the simulator and the runtime all read it.
+
+- A chunk is a flat buffer of parameters, its members, that are placed and moved together.
+- A pass is one forward or backward run. It is a list of segments, and of the actions that move chunks between them.
+- A segment is a stretch of a pass during which the same chunks are needed.
+- A block is a repeated submodule, such as a transformer layer. Its mode says what happens to its activations.
+- A buffer pool is a fixed piece of device memory in which chunks take turns. The fields call it a cache.
+
+The names of the fields are the keys of a plan's file, so they cannot change within a format version.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -127,6 +136,8 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Library:
+    """A package whose code was traced, and its version as major.minor."""
+
     name: str
     version: str
 

@@ -1,4 +1,8 @@
-"""Checks that a plan is safe to run, whether a search made it or a person edited it."""
+"""Checks that a plan is safe to run, whether a search made it or a person edited it.
+
+The sizes must add up to the predicted memory and fit the budgets. The schedule is replayed, to see that each segment
+finds its chunks present and that no two chunks overlap in a buffer pool.
+"""
 
 import bisect
 

@@ -1,4 +1,4 @@
-"""One titled part of an explanation."""
+"""What the parts of an explanation are made of: a title, some sentences and a table."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""Turns the `hardware`, `device_memory` and `host_memory` options into a cluster and its budgets."""
+"""Turns the `hardware`, `device_memory` and `host_memory` arguments into a profile and a budget.
+
+A budget is the most memory that a plan may use, on each device and on each host.
+"""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Cuts the weights into chunks and the step into stages."""
+"""Cuts the weights into chunks, and then the step into segments.
+
+A chunk is a flat buffer of weights that are first used at about the same time. A segment is a stretch of the step
+that needs the same chunks throughout, and is made of one or more operator ranges.
+"""
 
 from collections import defaultdict
 

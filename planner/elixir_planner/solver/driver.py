@@ -1,4 +1,8 @@
-"""Tries chunk sizes and prefetch depths, lets the solvers propose for each, and keeps the simulator's favourite."""
+"""The data-parallel search: finds the fastest plan for a workload within a budget.
+
+It builds a search space for each of a few chunk sizes and prefetch depths. The greedy solver proposes an assignment
+in each, and the ILP then tries to improve on the best. The simulator's step time decides between proposals.
+"""
 
 import time
 from collections.abc import Iterator
@@ -40,6 +44,7 @@ class Proposal(NamedTuple):
 
 
 def layouts(workload: TracedWorkload) -> Iterator[list[Chunk]]:
+    """The ways to cut the weights into chunks that the search tries, from a few large chunks to many small ones."""
     seen: list[list[Chunk]] = []
     for count in _CHUNK_COUNTS:
         chunks = cut_chunks(
@@ -96,6 +101,7 @@ def _improve(spaces: list[SearchSpace], budget: Budget, best: Proposal, time_lim
 
 
 def best_plan(workload: TracedWorkload, budget: Budget, zero: int | None, use_ilp: bool, time_limit: float) -> Plan:
+    """`zero` fixes the ZeRO stage, and `time_limit` is for the ILP. Raises `InfeasibleError` if no plan fits."""
     nproc = workload.cluster.nproc
 
     def options(chunk: Chunk) -> list[Placement]:
@@ -130,6 +136,7 @@ def fit(spaces: list[SearchSpace], budget: Budget, zero: int | None) -> Proposal
 def _infeasible(
     spaces: list[SearchSpace], budget: Budget, within: Proposal | None, zero: int | None
 ) -> InfeasibleError:
+    """Explain why nothing fits. `within` is the smallest proposal that keeps to the host budget, if any does."""
     free = _smallest(spaces, _UNLIMITED)
     assert free is not None, "without a host limit every assignment is allowed"
     space, assignment = (within or free)[1:]

@@ -1,4 +1,9 @@
-"""The greedy search: start with everything at hand, and give up the cheapest bytes until the job fits."""
+"""The greedy solver: start with the fastest options, and give up the cheapest device bytes until the plan fits.
+
+Each option of a chunk, and each mode of a block, is a point with a size and a rough time. An item's ladder leads from
+its fastest point to ever smaller ones, and each rung has a price in seconds per byte saved. The solver takes the
+rungs of all items in the order of their prices.
+"""
 
 import itertools
 from collections import defaultdict

@@ -1,4 +1,9 @@
-"""The integer programs, through PuLP and HiGHS: the fastest choice that fits, and the smallest one."""
+"""The integer linear programs (ILPs): one for the fastest assignment that fits, and one for the smallest.
+
+A program has a binary variable for each option of a chunk and each mode of a block. Memory is a linear function of
+those, and the simulator writes the constraints for the time. The relaxation is the same program with fractions
+allowed: it is quick to solve, and bounds the result. PuLP builds the programs, and HiGHS solves them.
+"""
 
 import contextlib
 import itertools

@@ -1,4 +1,7 @@
-"""Reads `tensor`, `pipeline`, `microbatches`, `schedule` and `splits` as people type them."""
+"""Reads `tensor`, `pipeline`, `microbatches`, `schedule` and `splits` as people type them.
+
+An override is one entry of `splits`: a pattern of weight names, and the split that the user wants for them.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

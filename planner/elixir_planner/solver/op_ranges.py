@@ -1,4 +1,8 @@
-"""Groups the operators."""
+"""Groups the traced operators into ranges, and works out what each block's modes would add to them.
+
+An operator range is one stay in a block, or a stretch outside the blocks around one use of weights. Ranges depend
+only on the trace. Once the chunks are known, `chunking` merges neighbouring ranges into the plan's segments.
+"""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -27,9 +31,11 @@ class Extra:
 
 @dataclass
 class OpRange:
-    """Consecutive operators. `uses`, `grads` and `replays` hold weights at first, and chunks once those are cut.
+    """Consecutive operators, from tick `start`.
 
-    `replays` has the host's seconds that a recomputed block and a managed weight cost together, beyond each alone.
+    `uses`, `grads` and `replays` hold the numbers of weights. In the merged ranges that `cut_segments` returns, they
+    hold the numbers of chunks. `replays` has the host's seconds that arise only if a block is recomputed and the
+    runtime also intercepts the uses of a weight.
     """
 
     pass_index: int

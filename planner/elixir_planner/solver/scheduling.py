@@ -1,7 +1,8 @@
-"""Lowers stages to actions: when each chunk is fetched, opened, reduced and released, and where in the caches.
+"""Turns segments into actions: when each chunk is fetched, opened, reduced and released, and where in the pools.
 
-The schedule is laid out as if every chunk went through the caches, so it is valid for every placement, and the
-caches need only reach as far as the chunks that really use them.
+There is one buffer pool for full weights and one for full gradients. The schedule is laid out as if every chunk went
+through them, so it is valid for every placement. A pool then needs to reach only as far as the chunks that really use
+it.
 """
 
 from collections import defaultdict

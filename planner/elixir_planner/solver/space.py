@@ -1,4 +1,9 @@
-"""One way of cutting and scheduling a job, with the choices that are left: placements and block modes."""
+"""A search space: one set of chunks and one schedule, with the decisions that are still open.
+
+Those are a placement for each chunk and a mode for each block. An option is one placement that a chunk may have, and
+an assignment makes every decision. The space gives the memory and the time of any assignment, and turns the best into
+a plan.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -55,6 +60,8 @@ class MemoryUse:
 
 
 class SearchSpace:
+    """`depth` is how many segments ahead chunks are prefetched, and `placements` lists what a chunk may have."""
+
     def __init__(self, workload: TracedWorkload, chunks: list[Chunk], depth: int, placements: Options) -> None:
         self.workload, self.chunks, self.depth = workload, chunks, depth
         self._segments = cut_segments(workload.trace, workload.op_ranges, chunks)
@@ -102,9 +109,10 @@ class SearchSpace:
     def step_costs(
         self, costs: Sequence[Costs], has_mode: Callable[[str, Mode], Any], replayed: Callable[[str, int], Any]
     ) -> StepCosts:
-        """`has_mode(block, mode)` is 1 or 0 for a finished choice, and a variable for the ILP.
+        """The input of the simulator, for a finished assignment or for the ILP.
 
-        So is `replayed(block, chunk)`, for a block that is recomputed while the chunk is watched.
+        `has_mode(block, mode)` says whether the block has that mode. `replayed(block, chunk)` says whether the block
+        is recomputed and the chunk is managed. Both give 1 or 0 for an assignment, and a variable for the ILP.
         """
         rows = []
         for _, _, segments in self._segments:

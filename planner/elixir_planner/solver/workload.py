@@ -1,4 +1,8 @@
-"""A traced model with its hardware and budgets: everything that does not depend on how it is cut."""
+"""A workload is a traced step on given hardware: all that is known before the weights are cut into chunks.
+
+Every search space of a search shares one. It also sizes the reserve, which is the device memory that a plan leaves
+free for the allocator's fragmentation and for the update's temporaries.
+"""
 
 from elixir_planner.cost.activation_memory import model_activations
 from elixir_planner.cost.chunk_cost import UPDATE_BYTES, Cluster

@@ -1,4 +1,9 @@
-"""Picks the blocks of a model from its traced call tree: the repeated units, whatever their class."""
+"""Picks the blocks of a model from its traced call tree: the repeated units, whatever their class.
+
+Two calls are twins if they have the same parent and run the same operators. A stack is a module that consists mostly
+of twins. The walk goes down through stacks, and through any module that is most of the model. Where it stops are the
+blocks.
+"""
 
 from collections import Counter
 

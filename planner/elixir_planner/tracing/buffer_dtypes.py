@@ -28,6 +28,8 @@ _STRICT = (
 
 
 class BufferDtypes:
+    """Watches one trace, and collects in `clashing` the names of the buffers that must be cast."""
+
     def __init__(self) -> None:
         self.clashing: set[str] = set()
         self._sources = WeakIdKeyDictionary()  # For each tensor, the uncast buffers whose dtype it has.

@@ -1,4 +1,8 @@
-"""Makes up the values that a step reads and a trace does not have, and remembers what was assumed."""
+"""Makes up the values that a step reads and a trace does not have, and remembers what was assumed.
+
+A value's origin says why another step could have another value: it comes from the input, from chance, or from the
+weights. If such a value decides a branch or a shape, the plan gets a note that says so.
+"""
 
 from collections import Counter
 from typing import Any, Literal
@@ -22,7 +26,10 @@ def strided(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 class ValueGuesser:
-    """`draw` is the value of every lone uniform random number, which is how a model decides to skip a layer."""
+    """Makes up values for fake tensors, and follows the origins of real ones.
+
+    `draw` is the value of every lone uniform random number, which is how a model decides to skip a layer.
+    """
 
     def __init__(self, draw: float, outcomes: CheckOutcomes) -> None:
         self.draw, self.outcomes = draw, outcomes

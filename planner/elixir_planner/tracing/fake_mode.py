@@ -1,8 +1,8 @@
 """Runs operators without their memory, while keeping the small values that control flow depends on.
 
-Weights are fake, and so is whatever is computed from them. An operator whose inputs are all real runs for real, so
-masks, positions and lengths are true. Where the model needs a value that depends on weights (a router's choice, a
-threshold), the operator runs on made-up numbers.
+A fake tensor has a shape and a dtype, and no values. Weights are fake, and so is whatever is computed from them. An
+operator whose inputs are all real runs for real, so masks, positions and lengths are true. Where the model needs a
+value that depends on weights, such as a router's choice, the operator runs on numbers from `ValueGuesser`.
 """
 
 import logging
@@ -69,6 +69,8 @@ def quiet_fakes() -> Iterator[None]:
 
 
 class FakeRunner:
+    """Decides for each operator whether it runs on real, fake or made-up tensors, and runs it."""
+
     def __init__(self, guesser: ValueGuesser) -> None:
         self.guesser, self.edits = guesser, TensorEditLog()
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)

@@ -1,4 +1,7 @@
-"""Puts stand-ins in the place of a model's tensors. The caller restores the modules' attributes afterwards."""
+"""Puts fakes in the place of a model's weights, and private copies in the place of its other tensors.
+
+The caller restores the modules' attributes afterwards.
+"""
 
 from collections.abc import Callable
 from types import MethodType

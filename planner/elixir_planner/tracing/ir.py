@@ -1,4 +1,9 @@
-"""What a traced step leaves behind. Time is counted in ticks: one per operator."""
+"""The trace: what the search knows of a step once it has run.
+
+A trace lists operators, module calls, storages, and the saves by which autograd keeps storages for backward. They
+refer to each other, and to weights, by their positions in those lists. Time is counted in ticks: tick n is the n-th
+operator. To replay a call is to run its forward again during backward, which is what recomputation does.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -1,4 +1,8 @@
-"""How much arithmetic, memory traffic and workspace an operator needs, and how long that takes."""
+"""How much arithmetic, memory traffic and workspace an operator needs, and how long that takes.
+
+On the device, an operator takes as long as the slower of its arithmetic and its memory traffic. The host's time to
+issue it is counted apart, in launches: one launch is the time to issue one plain kernel.
+"""
 
 import math
 from typing import Any

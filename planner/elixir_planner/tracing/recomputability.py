@@ -1,4 +1,9 @@
-"""Finds the module calls that recomputation could not repeat, and says why."""
+"""Finds the module calls that recomputation could not repeat, and says why.
+
+Recomputation runs a block's forward a second time, and must get the same result. The runtime rewinds the block's own
+state for that. It cannot rewind an iterator, a generator that the block does not hold, or a large tensor that has
+been edited since.
+"""
 
 from typing import Any
 
@@ -22,7 +27,10 @@ def _has_storage(tensor: torch.Tensor) -> bool:
 
 
 class RecomputeChecker:
-    """Calls are known by their numbers in the trace. A `stack` has those that are under way, outermost first."""
+    """The recorder tells it of each call, read, write and random draw, and it marks the calls that they spoil.
+
+    Calls are known by their numbers in the trace. A `stack` has those that are under way, outermost first.
+    """
 
     def __init__(self, trace: Trace) -> None:
         self._trace, self._context = trace, RecordContext(REPLAY_LIMITS)

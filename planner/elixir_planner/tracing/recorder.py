@@ -1,4 +1,9 @@
-"""Watches every operator, module call, storage and saved tensor of a step."""
+"""Writes the trace: it watches every operator, module call, storage and saved tensor of a step.
+
+The recorder is a dispatch mode, so each operator comes to it, and it has `FakeRunner` compute the result. Hooks tell
+it which module is running, and what autograd saves for backward. An activation is any storage that is not a weight or
+a buffer. An outsider is a real parameter that the step reaches in spite of the fakes, as through a closure.
+"""
 
 import bisect
 import functools
@@ -39,7 +44,11 @@ from .recomputability import RecomputeChecker
 
 
 class _Saved:
-    """Stands in for a saved tensor without keeping its storage alive, so that both lifetimes can be told apart."""
+    """Takes the place of a tensor that autograd saves, and does not keep its storage alive.
+
+    That tells apart how long the model holds a tensor and how long autograd does. Only the second depends on a
+    block's mode.
+    """
 
     def __init__(self, trace: Trace, save: Save, twin: torch.Tensor) -> None:
         self.trace, self.save, self.twin = trace, save, twin
@@ -175,7 +184,8 @@ class Recorder(TorchDispatchMode):
 
     def forbid_replay(self, innermost: bool = False) -> None:
         """The module calls that are under way, or only the last of them, must not be recomputed."""
-        for index in self._stack[-1:] if innermost else self._stack:
+        calls = self._stack[-1:] if innermost else self._stack
+        for index in calls:
             self.trace.calls[index].forbid_replay()
 
     def _on_gradient(self, index: int, weight: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Runs one step of a model on fake weights, under the recorder."""
+"""Runs one step of a model on fake weights, under the recorder, and leaves everything as it was."""
 
 import contextvars
 import functools
@@ -24,6 +24,8 @@ from .recorder import Recorder
 
 
 class TraceSetup(NamedTuple):
+    """The arguments of `trace_step`, which are the same for each of its runs."""
+
     model: nn.Module
     inp: Any
     step_fn: StepFn | None
@@ -33,7 +35,10 @@ class TraceSetup(NamedTuple):
 
 
 def clear_fake_caches(recorder: Recorder) -> bool:
-    """Whether real tensors outlive the step. Fake ones must not stay in an `lru_cache`, for training to find."""
+    """Empty each `lru_cache` in which the step left a fake tensor, since training would find it there.
+
+    Returns whether real tensors have outlived the step too, which means that it filled a cache of some kind.
+    """
     if recorder.survivors():
         gc.collect(1)
     devices = {storage.device.type for storage in recorder.survivors()}
@@ -46,6 +51,7 @@ def clear_fake_caches(recorder: Recorder) -> bool:
 
 
 def record_step(recorder: Recorder, setup: TraceSetup) -> None:
+    """Fill in `recorder.trace`. An error from the model is raised as an `ElixirError`."""
     model, inp, step_fn, precision, gpu, _ = setup
     trace, fake_runner = recorder.trace, recorder.fake_runner
     with ExitStack() as stack:

@@ -1,4 +1,9 @@
-"""Swaps fake weights into a model, runs one step under the recorder, and leaves everything as it was."""
+"""Traces one training step: runs it on fake weights, and returns a record of its operators and activations.
+
+Some facts show only while the step runs, such as that an input or a buffer has to be cast to 16 bits, or that the
+model refuses a made-up value. The step is then traced again with that fact, until a run finds nothing new.
+`step_runner` does each single run.
+"""
 
 from typing import Any
 
@@ -50,7 +55,12 @@ def trace_step(
     gpu: bool,
     input_casts: InputCasts | None = None,
 ) -> Trace:
-    """Pretrained models come in evaluation mode, where dropout saves nothing. So training mode is tried first."""
+    """Trace the step in training mode if it runs in that mode. The model is left as it was found.
+
+    Pretrained models come in evaluation mode, where dropout saves no activations, so a trace in it would predict too
+    little memory. With `gpu`, the trace has the operators that a GPU would run. `input_casts` fixes which inputs are
+    cast, and otherwise the trace finds that out.
+    """
     setup = TraceSetup(model, inp, step_fn, precision, gpu, input_casts)
     if isinstance(model, nn.Module) and not model.training and any(p.requires_grad for p in model.parameters()):
         state = ModuleState(model)
@@ -89,7 +99,10 @@ def _unused(trace: Trace) -> list[str]:
 
 
 def _trace_with(draw: float, setup: TraceSetup) -> tuple[Trace, ValueGuesser]:
-    """At first `precision` casts every weight, and no buffer or input. Each exception found means another trace."""
+    """Trace until a run needs no further change. `draw` is the value of every lone random number.
+
+    At first, `precision` casts every weight, and no buffer or input. Each exception to that means another run.
+    """
     model, precision = setup.model, setup.precision
     cast_buffers, cast_inputs, uncast, warm = set[str](), set[str](), set[str](), False
     shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(setup.inp))

@@ -1,4 +1,8 @@
-"""Revises the made-up values that a model's own checks refuse, so that the next trace gets past them."""
+"""Revises the made-up values that a model's own checks refuse, so that the next trace gets past them.
+
+A model may test a value that the trace has made up, as in `if not probabilities.sum() == 1: raise`. The place of each
+such test is remembered. When the step raises right after one, the next trace gets the other outcome there.
+"""
 
 import dis
 import inspect
@@ -20,7 +24,7 @@ def _asker() -> _Place | None:
 
 
 class CheckOutcomes:
-    """It lasts from one trace of a step to the next."""
+    """The outcomes to give to tests on made-up values. One instance serves all the traces of a step."""
 
     def __init__(self) -> None:
         self._integer, self._gave_integers = 0, False

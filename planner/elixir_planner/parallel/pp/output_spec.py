@@ -1,4 +1,4 @@
-"""Describes an output as JSON."""
+"""Describes what a unit returns as JSON, so that a stage that skips the unit can return something of the same form."""
 
 from typing import Any
 

@@ -17,7 +17,10 @@ ALIGN_BYTES = 16
 
 @dataclass
 class Graded:
-    """Which tensors of a buffer have a gradient in this backward pass. To an optimizer, zeros are not none."""
+    """Which tensors of a buffer have a gradient in this backward pass.
+
+    Zeros cannot stand for a missing gradient, since an optimizer skips a weight that has none.
+    """
 
     flags: list[bool] | None = None
 

@@ -1,4 +1,7 @@
-"""Stand-ins for what another pipeline stage holds or computes. They have a shape and no values."""
+"""`RemoteTensor`: a placeholder for a tensor that another pipeline stage holds or computes.
+
+It has a shape and no values. An operator on it gives another such placeholder, and reading its values is an error.
+"""
 
 from typing import Any
 

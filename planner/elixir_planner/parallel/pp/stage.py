@@ -1,8 +1,9 @@
 """Runs one pipeline stage of an unmodified model.
 
-Every stage calls the model's own forward. The units of earlier stages return ghosts at once, the tensors that cross
-into this stage take the place of their ghosts, and the first unit of the next stage ends the call. Whatever needs no
-weights, such as masks and positions, each stage computes for itself.
+Every stage calls the model's own forward. A unit is a submodule that is run or skipped as a whole. The units of
+earlier stages are skipped: they return a `RemoteTensor` for each result at once. The tensors that this stage has
+received then take the place of their remote ones, and the first unit of the next stage ends the call. Whatever needs
+no weights, such as masks and positions, each stage computes for itself.
 """
 
 from collections import Counter

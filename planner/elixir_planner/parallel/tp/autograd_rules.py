@@ -1,4 +1,7 @@
-"""Rules for autograd."""
+"""Rules for autograd's own functions and attributes, such as `backward`, `.grad` and hooks.
+
+The autograd graph runs through the shards, so these pass each call on from the wrapper to its shard.
+"""
 
 from typing import Any
 

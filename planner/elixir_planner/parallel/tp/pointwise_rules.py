@@ -1,4 +1,4 @@
-"""Rules for the operators that lie between a column split and a row split: element-wise ones and rearrangements."""
+"""Rules for the operators that are element-wise, or that work along a dimension that is not sharded."""
 
 from typing import Any
 

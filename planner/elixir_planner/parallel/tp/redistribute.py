@@ -1,7 +1,10 @@
-"""Moves a tensor between whole and shared out over the tensor axes, with the gradients that go with that.
+"""Changes how a tensor is sharded over the tensor axes, with the gradients that go with that.
 
-Note [Whole gradients]: a tensor that the ranks of an axis hold alike gets the same, complete gradient on each. So
-taking a share of it gathers in backward, and spreading it into work that differs by rank adds up in backward.
+Every change is made of four moves along one axis. A tensor that all the ranks of an axis hold alike must get the
+same, complete gradient on each of them, so the moves come in two pairs, in which each is the other's backward:
+
+- "slice" takes this rank's shard of a full tensor, and "all-gather" puts the shards together.
+- "copy" hands a full tensor to work that differs by rank, and "all-reduce" adds up the ranks' partial results.
 """
 
 from collections.abc import Sequence

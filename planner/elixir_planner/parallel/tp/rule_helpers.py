@@ -1,4 +1,8 @@
-"""What the rules share."""
+"""How a rule is registered, and the steps that rules have in common.
+
+A rule runs one torch function on the shards of split tensors, and wraps the result with its cuts. It returns
+`NotImplemented` for a case that it does not cover, and the function then runs on full tensors.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +16,8 @@ from .tensor import RULES, Rule, SplitTensor, cuts_of, local_shard
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
+    """Register a rule for the functions with these names. It is called with `(func, args, kwargs)`."""
+
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, function))
         return function
@@ -20,7 +26,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 
 def unary(*names: str) -> Callable[[Callable[..., Any]], Rule]:
-    """The rule is given the function and its arguments, of which the first is a tensor with cuts."""
+    """Register a rule that is called as `(func, *args, **kwargs)`, and only if the first argument has cuts."""
 
     def register(function: Callable[..., Any]) -> Rule:
         def run(func: Any, args: Any, kwargs: Any) -> Any:
@@ -32,6 +38,7 @@ def unary(*names: str) -> Callable[[Callable[..., Any]], Rule]:
 
 
 def recut(cuts: Cuts, change: Callable[[int], int]) -> Cuts:
+    """The same cuts, with `change` applied to the number of each one's dimension."""
     return tuple(cut and Cut(change(cut.dim), cut.groups) for cut in cuts)
 
 
@@ -40,11 +47,15 @@ def cuts_any(x: SplitTensor, dims: Sequence[int]) -> bool:
 
 
 def leader(args: Any, kwargs: Any) -> Any:
+    """The first operand that has cuts, or None. The others are brought into line with it."""
     return next((tensor for tensor in tensors_of(*args, *kwargs.values()) if any(cuts_of(tensor))), None)
 
 
 def broadcast(func: Any, args: Any, kwargs: Any, kept: int = 0) -> Any:
-    """Give every operand the first split one's cuts, counted from the end. The last `kept` dimensions have none."""
+    """Shard every operand like the leader, with dimensions matched from the end, and run `func` on the shards.
+
+    The last `kept` dimensions must be unsharded.
+    """
     lead = leader(args, kwargs)
     if lead is None or cuts_any(lead, range(-min(kept, lead.dim()), 0)):
         return NotImplemented

@@ -1,4 +1,7 @@
-"""Rules for rearrangements."""
+"""Rules for the operators that rearrange a split tensor: reshapes, permutations, slices and joins.
+
+They move no data between ranks. Each works out where the sharded dimensions end up.
+"""
 
 import functools
 import itertools

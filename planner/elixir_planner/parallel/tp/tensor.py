@@ -1,8 +1,11 @@
-"""A tensor with its whole shape, of which this rank holds a share. Split weights and their results are such.
+"""`SplitTensor`: a tensor that shows its full shape, of which this rank holds only a shard.
 
-An operator with a rule runs on the shares. Any other gets whole tensors, so a model needs no changes, and a missing
-rule costs time but never the result. Unlike a DTensor, it mixes with plain tensors, splits fused projections by
-head, and can be traced with no process group.
+Split weights and the results computed from them are of this class. Its cuts say which dimension is sharded over each
+tensor axis. An operator that has a rule in `RULES` runs on the shards. Any other gets full tensors, so a model needs
+no changes, and a missing rule costs time but never changes the result.
+
+Unlike a DTensor, it mixes with plain tensors, splits fused projections by head, and can be traced with no process
+group.
 """
 
 from collections.abc import Callable, Sequence
@@ -52,7 +55,10 @@ def describes(name: str) -> bool:
 
 
 class SplitTensor(torch.Tensor):
-    """One without cuts is a view of a gathered copy, which must not be edited since the edit would be lost."""
+    """A wrapper with no memory of its own around `held`, this rank's shard.
+
+    One without cuts is a view of a gathered copy. It must not be edited, since the edit would be lost.
+    """
 
     held: torch.Tensor
     cuts: Cuts

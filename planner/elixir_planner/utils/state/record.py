@@ -1,4 +1,8 @@
-"""The state of everything that can be reached from some objects, at one moment."""
+"""Records the state of everything that can be reached from some objects, so that it can be put back later.
+
+A record walks from a model's modules through their attributes, containers and closures. A holder reads and writes one
+kind of state, such as the items of a list.
+"""
 
 import threading
 from collections import OrderedDict, deque
@@ -42,7 +46,7 @@ class _Kind(NamedTuple):
 
 
 class RecordContext:
-    """Makes records, and keeps what it has learnt about classes and functions from one to the next."""
+    """What a series of records share: their limits, and a cache of what is known about classes and functions."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
