@@ -67,7 +67,7 @@ def test_rows_match_a_count_by_hand():
 
 
 @pytest.mark.parametrize(
-    ("make", "slowed", "lane", "words"),
+    ("make", "slowed", "resource", "words"),
     [
         (searched, {"half_flops": 1e12}, "compute", "device compute"),
         (searched, {"launch_seconds": 0.1}, "launch", "the host's launch rate"),
@@ -84,7 +84,7 @@ def test_the_slowed_resource_is_the_bottleneck(make, slowed, resource, words):
     assert f"Bottleneck: {words}" in explain(plan)
 
 
-def test_lanes_count_every_micro_batch():
+def test_resources_count_every_micro_batch():
     plan = searched(2, accumulation=3, zero=3)
     timing = timing_of(plan)
     stages = sum(stage.seconds for each in plan.passes for stage in each.stages)
