@@ -15,6 +15,7 @@ from elixir_planner.plan.schema import FORMAT_VERSION
 from elixir_planner.utils import serde
 from elixir_runtime.checkpoint.hf.load import Pretrained
 from elixir_runtime.checkpoint.meta_init import initialise
+from elixir_runtime.comm.errors import errors_on_all_ranks
 from elixir_runtime.comm.groups import Communicator
 from elixir_runtime.comm.mesh_groups import MeshGroups
 from elixir_runtime.engine.engine import Engine
@@ -23,6 +24,9 @@ from elixir_runtime.parallel import apply
 from elixir_runtime.utils.env import gpu_device, init_distributed
 
 from .unwrap import Unwrapper
+
+_DOING = "wrapping the model"
+_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError, OSError)  # Mapping host memory fails with the last.
 
 
 def start(
@@ -52,7 +56,7 @@ def start(
         torch.cuda.set_device(device)
     comm = Communicator(group, device, timeout)
     if size > 1:  # Ranks that searched with different amounts of free memory have different plans.
-        text = comm.broadcast_text("" if comm.rank else plan.to_json(), 0, "wrapping the model")
+        text = comm.broadcast_text("" if comm.rank else plan.to_json(), 0, _DOING)
         plan = serde.from_json(Plan, text, FORMAT_VERSION)
     _check_everywhere(model, plan, comm, pretrained.check)
     if releases := other_releases(model, plan):
@@ -65,7 +69,7 @@ def start(
     param_map.engine.take_over()
     if ranks.replica.size > 1:
         apply.show_full_shapes(param_map)
-        ranks.broadcast_random_state("wrapping the model")
+        ranks.broadcast_random_state(_DOING)
     for info in param_map.by_name.values():
         info.note_marks()
     buffers = [(owner, dict(owner._buffers)) for owner in model.modules()]
@@ -84,16 +88,17 @@ def start(
 
 
 def _allocate_everywhere(param_map: ParamMap) -> None:
-    failure = None
+    def no_room(rank: int, problem: str) -> str:
+        return f"rank {rank} has no room for the plan. Search with less memory"
+
+    world = param_map.ranks.world
     try:
-        param_map.engine.allocate()
-    except (torch.OutOfMemoryError, MemoryError, OSError) as error:  # Mapping host memory fails with the last.
-        failure = error
-    mine = torch.tensor([failure is not None], dtype=torch.uint8, device="cpu")
-    failed = param_map.ranks.world.all_gather_cpu(mine, "wrapping the model")
-    if failed.any():
-        _hand_back(param_map)
-        raise failure or ElixirError(f"rank {int(failed.argmax())} has no room for the plan. Search with less memory")
+        with errors_on_all_ranks(world, _DOING, _OUT_OF_MEMORY, no_room):
+            param_map.engine.allocate()
+    except (ElixirError, *_OUT_OF_MEMORY):
+        if not world.are_lost:
+            _hand_back(param_map)
+        raise
 
 
 def _hand_back(param_map: ParamMap) -> None:
@@ -105,15 +110,11 @@ def _hand_back(param_map: ParamMap) -> None:
 
 
 def _check_everywhere(model: nn.Module, plan: Plan, comm: Communicator, check: Callable[[], None]) -> None:
-    problem = ""
     try:
-        apply.check_match(model, plan)
-        check()
-    except ElixirError as error:
-        problem = str(error)
-    failed = comm.all_gather_cpu(torch.tensor([bool(problem)], dtype=torch.uint8, device="cpu"), "wrapping the model")
-    if failed.any():
-        rank = int(failed.argmax())
-        problem = comm.broadcast_text(problem, rank, "wrapping the model")
-        comm.close()
-        raise ElixirError(problem if failed.all() else f"on rank {rank}, {problem}")
+        with errors_on_all_ranks(comm, _DOING, (ElixirError,)):
+            apply.check_match(model, plan)
+            check()
+    except ElixirError:
+        if not comm.are_lost:
+            comm.close()
+        raise

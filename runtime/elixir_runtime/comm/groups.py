@@ -133,8 +133,12 @@ class Communicator:
         return json.loads(self.broadcast_text(json.dumps(value), source, doing))
 
     def gather_values(self, value: Any, doing: str) -> list[Any]:
-        text = json.dumps(value)
-        return [json.loads(self.broadcast_text(text, rank, doing)) for rank in range(self.size)]
+        """Every rank's value, which JSON must be able to hold. It takes two exchanges: the lengths, then the texts."""
+        data = json.dumps(value).encode()
+        lengths = self.all_gather_cpu(torch.tensor([len(data)], device="cpu"), doing)
+        padded = bytearray(data.ljust(int(lengths.max())))  # JSON ignores the spaces.
+        rows = self.all_gather_cpu(torch.frombuffer(padded, dtype=torch.uint8), doing)
+        return [json.loads(row.numpy().tobytes()) for row in rows]
 
     @contextlib.contextmanager
     def reporting(self, doing: str) -> Iterator[None]:

@@ -19,6 +19,7 @@ from elixir_planner.parallel.pp.remote_tensor import RemoteTensor, meta_of
 from elixir_planner.parallel.pp.stage import OutputSpecs, StageRunner, off_path_error
 from elixir_planner.utils.module_state import ModuleState
 from elixir_planner.utils.pytree import map_tensors, snapshot
+from elixir_runtime.comm.errors import raise_on_all_ranks
 from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.optim.grad_scaler import unscaling_others
 from elixir_runtime.utils.rng import draw_seed, generators_kept, seed_all, seeded
@@ -110,7 +111,7 @@ class Pipeline:
                 finish()
         finally:
             backward.syncing, self._engine.buffers.due, self._batches = self._syncing, due, []
-        self._raise_together()
+        self._raise_failure()
         if trains:
             self._ties.close()
         loss = torch.zeros((), dtype=self._loss_dtype, device=self._device)
@@ -151,7 +152,7 @@ class Pipeline:
                 state.restore()
                 with self._noting_failure():
                     refuse_kept(kept)
-            self._raise_together()
+            self._raise_failure()
             runner.output_specs, sent, left = self._ranks.pipeline.broadcast_value(
                 (runner.output_specs, runner.sent, left), stage, _DOING
             )
@@ -226,16 +227,15 @@ class Pipeline:
             is_wrapped = type(error) is RuntimeError and "stage backward" in str(error)
             self._failure = self._failure or (error.__cause__ if is_wrapped else error)  # type: ignore[assignment]
 
-    def _raise_together(self) -> None:
-        world, failure, self._failure = self._ranks.world, self._failure, None
-        failed = world.all_gather_cpu(torch.tensor([failure is not None], dtype=torch.uint8, device="cpu"), _DOING)
-        if failed.any():
-            rank = int(failed.argmax())
-            problem = world.broadcast_text(f"{type(failure).__name__}: {failure}", rank, _DOING)
-            raise failure or ElixirError(
+    def _raise_failure(self) -> None:
+        def stage_failed(rank: int, problem: str) -> str:
+            return (
                 f"stage {self._mesh.grid.place(rank).stage} of the pipeline failed on rank {rank}, with {problem}\n"
                 "The gradients are incomplete: call zero_grad() on every rank before going on"
             )
+
+        failure, self._failure = self._failure, None
+        raise_on_all_ranks(self._ranks.world, failure, _DOING, stage_failed)
 
     def close(self) -> None:
         self.runner.close()
