@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from elixir_planner.plan.schema import Block
+from elixir_planner.utils.forward_override import ForwardOverride
 from elixir_planner.utils.pytree import tensors_in
 from elixir_planner.utils.torch_compat import in_backward
 from elixir_runtime.engine.engine import Engine
@@ -15,16 +16,11 @@ from .offload import HostBuffer, OffloadContext
 from .recompute import Recomputed
 
 
-class _Forward:
+class _Forward(ForwardOverride):
     def __init__(self, blocks: "Blocks", module: nn.Module, block: Block, host_buffer: HostBuffer | None) -> None:
-        self._blocks, self.module, self.host_buffer = blocks, module, host_buffer
-        self.own = vars(module).get("forward")
-        self.__wrapped__ = module.forward  # For `inspect.signature`.
-        self._run = Recomputed(block.name, module, module.forward) if "recompute" in block.mode else module.forward
-
-    def __reduce__(self) -> Any:
-        """A copy of the model gets the block's ordinary forward."""
-        return _ordinary_forward, (type(self.module), self.module, self.own)
+        super().__init__(module)
+        self._blocks, self.host_buffer, forward = blocks, host_buffer, self.__wrapped__
+        self._run = Recomputed(block.name, module, forward) if "recompute" in block.mode else forward
 
     @torch.compiler.disable(recursive=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -47,10 +43,6 @@ class _Forward:
         return output
 
 
-def _ordinary_forward(kind: type[nn.Module], module: nn.Module, own: Any) -> Any:
-    return own or kind.forward.__get__(module)
-
-
 class Blocks:
     def __init__(self, engine: Engine) -> None:
         self.last_context: OffloadContext | None = None
@@ -61,7 +53,6 @@ class Blocks:
                 module = engine.module.get_submodule(block.name)
                 host_buffer = HostBuffer(engine, block.host_bytes) if "offload" in block.mode else None
                 self._forwards.append(_Forward(self, module, block, host_buffer))
-                vars(module)["forward"] = self._forwards[-1]
 
     @property
     def moved_bytes(self) -> int:
@@ -74,7 +65,5 @@ class Blocks:
 
     def close(self) -> None:
         for forward in self._forwards:
-            vars(forward.module).pop("forward")
-            if forward.own is not None:
-                vars(forward.module)["forward"] = forward.own
+            forward.remove()
             forward.host_buffer = None

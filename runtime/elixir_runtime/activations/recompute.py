@@ -2,12 +2,10 @@
 
 import contextvars
 import functools
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import _StopRecomputationError, checkpoint
@@ -15,25 +13,11 @@ from torch.utils.checkpoint import _StopRecomputationError, checkpoint
 from elixir_planner.utils.pytree import map_tensors, snapshot, tensors_in
 from elixir_planner.utils.state.record import Record, Survey
 from elixir_planner.utils.state.replay import REPLAY_LIMITS, copied_tensors
+from elixir_runtime.utils.rng import HostGenerators
 
 from .fingerprints import Check, Schedule
 
 _HOLE = torch.empty(0, device="meta")
-
-
-class _Generators:
-    """The states of Python's and NumPy's default generators. Setting one costs more than comparing it."""
-
-    def __init__(self) -> None:
-        self._python, self._numpy = random.getstate(), np.random.get_state()
-
-    def replace(self, present: "_Generators") -> None:
-        if self._python != present._python:
-            random.setstate(self._python)
-        ours: Any = self._numpy
-        theirs: Any = present._numpy
-        if type(ours) is not tuple or ours[2:] != theirs[2:] or ours[1].tobytes() != theirs[1].tobytes():
-            np.random.set_state(ours)
 
 
 class _Moment:
@@ -46,12 +30,12 @@ class _Moment:
         self._record = Record(survey, modules, others)
         self._tensors = [t for t in copied_tensors(self._record, modules) if type(t) is torch.Tensor]
         self._values = [tensor.clone() for tensor in self._tensors]
-        self._generators = _Generators()
+        self._generators = HostGenerators()
 
     @contextmanager
     def again(self) -> Iterator[None]:
         """Updates to tensors, such as BatchNorm's statistics, go to copies and are dropped."""
-        generators = _Generators()
+        generators = HostGenerators()
         tensors, present = self._tensors, [tensor.data for tensor in self._tensors]
         versioned = tuple(tensor for tensor in tensors if not tensor.is_inference())
         with self._record.revisited(), torch.autograd._unsafe_preserve_version_counter(versioned):
@@ -61,7 +45,7 @@ class _Moment:
                 yield
             finally:
                 self._point_at(present)
-                generators.replace(_Generators())
+                generators.replace(HostGenerators())
 
     def _point_at(self, values: list[torch.Tensor]) -> None:
         for tensor, data in zip(self._tensors, values, strict=True):

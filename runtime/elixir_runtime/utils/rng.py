@@ -65,3 +65,19 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         if device.type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(seed)
         yield
+
+
+class HostGenerators:
+    """The states of Python's and NumPy's default generators, for a hot path that cannot afford `random_state`."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+
+    def replace(self, present: "HostGenerators") -> None:
+        """Put these states in the place of `present`. Setting one costs more than comparing it."""
+        if self._python != present._python:
+            random.setstate(self._python)
+        ours: Any = self._numpy
+        theirs: Any = present._numpy
+        if type(ours) is not tuple or ours[2:] != theirs[2:] or ours[1].tobytes() != theirs[1].tobytes():
+            np.random.set_state(ours)

@@ -2,14 +2,12 @@
 
 import inspect
 import os
-import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -23,7 +21,7 @@ from elixir_planner.utils.units import parse_choice, parse_count, tidy
 from elixir_runtime.api.module import ElixirModule
 from elixir_runtime.api.optimizer import ElixirOptimizer
 from elixir_runtime.utils.env import gpu_device, init_distributed
-from elixir_runtime.utils.rng import random_digest, seed_all
+from elixir_runtime.utils.rng import generators_kept, random_digest, seed_all
 
 from .ddp_reference import Reference, copy_of, optimizer_like
 from .tolerance import TWIN_LOSS_FACTOR, Difference, Judge, Outcome, require_finite
@@ -163,16 +161,14 @@ def make_optimizer(optimizer: OptimizerLike | None, model: nn.Module, plan: Plan
 
 @contextmanager
 def _repeatable() -> Iterator[None]:
-    cudnn, device = torch.backends.cudnn, gpu_device()
-    before = random.getstate(), np.random.get_state(), cudnn.deterministic, cudnn.benchmark
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
     cudnn.deterministic, cudnn.benchmark = True, False
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
+        with generators_kept(), torch.enable_grad():
             yield
     finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-        cudnn.deterministic, cudnn.benchmark = before[2:]
+        cudnn.deterministic, cudnn.benchmark = before
 
 
 class _Run:
