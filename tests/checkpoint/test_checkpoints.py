@@ -72,14 +72,14 @@ def test_resuming_under_another_plan_and_world_size_gives_the_unbroken_run(tmp_p
 @on_ranks(2)
 def test_resuming_under_the_same_plan_gives_the_same_bits_with_dropout(tmp_path, placement, options):
     job = TracedWorkload(placement, dropout=0.3, **options)
-    job.model._loss_scale.scale = 64.0
+    job.model._runtime.loss_scale.scale = 64.0
     with small_tiles():
         job.train(range(2)).save(tmp_path)
     expected = job.train(range(2, 4)).state(), random.random(), np.random.rand()
     resumed = TracedWorkload(placement, seed=5, dropout=0.3, **options)
     resumed.load(tmp_path)
     assert_same((resumed.train(range(2, 4)).state(), random.random(), np.random.rand()), expected)
-    assert resumed.model._loss_scale.value == job.model._loss_scale.value
+    assert resumed.model._runtime.loss_scale.value == job.model._runtime.loss_scale.value
 
 
 @on_ranks(2)

@@ -121,7 +121,7 @@ def other_settings(folder):
         resumed = ElixirStrategy(strategy.elixir.plan)
         rest = fit(resumed, folder / f"{name}-rest", folder / name / "epoch=0.ckpt", precision=precision)
         assert_same(rest["weights"], whole["weights"])
-        assert resumed.elixir._loss_scale == strategy.elixir._loss_scale
+        assert resumed.elixir._runtime.loss_scale == strategy.elixir._runtime.loss_scale
 
 
 def test_clipping_validating_first_and_precisions(tmp_path):

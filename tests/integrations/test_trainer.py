@@ -201,7 +201,7 @@ def mixed_precision(folder):
         torch.testing.assert_close(curve(ours), expected, rtol=2**-6, atol=0)  # Two of bf16's last places.
         assert ours.predict(rows(5)).predictions.dtype == "float32"
 
-    ours.elixir._loss_scale.scale = 2.0**24
+    ours.elixir._runtime.loss_scale.scale = 2.0**24
     before = weights(ours)
     ours.args.max_steps = 1
     ours.train()
@@ -215,7 +215,7 @@ def resumes_exactly(folder):
         whole = trained(ElixirTrainer, folder / f"{lora}", llama(lora), **options)
         rest = trained(ElixirTrainer, folder / "rest", llama(lora), resume=f"{folder}/{lora}/checkpoint-2", **options)
         torch.testing.assert_close(weights(rest), weights(whole), rtol=0, atol=0)
-        assert rest.elixir._loss_scale == whole.elixir._loss_scale
+        assert rest.elixir._runtime.loss_scale == whole.elixir._runtime.loss_scale
 
 
 def test_resume_keeps_masters_and_the_loss_scale(tmp_path):

@@ -88,7 +88,7 @@ def check_fp16(task, **options):
     for name, expected in reference.gradients().items():  # fp16 has three digits, and rounds in every layer.
         assert (gradients[name] - expected).norm() <= 0.02 * expected.norm() + 1e-4, name
 
-    before, scale = model.state_dict(), model._loss_scale.scale
+    before, scale = model.state_dict(), model._runtime.loss_scale.scale
     if is_first():  # One element overflows, on one rank.
         flat_param = next(slot for slot in model._engine.slots if slot.piece.stop and slot.meta.dim() == 2).flat_param
         flat_param.settle()
@@ -96,7 +96,7 @@ def check_fp16(task, **options):
         model._engine.gradients.norms.clear()
     optimizer.step()
     optimizer.zero_grad()
-    assert optimizer.step_was_skipped and model._loss_scale.scale == scale / 2
+    assert optimizer.step_was_skipped and model._runtime.loss_scale.scale == scale / 2
     assert_close(model.state_dict(), before, rtol=0, atol=0)
 
     losses = []

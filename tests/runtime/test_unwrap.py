@@ -77,7 +77,7 @@ def test_the_model_comes_back_as_it_was_with_its_trained_weights(plan, precision
         start = copy.deepcopy(inner.state_dict())
         model = ElixirModule(inner, plan)
         optimizer = ElixirOptimizer(model, adamw(inner.parameters()))
-        model._loss_scale.scale = 4.0
+        model._runtime.loss_scale.scale = 4.0
         train(model, optimizer, batch)
         trained, stats = model.state_dict(), model.memory_stats()
         assert model.unwrap() is inner is model.unwrap()

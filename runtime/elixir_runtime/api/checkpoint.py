@@ -25,8 +25,9 @@ from elixir_runtime.comm.groups import Communicator
 from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.memory.allocator import trim_heap
 
-from .module import ElixirModule
+from .module import ElixirModule, runtime_of
 from .optimizer import ElixirOptimizer
+from .runtime import ModelRuntime
 
 if TYPE_CHECKING:
     from elixir_runtime.checkpoint.dcp import Writer
@@ -37,7 +38,7 @@ _THREAD = "elixir-checkpoint"
 def _check_arguments(model: Any, optimizer: Any, extra: Any) -> Mapping[str, Any]:
     if not isinstance(model, ElixirModule):
         raise ElixirError(f"the second argument must be the ElixirModule, not a {type(model).__name__}")
-    if optimizer is not None and (not isinstance(optimizer, ElixirOptimizer) or optimizer._engine is not model._engine):
+    if optimizer is not None and (not isinstance(optimizer, ElixirOptimizer) or optimizer._model is not model):
         raise ElixirError(f"the optimizer must be this model's ElixirOptimizer, and is a {type(optimizer).__name__}")
     if extra is not None and not (isinstance(extra, Mapping) and all(isinstance(key, str) for key in extra)):
         raise ElixirError('extra must map names to values, as in extra={"scheduler": scheduler, "step": step}')
@@ -59,15 +60,14 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _barrier(model: ElixirModule, optimizer: ElixirOptimizer | None, doing: str) -> TrainState:
+@contextlib.contextmanager
+def _train_state(runtime: ModelRuntime, optimizer: ElixirOptimizer | None, doing: str) -> Iterator[TrainState]:
     """Background saves finish first: a later save would delete their files, and a load should see them."""
     for thread in threading.enumerate():
         if thread.name == _THREAD and thread is not threading.current_thread():
             thread.join()
-    model._param_map.barrier(doing)
-    state = TrainState(model._param_map, model._loss_scale, None if optimizer is None else optimizer._settled_state())
-    model.synchronize()
-    return state
+    with runtime.engine.quiesced(doing, among="world"), _collector_paused():
+        yield TrainState(runtime.param_map, runtime.loss_scale, optimizer._settled_state() if optimizer else None)
 
 
 def save_checkpoint(
@@ -89,10 +89,9 @@ def save_checkpoint(
     from elixir_runtime.checkpoint.dcp import Writer  # torch.distributed.checkpoint is slow to import.
 
     extra = _check_arguments(model, optimizer, extra)
-    folder, engine, comm = folder_named(path), model._engine, model._param_map.ranks.world
-    doing = f"saving a checkpoint to {folder}"
-    with engine.negotiator.lock, torch.no_grad(), _collector_paused():
-        state = _barrier(model, optimizer, "in save_checkpoint()")
+    folder, runtime = folder_named(path), runtime_of(model)
+    comm, doing = runtime.world, f"saving a checkpoint to {folder}"
+    with _train_state(runtime, optimizer, "in save_checkpoint()") as state:
         data = comm.broadcast_text(manifest.new_data_name(), 0, doing)
         earlier = comm.gather_values(list(extra), doing)[: comm.rank]
         taken = {key for keys in earlier for key in keys}
@@ -104,7 +103,7 @@ def save_checkpoint(
                 manifest.sweep(folder)
         listed = {key: {"dtype": dtype_name(part.meta.dtype), "shape": part.shape} for key, part in parts.items()}
         listing = {"tensors": listed, "values": values}
-        if background and _has_room(model._param_map, parts, doing):
+        if background and _has_room(state.param_map, parts, doing):
             with errors_on_all_ranks(comm, doing):
                 writer.copy_all()
             side = comm.side_channel(data)
@@ -191,10 +190,9 @@ def load_checkpoint(
     from elixir_runtime.checkpoint.dcp import CheckpointReader
 
     extra = _check_arguments(model, optimizer, extra)
-    folder, engine, comm = folder_named(path), model._engine, model._param_map.ranks.world
-    doing = f"loading the checkpoint at {folder}"
-    with engine.negotiator.lock, torch.no_grad(), _collector_paused(), contextlib.ExitStack() as cleanup:
-        state = _barrier(model, optimizer, "in load_checkpoint()")
+    folder, runtime = folder_named(path), runtime_of(model)
+    comm, doing = runtime.world, f"loading the checkpoint at {folder}"
+    with _train_state(runtime, optimizer, "in load_checkpoint()") as state, contextlib.ExitStack() as cleanup:
         with errors_on_all_ranks(comm, doing):
             reader = cleanup.enter_context(contextlib.closing(CheckpointReader(folder)))
             restoration = contents.Restoration(reader.manifest, state, extra)
@@ -213,7 +211,7 @@ def load_checkpoint(
             with errors_on_all_ranks(comm, doing):
                 restoration.restore_values()
                 reader.load(reads)
-                engine.streams.synchronize()
+                model.synchronize()
         except ElixirError as error:
             raise ElixirError(f"{error}. The model is now partly overwritten: load a checkpoint again") from error
     trim_heap()

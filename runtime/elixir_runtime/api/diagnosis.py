@@ -41,11 +41,11 @@ class Diagnosis:
         self._planned_numel = sum(map(math.prod, engine.plan.input_shapes))
         self._larger: list[tuple[int, ...]] | None = None
         self._forwards_in_flight = 0
-        self._updated_at = engine.executor.backward_passes  # The count at the last update.
+        self._updated_at = engine.backward_passes  # The count at the last update.
         self._sums_in_16_bits = any(
             flat_param.chunk.trainable and flat_param.dtype.itemsize == 2 for flat_param in engine.flat_params
         )
-        self._backward_passes = engine.executor.backward_passes  # As of the last forward pass.
+        self._backward_passes = engine.backward_passes  # As of the last forward pass.
         self.baseline_bytes = 0  # What the process held on the device apart from the engine, when it was made.
         if engine.device.type == "cuda":
             own_bytes = engine.memory.held_bytes["device"] + engine.memory.workspace_bytes
@@ -56,7 +56,7 @@ class Diagnosis:
     def see_input(self, inp: Any) -> None:
         if not torch.is_grad_enabled() or in_backward():
             return
-        if self._backward_passes != (count := self._engine.executor.backward_passes):
+        if self._backward_passes != (count := self._engine.backward_passes):
             self._forwards_in_flight, self._backward_passes = 0, count
         self._forwards_in_flight += 1
         tensors = tensors_in(inp)
@@ -70,7 +70,7 @@ class Diagnosis:
             )
 
     def see_update(self) -> None:
-        count = self._engine.executor.backward_passes
+        count = self._engine.backward_passes
         passes, self._updated_at, self._forwards_in_flight = count - self._updated_at, count, 0
         if self._sums_in_16_bits and passes >= _LONG_ACCUMULATION:
             self._sums_in_16_bits = False  # One warning will do.
@@ -101,7 +101,7 @@ class Diagnosis:
             usable = min(free + torch.cuda.memory_reserved(engine.device), allowed)
             if usable < plan.predicted.device_bytes + plan.predicted.reserve_bytes:
                 found.append(f"this process can have only {format_bytes(usable)} of the card: search with that budget")
-        if engine.executor.counts["late_reductions"] or any("assumed" in note for note in plan.notes):
+        if engine.counts["late_reductions"] or any("assumed" in note for note in plan.notes):
             found.append("the step depends on its data and may have left the traced path: lower device_memory for room")
         return found or ["the loop holds tensors that the traced step did not: describe it in step_fn, or free them"]
 

@@ -5,7 +5,6 @@ import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,23 +13,14 @@ from torch import nn
 from torch.nn.modules.module import _IncompatibleKeys
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.modeling.input_casts import InputCaster, InputCasts
 from elixir_planner.modeling.step import call_model, loss_of
-from elixir_planner.parallel.tp.tensor import full_outputs
 from elixir_planner.plan import Plan
-from elixir_planner.utils.pytree import map_tensors
-from elixir_runtime.activations.blocks import Blocks
 from elixir_runtime.checkpoint.hf import export
 from elixir_runtime.checkpoint.hf.load import Pretrained
-from elixir_runtime.checkpoint.state_dict import EditWatch, gather_gradients, gather_weights, load_weights
-from elixir_runtime.optim.grad_scaler import LossScale, unscaling_others
-from elixir_runtime.parallel.runner import Runner
-from elixir_runtime.utils.overrides import Hook, override_all
+from elixir_runtime.checkpoint.state_dict import gather_gradients, gather_weights, load_weights
 
-from . import plain_save
-from .diagnosis import Diagnosis
+from .runtime import ModelRuntime
 from .setup import start
-from .unwrap import Unwrapper
 
 
 class ElixirModule(nn.Module):
@@ -58,71 +48,21 @@ class ElixirModule(nn.Module):
     ) -> None:
         super().__init__()
         with torch.inference_mode(False):
-            self._param_map = param_map = start(model, plan, group, prefetch, timeout, Pretrained(model, weights))
-            self._engine = engine = param_map.engine
-            self.module, self.plan, self.training = model, param_map.plan, model.training
-            self._unwrapper, self._last_stats = Unwrapper(param_map), dict[str, int]()
-            engine.executor.counts.clear()  # Initialisation is outside the schedule, and says nothing about it.
-            self._blocks = Blocks(engine)
-            self._runner = Runner(param_map)
-        chunks = (chunk for local in self.plan.rank_plans for chunk in local.chunks)
-        self._loss_scale = LossScale(any(chunk.trainable and chunk.dtype == "float16" for chunk in chunks))
-        self._parameter_ids = {id(slot.parameter) for slot in engine.slots}
-        self._diagnosis = Diagnosis(engine)
-        self._caster = InputCaster(model, InputCasts.of(self.plan))
-        self._edits = EditWatch()
-        self._on_moved: Callable[[], None] = lambda: None  # For a trainer that keeps track of the weights' device.
-        self._hooks: list[Any] = [
-            *override_all(model, "save_pretrained", partial(plain_save.save_pretrained, param_map)),
-            model.register_load_state_dict_post_hook(Hook(self._edits.forget)),
-            model.register_forward_pre_hook(Hook(self._before_forward), prepend=True, with_kwargs=True),
-            model.register_forward_hook(Hook(self._after_forward), always_call=True),
-        ]
-        if param_map.ranks.replica.size > 1:
-            self._hooks += [
-                model.register_forward_pre_hook(Hook(self._runner.before_forward), prepend=True, with_kwargs=True),
-                model.register_forward_hook(Hook(full_outputs), prepend=True),
-            ]
-        engine.streams.synchronize()
-
-    def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        self._edits.check_now_and_then()
-        self._engine.enter_forward()
-        self._diagnosis.see_input((args, kwargs))
-        return self._caster.enter(self._to_device((args, kwargs)))
-
-    def _after_forward(self, *_: Any) -> None:
-        self._caster.leave()
-        self._blocks.let_go()
-        self._engine.leave_forward()
-
-    def _to_device(self, value: Any) -> Any:
-        device = self._engine.device
-
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            # CUDA has read pageable memory by the time the call returns. Pinned memory it may read later, after the
-            # caller has reused it, so that copy blocks.
-            safe = device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned()
-            return tensor.to(device, non_blocking=safe)
-
-        return map_tensors(value, move)
+            self._runtime = runtime = ModelRuntime(
+                start(model, plan, group, prefetch, timeout, Pretrained(model, weights))
+            )
+        self._engine, self._param_map = runtime.engine, runtime.param_map
+        self.module, self.plan, self.training = model, runtime.plan, model.training
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        with self._diagnosis.explaining():
+        with self._runtime.diagnosis.explaining():
             self._engine.check_open()
             self._engine.sync_buffers()
             return self.module(*args, **kwargs)
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
         """`loss.backward(**kwargs)`, with loss scaling if there are fp16 weights."""
-        backward, scale = self._engine.backward, self._loss_scale.value
-        backward.loss_scale = scale
-        try:
-            scaled = loss.float() * scale if self._loss_scale.enabled else loss
-            with self._diagnosis.explaining(), unscaling_others(scaled, self._parameter_ids, scale):
-                scaled.backward(**kwargs)
-        finally:
-            backward.loss_scale = 1.0
+        self._runtime.backward(loss, **kwargs)
 
     def forward_backward(
         self, inp: Any, target: Any = None, loss_fn: Callable[..., torch.Tensor] | None = None
@@ -135,10 +75,13 @@ class ElixirModule(nn.Module):
             raise ElixirError("forward_backward got a target but no loss_fn. Pass both, or put the labels in inp")
 
         def run_forward(batch: tuple[Any, Any]) -> torch.Tensor:
-            output, arguments = call_model(self, batch[0]), [] if target is None else [self._to_device(batch[1])]
+            output, arguments = (
+                call_model(self, batch[0]),
+                [] if target is None else [self._runtime.to_device(batch[1])],
+            )
             return loss_of(output) if loss_fn is None else loss_fn(output, *arguments)
 
-        return self._runner.run(self, (inp, target), run_forward)
+        return self._runtime.run_microbatches((inp, target), run_forward)
 
     @property
     def data_rank(self) -> int:
@@ -152,16 +95,12 @@ class ElixirModule(nn.Module):
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Put off averaging, for chunks whose whole gradient stays on the device. The result is the same."""
-        backward = self._engine.backward
-        before, backward.syncing = backward.syncing, False
-        try:
+        with self._runtime.no_sync():
             yield
-        finally:
-            backward.syncing = before
 
     def synchronize(self) -> None:
         """Wait for the updates and transfers that are still under way. Needed only for timing."""
-        self._engine.streams.synchronize()
+        self._engine.synchronize()
 
     def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False, from_param: bool = False
@@ -170,7 +109,7 @@ class ElixirModule(nn.Module):
 
         They are copies. To change the model, edit them and call `load_state_dict()`.
         """
-        values = self.gradients() if from_param else self._edits.watch(gather_weights(self._param_map))
+        values = self.gradients() if from_param else self._runtime.edits.watch(gather_weights(self._param_map))
         if destination is None and not prefix:
             return values
         destination = OrderedDict() if destination is None else destination
@@ -199,7 +138,7 @@ class ElixirModule(nn.Module):
 
         Without `dtype`, weights are written as `state_dict()` gives them. A failure leaves the folder as it was.
         """
-        self._edits.check()
+        self._runtime.edits.check()
         export.save_pretrained(self._param_map, directory, max_shard_size, dtype)
 
     def gradients(self) -> dict[str, torch.Tensor]:
@@ -208,27 +147,7 @@ class ElixirModule(nn.Module):
 
     def memory_stats(self) -> dict[str, int]:
         """Measured bytes beside the plan's, and counts of what has moved. See docs/reference.md."""
-        engine = self._engine
-        if engine.is_unwrapped:
-            return dict(self._last_stats)
-        if engine.closed:
-            raise ElixirError("this ElixirModule is closed. Call memory_stats() before close()")
-        peak, held = engine.memory.held_bytes["device"], engine.memory.held_bytes
-        if engine.device.type == "cuda":
-            peak = torch.cuda.max_memory_allocated(engine.device) - self._diagnosis.baseline_bytes
-        return {
-            "device_bytes": peak,
-            "predicted_device_bytes": engine.plan.predicted.device_bytes,
-            "host_bytes": held["host"] * self.plan.ranks_per_host,
-            "predicted_host_bytes": self.plan.predicted.host_bytes,
-            "held_device_bytes": held["device"],
-            "pinned_bytes": engine.memory.pinned_bytes,
-            "uploaded_weight_bytes": engine.weights.uploaded_bytes,
-            "offloaded_gradient_bytes": engine.gradients.downloaded_bytes,
-            "offloaded_activation_bytes": self._blocks.moved_bytes,
-            "evictions": engine.weights.pool.evictions,
-            **{key: engine.executor.counts[key] for key in ("fetches", "prefetches", "misses", "late_reductions")},
-        }
+        return self._runtime.memory_stats()
 
     def unwrap(self) -> nn.Module:
         """Close this wrapper, and return the plain model with its trained weights: on the CPU, in its own dtypes.
@@ -236,38 +155,16 @@ class ElixirModule(nn.Module):
         Gradients and optimizer state are dropped. Every rank calls this. Without a mesh a rank may also do so alone,
         and then keeps its shards until `close()`. A refusal leaves everything as it was.
         """
-        if self._engine.is_unwrapped and not self._hooks:
+        if self._engine.is_unwrapped and not self._runtime.hooks:
             return self.module
         if self._engine.closed:
             raise ElixirError("this ElixirModule is closed, and its weights are gone. Call unwrap() instead of close()")
-        return self._unwrap(self._unwrapper.all_ranks_come())
-
-    def _unwrap(self, is_joint: bool) -> nn.Module:
-        """See Note [Unwrapping alone]."""
-        with self._engine.negotiator.lock, torch.inference_mode(False), torch.no_grad():
-            self._unwrapper.check(is_joint)
-            self._edits.check()
-            self._last_stats = self.memory_stats()
-            self._unwrapper.return_weights(is_joint)
-            self._unhook()
-        if is_joint:
-            self.close()
-        self._on_moved()
+        self._runtime.unwrap(self._runtime.unwrapper.all_ranks_come())
         return self.module
-
-    def _unhook(self) -> None:
-        if self._hooks:
-            self._runner.close()
-            self._blocks.close()
-        while self._hooks:
-            self._hooks.pop().remove()
 
     def close(self) -> None:
         """Give all memory back. The weights go with it: `unwrap()` keeps them. Every rank calls this."""
-        if not self._engine.closed:
-            self._unhook()
-            self._engine.close()
-            self._param_map.ranks.close()
+        self._runtime.close()
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         return self.module.named_parameters(*args, **kwargs)
@@ -316,3 +213,8 @@ class ElixirModule(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise ElixirError("an ElixirModule cannot be pickled. Save model.state_dict(), or use save_checkpoint()")
+
+
+def runtime_of(model: ElixirModule) -> ModelRuntime:
+    """For this package's own use."""
+    return model._runtime

@@ -22,7 +22,7 @@ from elixir_runtime.optim.state_view import StateView
 from elixir_runtime.optim.step_fn import Rule
 from elixir_runtime.optim.updater import Updater
 
-from .module import ElixirModule
+from .module import ElixirModule, runtime_of
 
 
 class ElixirOptimizer(Optimizer):
@@ -50,21 +50,21 @@ class ElixirOptimizer(Optimizer):
         self.optimizer, self.max_norm = optimizer, max_norm
         self.grad_norm: torch.Tensor | None = None
         self.step_was_skipped = False
-        self._model, self._engine, self._param_map = model, model._engine, model._param_map
+        self._model, runtime = model, runtime_of(model)
+        self._runtime, self._engine, self._param_map = runtime, runtime.engine, runtime.param_map
         # This sets up the hooks, as the base class's constructor would, but makes no groups or state of its own.
         super().__setstate__({"defaults": {}})
         self.defaults = optimizer.defaults
         self._updater = Updater(self._engine)
         self._member_ids: list[list[int]] | None = None  # The groups as they were when they were last checked.
         self._member_slots: list[list[ParamSlot]] = []
-        with self._engine.negotiator.lock, torch.no_grad(), model._diagnosis.explaining():
-            self._engine.rest()
+        with runtime.diagnosis.explaining(), self._engine.quiesced("wrapping the optimizer"):
             self._view = StateView.of(optimizer, self._param_map)
             self._sharded = self._view.state
             self._members()
             self._view.take_over(optimizer)
-            self._engine.streams.synchronize()
-        self._engine.gradients.wants_norms |= max_norm is not None or model._loss_scale.enabled
+            self._engine.synchronize()
+        self._engine.gradients.wants_norms |= max_norm is not None or runtime.loss_scale.enabled
         hooks.refuse_direct_calls(optimizer)
 
     @property
@@ -100,10 +100,10 @@ class ElixirOptimizer(Optimizer):
             groups = [[self._param_map.by_id[id(p)] for p in group["params"]] for group in self.param_groups]
         except KeyError:
             raise self._unknown_parameter() from None
-        if len({info for param_map in groups for info in param_map}) != sum(map(len, groups)):
-            ((twice, _),) = Counter(info.name for param_map in groups for info in param_map).most_common(1)
+        if len({info for infos in groups for info in infos}) != sum(map(len, groups)):
+            ((twice, _),) = Counter(info.name for infos in groups for info in infos).most_common(1)
             raise ElixirError(f"{twice} is in the optimizer's parameter groups twice. List it once")
-        members = [[info.slot for info in param_map if info.slot and info.chunk.trainable] for param_map in groups]
+        members = [[info.slot for info in infos if info.slot and info.chunk.trainable] for infos in groups]
         known = self._sharded.layouts
         if self._member_ids is None or not all(slot in known for slots in members for slot in slots):
             self._adopt(members)
@@ -146,7 +146,8 @@ class ElixirOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.optimizer.add_param_group(param_group)
         try:
-            with self._engine.negotiator.lock, torch.no_grad():
+            self._engine.check_open()
+            with self._engine.quiesced("in add_param_group()", strict=False):
                 self._members()
         except ElixirError:
             self.param_groups.pop()
@@ -160,11 +161,10 @@ class ElixirOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler on it would warn otherwise.
-        with self._engine.negotiator.lock, torch.no_grad(), self._model._diagnosis.explaining():
-            self._param_map.ranks.barrier("in optimizer.step()")
+        with self._runtime.diagnosis.explaining(), self._engine.quiesced("in optimizer.step()", among="replica"):
             members = self._apply_edits()
             self._engine.prepare_update()
-            self._model._diagnosis.see_update()
+            self._runtime.diagnosis.see_update()
             self._update(self._rules(members))
             self._view.refresh()
         hooks.after_step(self.optimizer, closure)
@@ -196,7 +196,7 @@ class ElixirOptimizer(Optimizer):
         return rules
 
     def _update(self, rules: dict[ParamSlot, Rule]) -> None:
-        gradients, scale = self._engine.gradients, self._model._loss_scale
+        gradients, scale = self._engine.gradients, self._runtime.loss_scale
         self._updater.fence()
         gradients.apply_clipping(rules)
         factor = torch.full((), 1 / gradients.scale, dtype=torch.float64, device=self._engine.device)
@@ -223,27 +223,21 @@ class ElixirOptimizer(Optimizer):
         return param_map.ranks.all_reduce(own.square()).sqrt()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        with self._engine.negotiator.lock:
-            self._engine.backward.recover()
+        self._engine.recover()
         super().zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """The state as the plain optimizer would give it, in whole tensors on the CPU. Every rank calls this."""
         hooks.before_saving(self, self.optimizer)
-        with self._engine.negotiator.lock, torch.no_grad():
-            self._param_map.barrier("in optimizer.state_dict()")
+        with self._engine.quiesced("in optimizer.state_dict()", among="world"):
             slots = self._settled_state().slots
-            self._engine.streams.synchronize()
             state_dict = optimizer_state_dict.gather(self._sharded, self.optimizer, slots)
         return hooks.after_saving(state_dict, self.optimizer, self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank calls this with the same state, from this class or from the plain optimizer."""
         state_dict = hooks.before_loading(dict(state_dict), self, self.optimizer)
-        with self._engine.negotiator.lock, torch.no_grad():
-            self._param_map.barrier("in optimizer.load_state_dict()")
+        with self._engine.quiesced("in optimizer.load_state_dict()", among="world", writes=True):
             self._settled_state()
-            self._engine.streams.synchronize()
             optimizer_state_dict.load(self._view, self.optimizer, state_dict)
-            self._engine.barrier()
         hooks.after_loading(self.optimizer, self)

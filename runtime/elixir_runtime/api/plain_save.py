@@ -24,8 +24,7 @@ def save_pretrained(param_map: ParamMap, module: nn.Module, save: Callable[..., 
         if any(map(is_sharded, state.values())):
             kwargs["state_dict"] = {k: v.to("cpu", copy=True) if is_sharded(v) else v for k, v in state.items()}
         return save(*args, **kwargs)
-    with param_map.engine.negotiator.lock, torch.no_grad():
-        param_map.engine.rest()
+    with param_map.engine.quiesced(_DOING):
         buffers = read_buffers(param_map, _DOING)
         if peft.has_adapters(module):
 

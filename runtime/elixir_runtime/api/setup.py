@@ -65,7 +65,7 @@ def start(
         )
     param_map = ParamMap(model, plan, ranks := MeshGroups(comm, plan.grid, device))
     local = model if ranks.replica.size == 1 else apply.localise(param_map)
-    param_map.attach(Engine(local, plan.rank_plans[ranks.place.stage], ranks.data, device, overlap))
+    param_map.attach(Engine(local, plan.rank_plans[ranks.place.stage], ranks, overlap))
     param_map.engine.take_over()
     if ranks.replica.size > 1:
         apply.show_full_shapes(param_map)
@@ -75,9 +75,9 @@ def start(
     buffers = [(owner, dict(owner._buffers)) for owner in model.modules()]
     _allocate_everywhere(param_map)
     try:
-        with param_map.engine.negotiator.lock:
+        with param_map.engine.quiesced(_DOING, strict=False):
             initialise(param_map, pretrained.fill(param_map))
-            param_map.engine.buffers.sync()
+            param_map.engine.broadcast_buffers()
     except ElixirError:
         if not comm.are_lost:
             for owner, before in buffers:
@@ -103,7 +103,7 @@ def _allocate_everywhere(param_map: ParamMap) -> None:
 
 def _hand_back(param_map: ParamMap) -> None:
     """All ranks have failed together. What came without values goes back to the meta device."""
-    with param_map.engine.negotiator.lock, torch.no_grad():
+    with param_map.engine.quiesced(_DOING, strict=False):
         Unwrapper(param_map).return_weights(is_joint=True, without=param_map.unfilled())
     param_map.engine.close()
     param_map.ranks.close()

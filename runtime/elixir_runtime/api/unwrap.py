@@ -21,7 +21,6 @@ from elixir_planner.utils import system
 from elixir_planner.utils.torch_compat import in_backward
 from elixir_planner.utils.units import format_bytes
 from elixir_runtime.checkpoint.state_dict import read_masters
-from elixir_runtime.comm.negotiation import Request, RequestKind
 from elixir_runtime.engine import bind
 from elixir_runtime.engine.param_map import ParamInfo, ParamMap
 from elixir_runtime.memory.allocator import trim_heap
@@ -102,21 +101,19 @@ class Unwrapper:
                 "again, call unwrap(), merge_and_unload() or resize_token_embeddings() on every rank"
             )
 
-    def check(self, is_joint: bool) -> None:
-        """Everything that can be refused. Nothing has changed afterwards."""
-        engine = self._engine
+    def check_between_passes(self) -> None:
         if in_backward() or _is_being_called(self._param_map.model):
             raise ElixirError("a model cannot be unwrapped inside its forward or backward pass. Do it between steps")
-        engine.backward.recover()
-        engine.executor.finish_pass()
+
+    def check_room(self, is_joint: bool) -> None:
+        """Refuse if the plain model would not fit the host. If `is_joint`, all ranks refuse or none does."""
+        engine = self._engine
         copies = self._param_map.plan.ranks_per_host if is_joint else 1
         missing = [info for info in self._param_map.by_name.values() if info not in self._returned]
         needed_bytes = copies * sum(info.meta.numel() * info.own_dtype.itemsize for info in missing)
         free_bytes = system.host_memory()[0]
         rows = torch.tensor([[needed_bytes, free_bytes]], device="cpu")
         if is_joint:
-            self._param_map.ranks.barrier(_DOING)
-            engine.negotiator.ask(Request(RequestKind.BARRIER))
             rows[0, 1] += copies * engine.memory.held_bytes["host"]
             rows = self._world.all_gather_cpu(rows[0], _DOING)
         for needed_bytes, free_bytes in rows.tolist():
@@ -130,7 +127,7 @@ class Unwrapper:
     def return_weights(self, is_joint: bool, without: Collection[ParamInfo] = ()) -> None:
         """Those in `without` never got values, and go back to the meta device."""
         param_map, engine = self._param_map, self._engine
-        engine.streams.synchronize()
+        engine.synchronize()
         engine.is_unwrapped = True
         if is_joint:
             engine.free_training_state()
@@ -146,7 +143,7 @@ class Unwrapper:
             for info, values in read_weights(param_map, missing, _DOING).items():
                 self._install(info, values)
             if is_joint and (slot := group[0].slot) and group[0].stages[0] == param_map.ranks.place.stage:
-                engine.free_weights(slot.flat_param)
+                slot.flat_param.free_weights()
                 trim_heap()
         bind.renew_views(views)
         self._return_the_rest()

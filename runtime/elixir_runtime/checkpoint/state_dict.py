@@ -57,8 +57,7 @@ class EditWatch:
 def gather_weights(param_map: ParamMap) -> dict[str, Any]:
     """Tied names share one tensor."""
     engine, doing = param_map.engine, "in state_dict()"
-    with engine.negotiator.lock:
-        engine.rest()
+    with engine.quiesced(doing):
         others = param_map.gather_others(doing)
         values = param_map.model.state_dict(keep_vars=True)
         listed = {key: param_map.by_id[id(value)] for key, value in values.items() if key not in others}
@@ -72,7 +71,7 @@ def gather_weights(param_map: ParamMap) -> dict[str, Any]:
 def read_masters(param_map: ParamMap, wanted: list[ParamInfo], doing: str) -> dict[str, torch.Tensor]:
     """Some of the parameters, as `state_dict()` gives them."""
     slots = [info.slot for info in wanted if info.slot and info.stages[0] == param_map.ranks.place.stage]
-    with param_map.engine.negotiator.lock:
+    with param_map.engine.quiesced(doing, strict=False):
         return param_map.gather(
             {slot.name: copy for slot, copy in param_map.engine.access.read_all(slots, WEIGHT).items()}, doing
         )
@@ -80,10 +79,8 @@ def read_masters(param_map: ParamMap, wanted: list[ParamInfo], doing: str) -> di
 
 def gather_gradients(param_map: ParamMap) -> dict[str, torch.Tensor]:
     engine, doing = param_map.engine, "in gradients()"
-    with engine.negotiator.lock:
-        engine.rest()
-        param_map.ranks.barrier(doing)
-        ours = [slot for slot, lazy in engine.backward.lazy_tensors.items() if slot.parameter.grad is lazy]
+    with engine.quiesced(doing, among="replica"):
+        ours = engine.slots_with_sharded_grad()
         read = {id(slot.parameter): grad for slot, grad in engine.access.read_all(ours, GRAD).items()}
         own = {
             name: read[id(parameter)] if id(parameter) in read else parameter.grad.detach().to("cpu", copy=True)
@@ -97,8 +94,7 @@ def gather_gradients(param_map: ParamMap) -> dict[str, torch.Tensor]:
 def load_weights(param_map: ParamMap, given: Mapping[str, Any], strict: bool) -> _IncompatibleKeys:
     """Everything is checked before anything is changed."""
     engine, known = param_map.engine, param_map.by_id
-    with engine.negotiator.lock, torch.no_grad():
-        param_map.barrier("in load_state_dict()")
+    with engine.quiesced("in load_state_dict()", among="world", writes=True):
         own = param_map.model.state_dict(keep_vars=True)
         if given and not own.keys() & given.keys() and all(key.startswith("module.") for key in given):
             given = {key.removeprefix("module."): value for key, value in given.items()}  # Saved from DDP.
@@ -120,5 +116,4 @@ def load_weights(param_map: ParamMap, given: Mapping[str, Any], strict: bool) ->
                 engine.access.put(slot, WEIGHT, slot.flattened(param_map.take(info, given[key].detach())))
                 torch.autograd.graph.increment_version(slot.parameter)
         param_map.model.load_state_dict({key: given[key] for key in shared if id(own[key]) not in known}, strict=False)
-        engine.barrier()
         return _IncompatibleKeys(missing, unexpected)

@@ -1,7 +1,20 @@
-"""Puts the parts together for one model and one plan."""
+"""Runs one rank's model by its plan. The layers above use the engine through the methods here.
+
+The engine makes its parts and connects them:
+
+- `Unsharder` brings a chunk's full weights to the device, and `GradReducer` averages its gradient into the shards.
+- `Executor` tells those two when, by following the plan's schedule.
+- `AutogradHooks` notices the start and the end of a backward pass, and hands each gradient to the executor.
+- `ParamIO` reads and writes single parameters, for edits, state dicts and checkpoints.
+- `Negotiator` keeps the collectives of all of them in one order on every rank.
+
+Whoever touches the shards between passes does so inside `Engine.quiesced`.
+"""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
+from typing import Literal
 
 import torch
 from torch import nn
@@ -10,7 +23,7 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.plan import Plan
 from elixir_planner.utils import system
 from elixir_planner.utils.torch_compat import in_backward
-from elixir_runtime.comm.groups import Communicator
+from elixir_runtime.comm.mesh_groups import MeshGroups
 from elixir_runtime.comm.negotiation import Negotiator, Request, RequestKind
 from elixir_runtime.memory.allocator import Allocator, trim_heap
 from elixir_runtime.memory.buffer_pool import Allocation, BufferPool
@@ -30,7 +43,8 @@ from .unshard import Unsharder
 
 
 class Engine:
-    def __init__(self, module: nn.Module, plan: Plan, comm: Communicator, device: torch.device, overlap: bool) -> None:
+    def __init__(self, module: nn.Module, plan: Plan, ranks: MeshGroups, overlap: bool) -> None:
+        comm, device, self._ranks = ranks.data, ranks.device, ranks
         self.module, self.plan, self.comm, self.device = module, plan, comm, device
         self.closed = False
         self.is_unwrapped = False  # The model has its weights back. The engine may still serve other ranks.
@@ -38,7 +52,7 @@ class Engine:
         self.memory = Allocator(device)
         # torchrun sets one thread per rank, which would leave the cores idle during the CPU's update.
         self.streams = streams = Streams(device, overlap, max(system.core_count() // local_world_size(comm.size), 1))
-        self.negotiator = negotiator = Negotiator(comm)
+        self._negotiator = negotiator = Negotiator(comm)
         self.lock = negotiator.lock
         self.flat_params = bind.make_flat_params(module, plan, comm.rank, self.memory)
         self.unfilled: list[ParamSlot] = []  # Parameters that came from the meta device.
@@ -46,11 +60,11 @@ class Engine:
         weight_pool, self._grad_cache = BufferPool(streams.compute), BufferPool(streams.compute)
         self.weights = Unsharder(self.flat_params, weight_pool, streams, comm)
         self.gradients = GradReducer(self.flat_params, self._grad_cache, streams, comm)
-        self.executor = Executor(plan, self.flat_params, self.weights, self.gradients, streams, negotiator)
-        self.access = ParamIO(self.slots, self.weights, self.gradients, self.executor, streams, negotiator)
-        self.buffers = BufferSync(module, streams, negotiator)
+        self._executor = Executor(plan, self.flat_params, self.weights, self.gradients, streams, negotiator)
+        self.access = ParamIO(self.slots, self.weights, self.gradients, self._executor, streams, negotiator)
+        self._buffers = BufferSync(module, streams, negotiator)
         self.staging = self.memory.zeros("device", 0, torch.uint8)
-        self.backward = AutogradHooks(self.access, self.executor, self.gradients, streams, negotiator)
+        self._backward = AutogradHooks(self.access, self._executor, self.gradients, streams, negotiator)
         negotiator.describe = self._describe
         negotiator.serving = self._serving
 
@@ -58,7 +72,7 @@ class Engine:
         """Move the model's weights into the shards and its buffers to the device, and hook its gradients."""
         self.unfilled = bind.bind(self.module, self.slots, self.comm, self.device, self.access, self._lazy_tensor)
         bind.move_buffers(self.module, self.plan, self.device)
-        self.backward.attach({s: self._lazy_tensor(s, GRAD) for s in self.slots if s.flat_param.chunk.trainable})
+        self._backward.attach({s: self._lazy_tensor(s, GRAD) for s in self.slots if s.flat_param.chunk.trainable})
 
     def _lazy_tensor(self, slot: ParamSlot, what: int = WEIGHT) -> LazyTensor:
         return LazyTensor(Source(self, slot, what), slot.meta)
@@ -73,13 +87,13 @@ class Engine:
         for flat_param in self.flat_params:
             flat_param.allocate_gradient(plan.nproc)
         self.streams.synchronize()  # The lanes do not wait for the zeroing and copying above.
-        self.negotiator.start_progress_thread()
+        self._negotiator.start_progress_thread()
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[bool]:
         """For the watcher: whether it may act for this rank. In backward it must queue behind the gradients."""
-        with self.streams.aside(), torch.cuda.stream(self.backward.stream if self.backward.running else None):
-            yield self.executor.yield_pass()
+        with self.streams.aside(), torch.cuda.stream(self._backward.stream if self._backward.running else None):
+            yield self._executor.yield_pass()
 
     def _describe(self, request: Request) -> str:
         if request.kind in (RequestKind.READ, RequestKind.WRITE):
@@ -109,45 +123,140 @@ class Engine:
         if self.closed:
             raise ElixirError("this ElixirModule is closed. Wrap a new model")
 
-    def rest(self) -> None:
-        """Before anything between passes: finish what is under way, and take in what the user has changed."""
-        self.check_open()
-        self.backward.recover()
-        self.executor.finish_pass()
-        bind.check_frozen(self.flat_params)
+    @contextlib.contextmanager
+    def quiesced(
+        self,
+        doing: str,
+        among: Literal["rank", "replica", "world"] = "rank",
+        *,
+        writes: bool = False,
+        strict: bool = True,
+    ) -> Iterator[None]:
+        """Inside, no pass is under way, the progress thread stays out, and autograd is off.
 
-    def prepare_update(self) -> None:
-        """Meet the other ranks. Afterwards every shard holds its weights and its final, averaged gradient."""
-        self.rest()
-        bind.write_back(self.module, self.slots)
-        self.backward.settle()
-        self.buffers.forget()
-        self._forward_depth = 0  # torch runs no forward hook after a KeyboardInterrupt.
+        Args:
+            doing: What the caller is at, for the error that ranks get if they are at different things.
+            among: Who must make the same call. With "rank", this rank may be alone. "replica" waits for the ranks that
+                share one copy of the model. "world" waits for all ranks, and then for every transfer and update.
+            writes: Wait for the data ranks at the end too, so that none reads a shard that another is still writing.
+            strict: Refuse a model that is closed or unwrapped, or in which a frozen weight was made trainable. Code
+                that wraps or unwraps the model turns this off.
+        """
+        with self.lock, torch.no_grad():
+            self._finish_passes(strict)
+            if among != "rank":
+                self._ranks.barrier(doing)
+            if among == "world":
+                self.barrier()
+                self.synchronize()
+            yield
+            if writes:
+                self.barrier()
+
+    def _finish_passes(self, strict: bool = True) -> None:
+        """Carry out what is left of the last pass's schedule, even if an exception ended that pass."""
+        if strict:
+            self.check_open()
+        self._backward.recover()
+        self._executor.finish_pass()
+        if strict:
+            bind.check_frozen(self.flat_params)
 
     def barrier(self) -> None:
-        """Wait until every rank is here. Until all have left again, nobody reads a shard."""
-        self.rest()
-        self.negotiator.ask(Request(RequestKind.BARRIER))
-        self.buffers.forget()
+        """Inside `quiesced`: wait until every data rank is here. Until all have left again, nobody reads a shard."""
+        self._executor.finish_pass()  # Reading a weight may have started one.
+        self._negotiator.ask(Request(RequestKind.BARRIER))
+        self._buffers.forget()
+
+    def prepare_update(self) -> None:
+        """Inside `quiesced`, on every data rank: give each shard its weights and its final, averaged gradient."""
+        bind.write_back(self.module, self.slots)
+        self._backward.settle()
+        self._buffers.forget()
+        self._forward_depth = 0  # torch runs no forward hook after a KeyboardInterrupt.
+
+    def synchronize(self) -> None:
+        """Block until every queued transfer, kernel and update has finished."""
+        self.streams.synchronize()
+
+    def recover(self) -> None:
+        """If an exception ended the last backward pass, finish its collectives so that the ranks stay in step."""
+        with self.lock:
+            self._backward.recover()
+
+    @contextlib.contextmanager
+    def syncing_gradients(self, enabled: bool) -> Iterator[None]:
+        """Whether backward passes inside average all gradients. If not, those that stay on the device wait."""
+        before, self._backward.syncing = self._backward.syncing, enabled
+        try:
+            yield
+        finally:
+            self._backward.syncing = before
+
+    @contextlib.contextmanager
+    def scaled_by(self, loss_scale: float) -> Iterator[None]:
+        """Backward passes inside start from a loss that was multiplied by `loss_scale`."""
+        self._backward.loss_scale = loss_scale
+        try:
+            yield
+        finally:
+            self._backward.loss_scale = 1.0
+
+    @contextlib.contextmanager
+    def microbatching(self) -> Iterator[bool]:
+        """For a pipeline's batch: buffers are copied once, now, and gradients are not averaged unless it asks.
+
+        Yields whether its last backward pass should average them, which it should not under `no_sync()`.
+        """
+        with self.lock:
+            self._finish_passes()
+            self.sync_buffers()
+        syncing, due, self._buffers.due = self._backward.syncing, self._buffers.due, False
+        try:
+            with self.syncing_gradients(False):
+                yield syncing
+        finally:
+            self._buffers.due = due
+
+    def enter_backward(self) -> None:
+        """Join the other data ranks' backward pass, even if this rank's reaches no parameter."""
+        self._backward.enter()
+
+    @property
+    def backward_passes(self) -> int:
+        return self._executor.backward_passes
+
+    @property
+    def counts(self) -> Counter[str]:
+        """Of fetches, prefetches, misses and late reductions."""
+        return self._executor.counts
+
+    def slots_with_sharded_grad(self) -> list[ParamSlot]:
+        """Those whose `.grad` shows the shards: the user has neither cleared nor replaced it."""
+        return [slot for slot, lazy in self._backward.lazy_tensors.items() if slot.parameter.grad is lazy]
 
     def use(self, flat_param: FlatParam) -> Allocation:
         # `autograd.grad` makes no `.grad`, so a rank may run it alone, like a forward pass.
         if in_backward() and torch.autograd._is_checkpoint_valid():
-            self.backward.enter()
-        elif self.backward.running:
-            self.backward.recover()
-        return self.executor.use(flat_param)
+            self._backward.enter()
+        elif self._backward.running:
+            self._backward.recover()
+        return self._executor.use(flat_param)
 
     def holds(self, flat_param: FlatParam, allocation: Allocation) -> bool:
         return self.weights.present(flat_param) is allocation
 
+    def broadcast_buffers(self) -> None:
+        """Inside `quiesced`: give every data rank rank 0's buffers."""
+        self._buffers.sync()
+
     def sync_buffers(self) -> None:
         """Before a forward pass through the wrapper, as DDP does."""
-        with self.negotiator.lock:
-            if self.buffers.due:
-                self.rest()
-                self.buffers.sync()
-            self.buffers.due = torch.is_grad_enabled() and self.backward.syncing
+        with self.lock:
+            if self._buffers.due:
+                self._finish_passes()
+                self._buffers.sync()
+            self._buffers.due = torch.is_grad_enabled() and self._backward.syncing
 
     @property
     def is_in_pass(self) -> bool:
@@ -158,50 +267,45 @@ class Engine:
             return
         self._forward_depth += 1
         if self._forward_depth == 1:
-            with self.negotiator.lock:
-                self.rest()
-                self.executor.begin_forward()
+            with self.lock:
+                self._finish_passes()
+                self._executor.begin_forward()
 
     def leave_forward(self) -> None:
         if not in_backward():
             self._forward_depth = max(self._forward_depth - 1, 0)
             if self._forward_depth == 0 and not self.closed:
-                with self.negotiator.lock:
-                    self.executor.finish_pass()
+                with self.lock:
+                    self._executor.finish_pass()
                     self.streams.settled = self.streams.compute.record_event()
 
     def free_training_state(self) -> None:
         """Give up the gradients and the optimizer state. Afterwards weights can only be read."""
-        self.backward.close()
+        self._backward.close()
         self.memory.unpin()
         for flat_param in self.flat_params:
-            flat_param.state.clear()
-            flat_param.grad, flat_param.full_grad = flat_param.grad.new_empty(0), None
-            flat_param.grad_pieces, flat_param.grad_targets = {}, {}
-
-    def free_weights(self, flat_param: FlatParam) -> None:
-        """Give up a chunk's host memory. Nothing reads the chunk afterwards."""
-        flat_param.weights, flat_param.extra = flat_param.weights.new_empty(0), None
+            flat_param.free_training_state()
 
     def close(self) -> None:
-        with self.negotiator.lock:
+        with self.lock:
             with contextlib.suppress(ElixirError):  # Closing must work after any failure.
                 if not self.comm.are_lost:  # Another rank may still be reading this one's shards.
-                    self.backward.recover()
-                    self.executor.finish_pass()
-                    self.negotiator.ask(Request(RequestKind.CLOSE))
+                    self._backward.recover()
+                    self._executor.finish_pass()
+                    self._negotiator.ask(Request(RequestKind.CLOSE))
             self.closed = True
-            self.negotiator.close()
+            self._negotiator.close()
             self.streams.close()
-            self.backward.close()
+            self._executor.close()
+            self._backward.close()
             bind.unbind(self.slots, self._lazy_tensor)
             self.memory.close()
             self.comm.close()
             for flat_param in self.flat_params:
-                vars(flat_param).clear()
-            for part in (self.weights, self.gradients, self.executor, self.access, self._grad_cache):
-                vars(part).clear()
-            self.buffers.forget()
+                flat_param.close()
+            self.weights.close()
+            self.gradients.close()
+            self._buffers.forget()
             self.staging.untyped_storage().resize_(0)  # Optimizers hold views of it.
         trim_heap()
         if self.device.type == "cuda":

@@ -212,3 +212,7 @@ class Executor:
         self.counts["late_reductions"] += 1
         self._gradients.open(self._flat_params[request.subject], 0)
         self._gradients.reduce(self._flat_params[request.subject])
+
+    def close(self) -> None:
+        """Drop a pass that could not be finished."""
+        self._script = None

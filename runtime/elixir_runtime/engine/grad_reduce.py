@@ -180,3 +180,8 @@ class GradReducer:
                     if flat_param.full_grad is not None:
                         flat_param.full_grad[slot.span].zero_()
             self._streams.settled = self._streams.compute.record_event()
+
+    def close(self) -> None:
+        for held in (self.open_buffers, self.waiting, self.norms, self.clipping):
+            held.clear()
+        self._pool.close()

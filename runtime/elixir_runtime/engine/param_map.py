@@ -83,12 +83,6 @@ class ParamMap:
         for info, slot in zip(self.held, engine.slots, strict=True):
             info.slot = slot
 
-    def barrier(self, doing: str) -> None:
-        """Wait until every rank of the mesh is here."""
-        self.engine.rest()
-        self.ranks.barrier(doing)
-        self.engine.barrier()
-
     def unfilled(self) -> list[ParamInfo]:
         """The parameters that came from the meta device. Every rank calls this."""
         own = set(self.engine.unfilled)

@@ -56,3 +56,7 @@ class Unsharder:
         """The owned weights have changed."""
         self.pool.allocations.pop(flat_param.index, None)
         flat_param.stale = not flat_param.is_plain
+
+    def close(self) -> None:
+        self._resident.clear()
+        self.pool.close()

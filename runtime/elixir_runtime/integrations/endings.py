@@ -18,36 +18,19 @@ from elixir_planner.utils.units import format_bytes
 from elixir_runtime.api.module import ElixirModule
 from elixir_runtime.utils.overrides import Override, override_all
 
+from .handle import Handle
+
 _MERGES = ("merge_and_unload", "unload")
 # Where the stock Trainer, Accelerate and Lightning's strategies move a model that they are about to run.
 _TAKEOVERS = {"_move_model_to_device", "prepare_model", "model_to_device"}
 _LIVE: "weakref.WeakKeyDictionary[ElixirModule, None]" = weakref.WeakKeyDictionary()  # In one order on every rank.
 
 
-def is_current(elixir: ElixirModule, model: nn.Module) -> bool:
-    """Whether the plan still is for the model, which a merge, a new adapter or unfreezing changes."""
-    param_map, parameters = elixir._param_map.by_id, list(model.parameters())
-    if elixir._engine.is_unwrapped or elixir.module is not model or param_map.keys() != set(map(id, parameters)):
-        return False
-    return all(param_map[id(parameter)].chunk.trainable for parameter in parameters if parameter.requires_grad)
-
-
 def take_back(model: nn.Module) -> None:
     """Unwrap and close whatever earlier trainer holds any of the model's parameters. Every rank calls this."""
-    parameters = set(map(id, model.parameters()))
-    for elixir in list(_LIVE):
-        if not parameters.isdisjoint(elixir._param_map.by_id):
-            release(elixir)
-
-
-def release(elixir: ElixirModule) -> None:
-    """Leave the plain model, and no shards. Every rank calls this."""
-    if not elixir._engine.closed:
-        if elixir._engine.is_unwrapped:
-            elixir._unwrapper.wait_for_the_others()
-        else:
-            elixir._unwrap(is_joint=True)
-        elixir.close()
+    for handle in map(Handle, list(_LIVE)):
+        if handle.holds_any_of(model):
+            handle.release()
 
 
 class Endings:
@@ -55,23 +38,22 @@ class Endings:
 
     def __init__(self, elixir: ElixirModule, is_training: Callable[[], bool]) -> None:
         self._elixir, self._is_training, model = elixir, is_training, elixir.module
+        self._handle = handle = Handle(elixir)
         _LIVE[elixir] = None
         for name in _MERGES:
-            elixir._hooks += override_all(model, name, self._merge)
-        elixir._hooks += override_all(model, "resize_token_embeddings", self._resize)
+            handle.remove_at_unwrap(*override_all(model, name, self._merge))
+        handle.remove_at_unwrap(*override_all(model, "resize_token_embeddings", self._resize))
         # The parts that can be saved are those that get handed on, such as the model inside a LightningModule.
         parts = [part for part in model.modules() if part is model or hasattr(type(part), "save_pretrained")]
-        elixir._hooks += [Override(part, "_apply", self._apply) for part in parts]
+        handle.remove_at_unwrap(*(Override(part, "_apply", self._apply) for part in parts))
 
     def _fits_the_device(self) -> bool:
-        elixir = self._elixir
-        return elixir._engine.device.type == "cpu" or elixir._unwrapper.weight_bytes <= elixir.plan.device_budget_bytes
+        return self._handle.device.type == "cpu" or self._handle.weight_bytes <= self._elixir.plan.device_budget_bytes
 
     def _unwrap(self, is_joint: bool) -> None:
         """The stock tools leave a trained model on the device."""
-        elixir, device = self._elixir, self._elixir._engine.device
-        model = elixir._unwrap(is_joint)
-        size_bytes = elixir._unwrapper.weight_bytes
+        self._handle.unwrap(is_joint)
+        model, device, size_bytes = self._elixir.module, self._handle.device, self._handle.weight_bytes
         if device.type == "cpu":
             return
         try:
@@ -87,29 +69,27 @@ class Endings:
     def _merge(self, module: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_training():
             return method(*args, **kwargs)
-        elixir = self._elixir
-        is_joint = elixir._unwrapper.all_ranks_come()
-        is_uncast = all(info.own_dtype == info.meta.dtype for info in elixir._param_map.by_name.values())
+        is_joint = self._handle.all_ranks_come()
         # A model that only the plan can run is merged in its shards, where that gives the same bits.
-        if self._fits_the_device() or not (is_joint and is_uncast and elixir.plan.mesh is None):
+        if self._fits_the_device() or not is_joint or self._handle.is_cast or self._elixir.plan.mesh is not None:
             self._unwrap(is_joint)
         return method(*args, **kwargs)
 
     def _resize(self, module: nn.Module, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if (args or kwargs) and not self._is_training():  # Without a size it only returns the embedding.
-            self._unwrap(self._elixir._unwrapper.all_ranks_come())
+            self._unwrap(self._handle.all_ranks_come())
         return method(*args, **kwargs)
 
     def _apply(self, module: nn.Module, method: Callable[..., Any], convert: Any, *args: Any, **kwargs: Any) -> Any:
         """Behind `to()`, `cpu()` and `half()`. One that changes nothing leaves the model wrapped."""
-        engine = self._elixir._engine
-        probes = [torch.empty(0, dtype=dtype, device=engine.device) for dtype in {p.dtype for p in module.parameters()}]
+        device = self._handle.device
+        probes = [torch.empty(0, dtype=dtype, device=device) for dtype in {p.dtype for p in module.parameters()}]
         changes = any((convert(probe).dtype, convert(probe).device) != (probe.dtype, probe.device) for probe in probes)
         if changes or any(frame.f_code.co_name in _TAKEOVERS for frame, _ in traceback.walk_stack(None)):
             if self._is_training():
                 raise ElixirError("the plan decides devices and dtypes in training. Move or cast the model afterwards")
             self._elixir.unwrap()
             method(convert, *args, **kwargs)
-            self._elixir._on_moved()
+            self._handle.note_moved()
             return module
         return method(convert, *args, **kwargs)

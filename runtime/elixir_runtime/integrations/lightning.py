@@ -28,7 +28,8 @@ from elixir_runtime.api.optimizer import ElixirOptimizer
 from elixir_runtime.utils.env import gpu_device
 from elixir_runtime.utils.rng import generators_kept
 
-from .endings import is_current, release, take_back
+from .endings import take_back
+from .handle import Handle
 from .planning import PlanLike, Planning, Weights
 from .samples import longest_batch
 
@@ -63,10 +64,10 @@ class ElixirPrecision(Precision):
         getattr(optimizer, "_optimizer", optimizer).max_norm = clip_val
 
     def state_dict(self) -> dict[str, Any]:
-        return self.elixir._loss_scale.state_dict()
+        return Handle(self.elixir).loss_scale.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.elixir._loss_scale.load_state_dict(state_dict)
+        Handle(self.elixir).loss_scale.load_state_dict(state_dict)
 
 
 class ElixirStrategy(DDPStrategy):
@@ -122,8 +123,8 @@ class ElixirStrategy(DDPStrategy):
         model, fitting = self.lightning_module, trainer.state.fn == TrainerFn.FITTING
         self._check(model, fitting)
         self.accelerator.setup(trainer)
-        if self.elixir is not None and not is_current(self.elixir, model):
-            release(self.elixir)
+        if self.elixir is not None and not Handle(self.elixir).is_current(model):
+            Handle(self.elixir).release()
             self.elixir = None
         if self.elixir is None:
             take_back(model)
@@ -144,7 +145,7 @@ class ElixirStrategy(DDPStrategy):
         self._is_fitting = fitting
 
     def _holds(self, model: LightningModule) -> bool:
-        return self.elixir is not None and self.elixir.module is model and not self.elixir._engine.is_unwrapped
+        return self.elixir is not None and self.elixir.module is model and not Handle(self.elixir).is_unwrapped
 
     def _restored_weights(self, model: LightningModule) -> tuple[dict[str, Any], bool] | None:
         """The checkpoint has masters that the plain model could not hold. What a hook has loaded since then stays."""
@@ -181,7 +182,7 @@ class ElixirStrategy(DDPStrategy):
 
     def _wrap(self, trainer: Trainer, model: LightningModule, fitting: bool) -> ElixirModule:
         loop, method = _STAGES[trainer.state.fn]
-        methods = ["training_step"] * is_overridden("training_step", model) + [method]
+        methods = ["training_step", method] if is_overridden("training_step", model) else [method]
         if method == "predict_step":  # Its batches seldom have labels.
             methods = [method]
         precision = _PRECISIONS[self.precision_plugin.precision]
@@ -199,7 +200,7 @@ class ElixirStrategy(DDPStrategy):
             accumulation=trainer.accumulate_grad_batches,
         )
         _move_properties(model, self.root_device, None)
-        wrapped._on_moved = partial(_follow_the_weights, model)
+        Handle(wrapped).call_when_moved(partial(_follow_the_weights, model))
         return wrapped
 
     def _longest_batch(self, source: Any, fitting: bool) -> Any:
@@ -251,7 +252,7 @@ class ElixirStrategy(DDPStrategy):
     def teardown(self) -> None:
         """Unlike other strategies, this leaves the model where it is: it may fit neither the device nor the host."""
         self._is_fitting = False
-        if self.elixir is not None and not self.elixir._engine.closed:
+        if self.elixir is not None and not Handle(self.elixir).is_closed:
             self.elixir.synchronize()
         self.cluster_environment.teardown()
         self.accelerator.teardown()

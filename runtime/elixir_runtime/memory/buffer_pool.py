@@ -44,6 +44,9 @@ class BufferPool:
     def allocate(self, memory: Allocator, size_bytes: int) -> None:
         self._memory = memory.zeros("device", size_bytes, torch.uint8)
 
+    def close(self) -> None:
+        self._memory, self.allocations, self._earlier = self._memory.new_empty(0), {}, []
+
     def take(self, flat_param: FlatParam, offset_bytes: int) -> tuple[Allocation, list[Event]]:
         """A new lease, and what must finish before it is written."""
         span = range(offset_bytes, offset_bytes + flat_param.chunk.size_bytes)

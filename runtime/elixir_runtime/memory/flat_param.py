@@ -82,6 +82,22 @@ class FlatParam:
                 self._memory.zeros(p.state, self.owned_numel, state_dtype(self.dtype), pin=p.update == "device")
             )
 
+    def free_training_state(self) -> None:
+        """Give up the gradient and the optimizer's state."""
+        self.state.clear()
+        self.grad, self.full_grad = self.grad.new_empty(0), None
+        self.grad_pieces, self.grad_targets = {}, {}
+
+    def free_weights(self) -> None:
+        """Give up the owned copy of the weights. Nothing may read the chunk afterwards."""
+        self.weights, self.extra = self.weights.new_empty(0), None
+
+    def close(self) -> None:
+        self.free_training_state()
+        self.free_weights()
+        self.full = self.device_weights = self.fetched = self.reduced = None
+        self.updated = []
+
     def settle(self) -> None:
         """Wait until no lane touches this chunk's shards."""
         wait_on_host([*self.updated, self.fetched, self.reduced])

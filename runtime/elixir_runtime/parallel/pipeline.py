@@ -7,6 +7,7 @@ schedule has ended, every rank raises.
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -61,15 +62,24 @@ class _Stage(PipelineStage):
             self.bwd_cache[number] = (torch.zeros_like(received),)
 
 
+@dataclass
+class _Run:
+    """What lasts for one batch."""
+
+    batches: list[Any]  # The micro-batches that have not been started.
+    run_forward: RunForward
+    loss_scale: float
+    syncing: bool  # Whether the last backward pass averages the gradients.
+    seed: int  # Every stage starts a micro-batch from the same seed.
+    losses: list[torch.Tensor] = field(default_factory=list)
+    sending: list[Callable[[], None]] = field(default_factory=list)  # Each waits until a message has gone.
+
+
 class Pipeline:
     def __init__(self, param_map: ParamMap) -> None:
         assert param_map.plan.mesh is not None
-        self._param_map, self._engine, self._ranks, self._mesh = (
-            param_map,
-            param_map.engine,
-            param_map.ranks,
-            param_map.plan.mesh,
-        )
+        self._param_map, self._engine = param_map, param_map.engine
+        self._ranks, self._mesh = param_map.ranks, param_map.plan.mesh
         self._index, self._device = param_map.ranks.place.stage, param_map.ranks.device
         self._is_last = self._index == self._mesh.grid.stages - 1
         self.runner, self._ties = StageRunner(param_map.model, self._mesh, self._index, self._device), Ties(param_map)
@@ -79,62 +89,55 @@ class Pipeline:
         self._inferred: dict[Any, tuple[OutputSpecs, list[BufferLayout]]] = {}
         self._messages: list[BufferLayout] = []  # What each stage receives.
         self._schedule: Any = None
-        self._key: Any = None
+        self._key: Any = None  # What `_schedule` was built for.
+        self._run: _Run | None = None
         self._failure: Exception | None = None
         # NCCL needs every rank of a group in its first operation, which a message between two stages is not.
         self._ranks.pipeline.all_reduce(torch.zeros(1, device=self._device))
 
     def run(self, batches: list[Any], run_forward: RunForward, loss_scale: float) -> torch.Tensor:
         """Returns the mean loss. With gradients turned off, it runs forward only."""
-        backward, trains = self._engine.backward, torch.is_grad_enabled()
-        self._batches, self._run_forward = list(batches), run_forward
-        self._scale, self._syncing = loss_scale, backward.syncing
-        self._losses: list[torch.Tensor] = []
-        self._sending: list[Callable[[], None]] = []
-        with self._engine.negotiator.lock:
-            self._engine.rest()
-            self._engine.sync_buffers()
-        # Gradients are averaged in the last backward pass, and buffers are copied before the next batch.
-        due, backward.syncing, self._engine.buffers.due = self._engine.buffers.due, False, False
-        try:
-            self._prepare(batches[0])
+        trains, comm = torch.is_grad_enabled(), self._ranks.pipeline
+        with self._engine.microbatching() as syncing:
+            self._prepare(batches[0], run_forward)
             if trains:
                 with self._noting_failure():
                     self._ties.open()
-            # Every stage starts a micro-batch from the same seed, and afterwards has its own generators back.
-            self._seed = self._ranks.pipeline.broadcast_value(draw_seed(), 0, _DOING)
-            with generators_kept(), self._ranks.pipeline.reporting(_DOING):
-                count = len(batches)
-                inputs = [torch.zeros(count, buffer_numel([]), device=self._device)] if self._index == 0 else []
-                self._schedule.step(*inputs, target=torch.zeros(count) if trains else None, return_outputs=False)
-            for finish in self._sending:
+            seed, count = comm.broadcast_value(draw_seed(), 0, _DOING), len(batches)
+            self._run = run = _Run(list(batches), run_forward, loss_scale, syncing, seed)
+            try:
+                with generators_kept(), comm.reporting(_DOING):
+                    inputs = [torch.zeros(count, buffer_numel([]), device=self._device)] if self._index == 0 else []
+                    self._schedule.step(*inputs, target=torch.zeros(count) if trains else None, return_outputs=False)
+            finally:
+                self._run = None
+            for finish in run.sending:
                 finish()
-        finally:
-            backward.syncing, self._engine.buffers.due, self._batches = self._syncing, due, []
         self._raise_failure()
         if trains:
             self._ties.close()
         loss = torch.zeros((), dtype=self._loss_dtype, device=self._device)
-        loss += torch.stack(self._losses).mean(dtype=self._loss_dtype) if self._is_last else 0
+        loss += torch.stack(run.losses).mean(dtype=self._loss_dtype) if self._is_last else 0
         self._ranks.pipeline.all_reduce(loss)
         return loss
 
-    def _prepare(self, batch: Any) -> None:
+    def _prepare(self, batch: Any, run_forward: RunForward) -> None:
         """torch's stages have buffers of fixed sizes, so a batch of other shapes gets new ones."""
         model, world = self._param_map.model, self._ranks.world
-        modes = [module.training + 2 * bool(module._forward_hooks) for module in model.modules()]
+        modes = [flag for module in model.modules() for flag in (module.training, bool(module._forward_hooks))]
         modes += [p.requires_grad for p in model.parameters()]
         key = (_signature(batch), bytes(modes), torch.is_grad_enabled(), torch.is_autocast_enabled(self._device.type))
-        requests = torch.tensor([key not in self._inferred, key != self._key], dtype=torch.uint8, device="cpu")
-        is_new, has_changed = world.all_gather_cpu(requests, _DOING).any(dim=0).tolist()
+        changes = torch.tensor([key not in self._inferred, key != self._key], dtype=torch.uint8, device="cpu")
+        is_new, has_changed = world.all_gather_cpu(changes, _DOING).any(dim=0).tolist()
         if is_new or has_changed:
             self._schedule = self._key = None
             if is_new:
-                self._inferred = dict(list(self._inferred.items())[-_MAX_INFERRED:]) | {key: self._infer_shapes(batch)}
+                inferred = self._infer_shapes(batch, run_forward)
+                self._inferred = dict(list(self._inferred.items())[-_MAX_INFERRED:]) | {key: inferred}
             self.runner.output_specs, self._messages = self._inferred[key]
             self._schedule, self._key = self._build(), key
 
-    def _infer_shapes(self, batch: Any) -> tuple[OutputSpecs, list[BufferLayout]]:
+    def _infer_shapes(self, batch: Any, run_forward: RunForward) -> tuple[OutputSpecs, list[BufferLayout]]:
         """Each stage in turn runs a micro-batch that leaves no trace, and tells the later ones the shapes."""
         runner, model, messages = self.runner, self._param_map.model, list[BufferLayout]([[]])
         runner.output_specs, left = {}, list[Any]()
@@ -147,7 +150,7 @@ class Pipeline:
                     for module in model.modules():
                         module._buffers.update(map_tensors(module._buffers, torch.clone))
                     copy = snapshot(map_tensors(batch, torch.clone))
-                    runner.run(functools.partial(self._run_forward, copy), received, messages[stage], records=True)
+                    runner.run(functools.partial(run_forward, copy), received, messages[stage], records=True)
                 left = [(*key, meta_of(t)) for key, t in side_values(model).items() if before.get(key) is not t]
                 state.restore()
                 with self._noting_failure():
@@ -179,44 +182,49 @@ class Pipeline:
         return kind(stage, mesh.microbatches, (lambda loss, _: loss) if trains else None, scale_grads=False)
 
     def _forward(self, received: torch.Tensor) -> torch.Tensor:
-        batch, index = self._batches.pop(0), self._index
-        seed_all(self._seed + len(self._batches))
+        assert self._run is not None
+        run = self._run
+        batch, index = run.batches.pop(0), self._index
+        seed_all(run.seed + len(run.batches))
         received = received if index else received.detach().requires_grad_()
         if self._failure is None:
             with self._noting_failure():
-                result = self.runner.run(lambda: self._run_forward(batch), received, self._messages[index])
+                result = self.runner.run(lambda: run.run_forward(batch), received, self._messages[index])
                 if self._is_last:
                     if result.numel() != 1:
                         raise ElixirError(f"the loss must be one number, and has shape {tuple(result.shape)}")
-                    self._losses.append(result.detach().reshape(()))
-                    result = (result.to(self._loss_dtype) * (self._scale / self._mesh.microbatches)).float().reshape(())
+                    run.losses.append(result.detach().reshape(()))
+                    result = (
+                        (result.to(self._loss_dtype) * (run.loss_scale / self._mesh.microbatches)).float().reshape(())
+                    )
                 elif self.runner.sent != self._messages[index + 1]:
                     raise off_path_error(f"what it gives to {self._mesh.boundaries[index].unit} has changed its shapes")
         if self._failure is not None:
             shape = () if self._is_last else (buffer_numel(self._messages[index + 1]),)
             result = received.flatten()[0] * received.new_zeros(shape)
         if result.requires_grad:  # The data ranks of this stage need it in their collectives, whatever it computes.
-            result.register_hook(lambda _: self._engine.backward.enter())
+            result.register_hook(lambda _: self._engine.enter_backward())
         return result  # type: ignore[no-any-return]
 
-    def _backward(self, number: int, run: Callable[[], None]) -> None:
+    def _backward(self, number: int, backward: Callable[[], None]) -> None:
         """Which gradients exist goes from host to host, so that no host waits for its device to learn it."""
-        backward, runner, comm, index = self._engine.backward, self.runner, self._ranks.pipeline, self._index
+        assert self._run is not None
+        run, engine, runner, comm, index = self._run, self._engine, self.runner, self._ranks.pipeline, self._index
         runner.graded_inputs.flags = [False] * len(self._messages[index])
         if not self._is_last:
             flags = torch.empty(len(self._messages[index + 1]) + 1, dtype=torch.bool, device="cpu")
             runner.graded_outputs.flags = comm.receive(flags, index + 1, _DOING)[1:].tolist()
         (output,), (received,) = self._schedule._stage.fwd_cache[number]
-        own = {id(received), *(id(slot.parameter) for slot in self._engine.slots if self._scale != 1)}
-        backward.syncing, backward.loss_scale = self._syncing and number == self._mesh.microbatches - 1, self._scale
-        with self._noting_failure(), unscaling_others(output, own, self._scale):
-            run()
-        with self._noting_failure(), self._engine.negotiator.lock:
-            backward.recover()
-        backward.syncing, backward.loss_scale = False, 1.0
+        own = {id(received), *(id(slot.parameter) for slot in self._engine.slots if run.loss_scale != 1)}
+        syncing = run.syncing and number == self._mesh.microbatches - 1
+        with engine.syncing_gradients(syncing), engine.scaled_by(run.loss_scale):
+            with self._noting_failure(), unscaling_others(output, own, run.loss_scale):
+                backward()
+            with self._noting_failure():
+                engine.recover()
         if index:
             flags = torch.tensor([True, *runner.graded_inputs.flags], device="cpu")  # gloo sends nothing empty.
-            self._sending.append(comm.send(flags, index - 1, _DOING))
+            run.sending.append(comm.send(flags, index - 1, _DOING))
 
     @contextlib.contextmanager
     def _noting_failure(self) -> Any:

@@ -24,14 +24,13 @@ class Runner:
 
             self._pipeline = Pipeline(param_map)
 
-    def run(self, model: Any, batch: Any, run_forward: RunForward) -> torch.Tensor:
-        """`model` is the ElixirModule."""
+    def run(self, model: Any, batch: Any, run_forward: RunForward, loss_scale: float) -> torch.Tensor:
+        """`model` has the `backward` and `no_sync` of an ElixirModule."""
         self._param_map.ranks.barrier("in forward_backward()", batch)
         batches = microbatches_of(batch, self._param_map.plan.microbatches)
         if self._pipeline is None:
             return accumulate(model, batches, run_forward)
-        with model._diagnosis.explaining():
-            return self._pipeline.run(batches, run_forward, model._loss_scale.value)
+        return self._pipeline.run(batches, run_forward, loss_scale)
 
     def before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """A hook for a model that several ranks share."""

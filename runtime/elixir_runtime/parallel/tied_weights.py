@@ -12,6 +12,7 @@ from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.engine.spans import own_span, window_of
 from elixir_runtime.memory.flat_param import ParamSlot
 
+_DOING = "adding up tied gradients"
 _MAX_TILE_NUMEL = 2**24
 
 
@@ -51,11 +52,11 @@ class Ties:
     def close(self) -> None:
         for comm, slots in self._groups:
             mine = torch.tensor([slot.parameter.grad is not None for slot in slots], dtype=torch.uint8, device="cpu")
-            anywhere = comm.all_gather_cpu(mine, "adding up tied gradients").any(dim=0).tolist()
+            anywhere = comm.all_gather_cpu(mine, _DOING).any(dim=0).tolist()
             graded = [slot for slot, has in zip(slots, anywhere, strict=True) if has]
             for slot in (slot for slot in graded if slot.parameter.grad is None):
                 slot.parameter.grad = torch.zeros_like(slot.meta, device=self._engine.device)
-            with self._engine.negotiator.lock, torch.no_grad():
+            with self._engine.quiesced(_DOING):
                 self._engine.prepare_update()
                 for slot in graded:
                     self._add_up(comm, slot)

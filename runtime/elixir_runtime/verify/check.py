@@ -18,7 +18,7 @@ from elixir_planner.modeling.optimizer_probe.describe import BY_NAME, OptimizerL
 from elixir_planner.modeling.step import StepFn, loss_of
 from elixir_planner.utils.pytree import map_tensors, snapshot
 from elixir_planner.utils.units import parse_choice, parse_count, tidy
-from elixir_runtime.api.module import ElixirModule
+from elixir_runtime.api.module import ElixirModule, runtime_of
 from elixir_runtime.api.optimizer import ElixirOptimizer
 from elixir_runtime.utils.env import gpu_device, init_distributed
 from elixir_runtime.utils.rng import generators_kept, random_digest, seed_all
@@ -205,7 +205,7 @@ class _Run:
         return CheckReport(self._wrapped.plan, step, self._judge.compared, gaps, self._wrapped.memory_stats())
 
     def _step(self, group: list[Any], step: int) -> bool:
-        judge, optimizer, scale = self._judge, self._optimizer, self._wrapped._loss_scale
+        judge, optimizer, scale = self._judge, self._optimizer, runtime_of(self._wrapped).loss_scale
         ours = self._passes(self._wrapped, group, step)
         # Read only now, so that forward had to cope with an update still in flight, as it does in training.
         weights = self._weights()
@@ -252,7 +252,7 @@ class _Run:
         gradients = model.gradients()
         buffers = {name: buffer.detach().to("cpu", copy=True) for name, buffer in model.named_buffers()}
         if model is self._wrapped:
-            buffers = self._wrapped._param_map.gather(buffers, "comparing buffers")
+            buffers = runtime_of(self._wrapped).param_map.gather(buffers, "comparing buffers")
         return Outcome([loss.cpu() for loss in losses], gradients, buffers)
 
     def _weights(self) -> dict[str, torch.Tensor]:
@@ -264,7 +264,7 @@ class _Run:
 
     def _agree(self) -> None:
         for rank, difference in enumerate(from_every_rank(self._judge.first)):
-            if difference is not None and self._draws and self._wrapped._param_map.ranks.replica.size > 1:
+            if difference is not None and self._draws and runtime_of(self._wrapped).param_map.ranks.replica.size > 1:
                 raise ElixirError(
                     f"the step draws random numbers, and a mesh draws other ones than DDP, so {difference}. "
                     "Set the model's dropout to 0 for the check"

@@ -43,8 +43,7 @@ def save_pretrained(
         raise ElixirError(f'max_shard_size={max_shard_size!r} leaves no room: give a size such as "5GB"')
     cast = None if dtype is None else parse_choice(dtype, "dtype", _DTYPES)
     comm, doing = param_map.ranks.world, f"exporting to {folder}"
-    with param_map.engine.negotiator.lock, torch.no_grad():
-        param_map.barrier(_DOING)
+    with param_map.engine.quiesced(_DOING, among="world"):
         gatherer = _Gatherer(param_map, cast)
         # The draft is published on leaving the stack, by when every rank has said that it sent good tiles.
         with errors_on_all_ranks(comm, doing), ExitStack() as stack, errors_on_all_ranks(comm, doing):

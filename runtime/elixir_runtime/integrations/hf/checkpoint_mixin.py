@@ -21,10 +21,8 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 from elixir_planner.errors import ElixirError
 from elixir_runtime.api.checkpoint import load_checkpoint, save_checkpoint
 from elixir_runtime.api.module import ElixirModule
-from elixir_runtime.checkpoint.hf.load import Pretrained
 from elixir_runtime.checkpoint.hf.peft import base_of
-from elixir_runtime.checkpoint.state_dict import read_masters
-from elixir_runtime.comm.errors import errors_on_all_ranks
+from elixir_runtime.integrations.handle import Handle
 from elixir_runtime.utils.overrides import Override
 
 STATE_FOLDER = "elixir"
@@ -79,19 +77,16 @@ class SavingTrainer(Trainer):
 
     def _save_prompt_encoders(self, folder: Path) -> None:
         """PEFT saves only what a prompt encoder computes, from which training could not go on."""
-        param_map = self.elixir._param_map
-        wanted = [info for name, info in param_map.by_name.items() if name.startswith("prompt_encoder.")]
-        if wanted:
-            state = read_masters(param_map, wanted, "saving the prompt encoder")
-            if self.args.should_save:
-                save_file({name: values.contiguous() for name, values in state.items()}, folder / PROMPT_ENCODER_NAME)
+        state = Handle(self.elixir).read_weights("prompt_encoder.", "saving the prompt encoder")
+        if state and self.args.should_save:
+            save_file({name: values.contiguous() for name, values in state.items()}, folder / PROMPT_ENCODER_NAME)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         states = {SCHEDULER_NAME: self.lr_scheduler.state_dict()}
         if self._is_peft:
             states[OPTIMIZER_NAME] = self.optimizer.state_dict()
-            if self.elixir._loss_scale.enabled:
-                states[LOSS_SCALE_NAME] = self.elixir._loss_scale.state_dict()
+            if scale := Handle(self.elixir).loss_scale.state_dict():
+                states[LOSS_SCALE_NAME] = scale
         else:
             save_checkpoint(Path(output_dir, STATE_FOLDER), self.elixir, self.optimizer)
         if self.args.should_save:
@@ -117,8 +112,8 @@ class SavingTrainer(Trainer):
             self.lr_scheduler.load_state_dict(torch.load(path, weights_only=True))
 
     def _load_scaler(self, checkpoint: str) -> None:
-        if self.elixir._loss_scale.enabled and (path := Path(checkpoint, LOSS_SCALE_NAME)).is_file():
-            self.elixir._loss_scale.load_state_dict(torch.load(path, weights_only=True))
+        if Handle(self.elixir).loss_scale.enabled and (path := Path(checkpoint, LOSS_SCALE_NAME)).is_file():
+            Handle(self.elixir).loss_scale.load_state_dict(torch.load(path, weights_only=True))
 
     def _load_best_model(self) -> None:
         if (folder := Path(self.state.best_model_checkpoint, STATE_FOLDER)).exists():
@@ -128,17 +123,13 @@ class SavingTrainer(Trainer):
         self.accelerator.wait_for_everyone()  # Rank 0 goes on to delete checkpoints.
 
     def _load_export(self, folder: str) -> None:
-        param_map, engine, doing = self._wrapped()._param_map, self.elixir._engine, f"loading weights from {folder}"
-        with engine.negotiator.lock:
-            engine.barrier()
-            if self._is_peft:
-                with errors_on_all_ranks(param_map.ranks.world, doing):
-                    state = _read_adapters(self.model, Path(folder))
-                self.elixir.load_state_dict(state, strict=False)
-            else:
-                with errors_on_all_ranks(param_map.ranks.world, doing):
-                    (pretrained := Pretrained(self.model, folder)).check()
-                pretrained.fill(param_map)
+        handle, doing = Handle(self._wrapped()), f"loading weights from {folder}"
+        if self._is_peft:
+            with handle.errors_on_all_ranks(doing):
+                state = _read_adapters(self.model, Path(folder))
+            self.elixir.load_state_dict(state, strict=False)
+        else:
+            handle.load_pretrained(folder, doing)
 
 
 def _read_adapters(model: Any, folder: Path) -> dict[str, torch.Tensor]:

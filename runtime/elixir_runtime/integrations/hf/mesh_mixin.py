@@ -11,6 +11,7 @@ import torch
 
 from elixir_planner.errors import ElixirError
 from elixir_runtime.comm.mesh_groups import broadcast_data
+from elixir_runtime.integrations.handle import Handle
 
 from .checkpoint_mixin import SavingTrainer
 
@@ -19,7 +20,7 @@ class MeshTrainer(SavingTrainer):
     _turn_count: tuple[Any] | None = None  # In a turn: its batch's `num_items_in_batch`.
 
     def _turns(self, inputs: Any, count: Any) -> Iterator[tuple[Any, Any]]:
-        replica = self.elixir._param_map.ranks.replica
+        replica = Handle(self.elixir).replica
         for rank in range(replica.size):
             yield self._prepare_input(broadcast_data(replica, (inputs, count), rank, "sharing a batch"))
 
@@ -32,7 +33,7 @@ class MeshTrainer(SavingTrainer):
         elixir, step, losses = self.elixir, super().training_step, list[torch.Tensor]()
         if elixir.plan.mesh is None:
             return step(model, inputs, num_items_in_batch)
-        replica = elixir._param_map.ranks.replica
+        replica = Handle(elixir).replica
 
         def run_forward(batch: tuple[Any, Any]) -> torch.Tensor:
             self.accelerator.held_losses = held = list[torch.Tensor]()
@@ -45,7 +46,7 @@ class MeshTrainer(SavingTrainer):
         model.train()  # The step does so too, but a pipeline must know the mode before it starts.
         for batch in self._turns(inputs, num_items_in_batch):
             with nullcontext() if len(losses) == replica.size - 1 else elixir.no_sync():
-                losses.append(elixir._runner.run(elixir, batch, run_forward) * replica.size)
+                losses.append(Handle(elixir).run_microbatches(batch, run_forward) * replica.size)
         return losses[replica.rank]
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
@@ -53,7 +54,7 @@ class MeshTrainer(SavingTrainer):
 
     def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, **kwargs: Any) -> Any:
         elixir, step, own = self.elixir, super().prediction_step, None
-        replica, is_pipeline = elixir._param_map.ranks.replica, elixir.plan.grid.stages > 1
+        replica, is_pipeline = Handle(elixir).replica, elixir.plan.grid.stages > 1
         if replica.size == 1:
             return step(model, inputs, prediction_loss_only, **kwargs)
         if is_pipeline and not prediction_loss_only:
@@ -70,7 +71,7 @@ class MeshTrainer(SavingTrainer):
             try:
                 if is_pipeline:
                     with torch.no_grad():
-                        result = elixir._runner.run(elixir, batch, run_forward), None, None
+                        result = Handle(elixir).run_microbatches(batch, run_forward), None, None
                 else:
                     result = step(model, batch[0], prediction_loss_only, **kwargs)
             finally:

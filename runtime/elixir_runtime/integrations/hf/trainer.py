@@ -14,7 +14,8 @@ from transformers import Trainer, TrainerCallback
 from elixir_planner.errors import ElixirError
 from elixir_runtime.api.module import ElixirModule
 from elixir_runtime.api.optimizer import ElixirOptimizer
-from elixir_runtime.integrations.endings import is_current, release, take_back
+from elixir_runtime.integrations.endings import take_back
+from elixir_runtime.integrations.handle import Handle
 from elixir_runtime.integrations.planning import PlanLike, Planning, Weights
 from elixir_runtime.integrations.samples import longest_batch
 from elixir_runtime.utils.overrides import Hook
@@ -69,19 +70,19 @@ class ElixirTrainer(MeshTrainer):
     def elixir(self) -> ElixirModule:
         """The wrapper around `model`, with `plan` and `memory_stats()`. All ranks must first ask for it together."""
         elixir = self._elixir
-        if elixir is not None and (elixir._engine.is_unwrapped or elixir.module is not self.model):
+        if elixir is not None and (Handle(elixir).is_unwrapped or elixir.module is not self.model):
             return self._wrapped() if self.is_in_train else elixir
         return elixir if elixir is not None else self._wrapped()
 
     def _is_plain(self) -> bool:
         if self._elixir is None or self._is_current(self._elixir):
             return False
-        if not self._elixir._engine.is_unwrapped:
+        if not Handle(self._elixir).is_unwrapped:
             take_back(self.model)
         return not any(parameter.is_meta for parameter in self.model.parameters())
 
     def _is_current(self, elixir: ElixirModule) -> bool:
-        return self._is_looping or is_current(elixir, self.model)
+        return self._is_looping or Handle(elixir).is_current(self.model)
 
     def _wrapped(self, loader: Any = None) -> ElixirModule:
         """`loader` is what to plan from if there is no training data."""
@@ -97,11 +98,9 @@ class ElixirTrainer(MeshTrainer):
 
     def _release(self, elixir: ElixirModule) -> None:
         try:
-            release(elixir)
+            Handle(elixir).release()
         except ElixirError:
-            if self.model_init is None or not elixir._param_map.by_id.keys().isdisjoint(
-                map(id, self.model.parameters())
-            ):
+            if self.model_init is None or Handle(elixir).holds_any_of(self.model):
                 raise
             # Each trial of a search must be able to start, however large the model that the last one leaves.
             warnings.warn("the model that model_init has replaced is dropped, as it cannot be unwrapped", stacklevel=2)
@@ -119,7 +118,8 @@ class ElixirTrainer(MeshTrainer):
         args, precision = self.args, precision_of(self.args)
         own_loss = type(self).compute_loss is not Trainer.compute_loss
         steps: list[Any] = [partial(self._traced_step, type(self).compute_loss)]
-        steps += [partial(self._traced_step, Trainer.compute_loss)] * own_loss
+        if own_loss:
+            steps.append(partial(self._traced_step, Trainer.compute_loss))
         self._enable_checkpointing()
         dtypes = {parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()}
         self._export_dtype = dtypes.pop() if len(dtypes) == 1 else None
@@ -142,7 +142,7 @@ class ElixirTrainer(MeshTrainer):
                 hook.remove()
             raise
         if hook:
-            elixir._hooks.append(hook)
+            Handle(elixir).remove_at_unwrap(hook)
         return elixir
 
     def _enable_checkpointing(self) -> None:

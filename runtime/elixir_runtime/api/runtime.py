@@ -1,0 +1,152 @@
+"""Everything that wrapping one model makes, behind `ElixirModule`.
+
+An ElixirModule passes unknown attributes on to the user's model, so each public name of its own would hide one of the
+model's. What the optimizer, checkpoints and integrations need beyond the user's interface is therefore here.
+"""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.input_casts import InputCaster, InputCasts
+from elixir_planner.parallel.tp.tensor import full_outputs
+from elixir_planner.utils.pytree import map_tensors
+from elixir_runtime.activations.blocks import Blocks
+from elixir_runtime.checkpoint.state_dict import EditWatch
+from elixir_runtime.engine.param_map import ParamMap
+from elixir_runtime.optim.grad_scaler import LossScale, unscaling_others
+from elixir_runtime.parallel.microbatch import RunForward
+from elixir_runtime.parallel.runner import Runner
+from elixir_runtime.utils.overrides import Hook, override_all
+
+from . import plain_save
+from .diagnosis import Diagnosis
+from .unwrap import Unwrapper
+
+
+class Removable(Protocol):
+    def remove(self) -> None: ...
+
+
+class ModelRuntime:
+    """Hooks the model's calls, and undoes all of that when the model is unwrapped or closed."""
+
+    def __init__(self, param_map: ParamMap) -> None:
+        model, engine, plan = param_map.model, param_map.engine, param_map.plan
+        self.param_map, self.model, self.engine, self.plan = param_map, model, engine, plan
+        self.world = param_map.ranks.world
+        self.unwrapper, self._last_stats = Unwrapper(param_map), dict[str, int]()
+        engine.counts.clear()  # Initialisation is outside the schedule, and says nothing about it.
+        self._blocks, self._runner = Blocks(engine), Runner(param_map)
+        chunks = (chunk for local in plan.rank_plans for chunk in local.chunks)
+        self.loss_scale = LossScale(any(chunk.trainable and chunk.dtype == "float16" for chunk in chunks))
+        self._parameter_ids = {id(slot.parameter) for slot in engine.slots}
+        self.diagnosis, self.edits = Diagnosis(engine), EditWatch()
+        self._caster = InputCaster(model, InputCasts.of(plan))
+        self.on_moved: Callable[[], None] = lambda: None  # For a trainer that keeps track of the weights' device.
+        self.hooks: list[Removable] = [
+            *override_all(model, "save_pretrained", partial(plain_save.save_pretrained, param_map)),
+            model.register_load_state_dict_post_hook(Hook(self.edits.forget)),
+            model.register_forward_pre_hook(Hook(self._before_forward), prepend=True, with_kwargs=True),
+            model.register_forward_hook(Hook(self._after_forward), always_call=True),
+        ]
+        if param_map.ranks.replica.size > 1:
+            self.hooks += [
+                model.register_forward_pre_hook(Hook(self._runner.before_forward), prepend=True, with_kwargs=True),
+                model.register_forward_hook(Hook(full_outputs), prepend=True),
+            ]
+        engine.synchronize()
+
+    def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        self.edits.check_now_and_then()
+        self.engine.enter_forward()
+        self.diagnosis.see_input((args, kwargs))
+        return self._caster.enter(self.to_device((args, kwargs)))
+
+    def _after_forward(self, *_: Any) -> None:
+        self._caster.leave()
+        self._blocks.let_go()
+        self.engine.leave_forward()
+
+    def to_device(self, value: Any) -> Any:
+        device = self.engine.device
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            # CUDA has read pageable memory by the time the call returns. Pinned memory it may read later, after the
+            # caller has reused it, so that copy blocks.
+            safe = device.type == "cuda" and tensor.is_cpu and not tensor.is_pinned()
+            return tensor.to(device, non_blocking=safe)
+
+        return map_tensors(value, move)
+
+    def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        scale = self.loss_scale.value
+        scaled = loss.float() * scale if self.loss_scale.enabled else loss
+        with self.engine.scaled_by(scale), self.diagnosis.explaining():
+            with unscaling_others(scaled, self._parameter_ids, scale):
+                scaled.backward(**kwargs)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return self.engine.syncing_gradients(False)
+
+    def run_microbatches(self, batch: Any, run_forward: RunForward) -> torch.Tensor:
+        """Cut the batch as the plan says, add the gradient of the mean loss, and return that loss."""
+        with self.diagnosis.explaining():
+            return self._runner.run(self, batch, run_forward, self.loss_scale.value)
+
+    def memory_stats(self) -> dict[str, int]:
+        engine = self.engine
+        if engine.is_unwrapped:
+            return dict(self._last_stats)
+        if engine.closed:
+            raise ElixirError("this ElixirModule is closed. Call memory_stats() before close()")
+        peak, held = engine.memory.held_bytes["device"], engine.memory.held_bytes
+        if engine.device.type == "cuda":
+            peak = torch.cuda.max_memory_allocated(engine.device) - self.diagnosis.baseline_bytes
+        return {
+            "device_bytes": peak,
+            "predicted_device_bytes": engine.plan.predicted.device_bytes,
+            "host_bytes": held["host"] * self.plan.ranks_per_host,
+            "predicted_host_bytes": self.plan.predicted.host_bytes,
+            "held_device_bytes": held["device"],
+            "pinned_bytes": engine.memory.pinned_bytes,
+            "uploaded_weight_bytes": engine.weights.uploaded_bytes,
+            "offloaded_gradient_bytes": engine.gradients.downloaded_bytes,
+            "offloaded_activation_bytes": self._blocks.moved_bytes,
+            "evictions": engine.weights.pool.evictions,
+            **{key: engine.counts[key] for key in ("fetches", "prefetches", "misses", "late_reductions")},
+        }
+
+    def unwrap(self, is_joint: bool) -> None:
+        """`is_joint` says whether all ranks make this call. See Note [Unwrapping alone]."""
+        self.unwrapper.check_between_passes()
+        with (
+            torch.inference_mode(False),
+            self.engine.quiesced("in unwrap()", "world" if is_joint else "rank", strict=False),
+        ):
+            self.unwrapper.check_room(is_joint)
+            self.edits.check()
+            self._last_stats = self.memory_stats()
+            self.unwrapper.return_weights(is_joint)
+            self._unhook()
+        if is_joint:
+            self.close()
+        self.on_moved()
+
+    def _unhook(self) -> None:
+        if self.hooks:
+            self._runner.close()
+            self._blocks.close()
+        while self.hooks:
+            self.hooks.pop().remove()
+
+    def close(self) -> None:
+        if not self.engine.closed:
+            self._unhook()
+            self.engine.close()
+            self.param_map.ranks.close()
