@@ -209,7 +209,7 @@ def test_a_gradient_that_is_kept_across_zero_grad_keeps_its_values():
             untouched = weakref.ref(run.inner.head.bias.grad.source) if run.is_elixir else None
             run.model.zero_grad()
             run(-_batch(step)).backward()
-            assert not run.is_elixir or run.inner.head.bias.grad.source is untouched()
+            assert not run.is_elixir or (untouched() is None and whole.source.kept is not None)  # Only it is copied.
             run.see((whole, row))
             run.inner.head.weight.grad.add_(whole)
             run.step()

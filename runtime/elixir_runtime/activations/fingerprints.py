@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.checkpoint import _StopRecomputationError
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.utils.pytree import tensors_in
+from elixir_runtime.utils.torch_compat import early_stop_error, innermost_saved_tensor_hooks
 
 _SAMPLES = 128
 _STRIDE = 2_654_435_761  # A prime, so the samples fall on all rows and columns.
@@ -79,7 +79,7 @@ def _table(prints: list[_Fingerprint], device: torch.device) -> torch.Tensor:
 @contextlib.contextmanager
 def _intercepted(intercept: Callable[[Callable[[torch.Tensor], Any], torch.Tensor], Any]) -> Iterator[None]:
     """Steps in front of the checkpoint's own hook for saved tensors."""
-    pack, unpack = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    pack, unpack = innermost_saved_tensor_hooks()
 
     @torch.compiler.disable
     def hook(tensor: torch.Tensor) -> Any:
@@ -120,7 +120,7 @@ class Check:
                 raise self._refusal()
             if len(saved) < len(self._saved) or (agrees := not _differ(self._saved, saved, tolerance)):
                 return pack(tensor)
-            with contextlib.suppress(_StopRecomputationError):
+            with contextlib.suppress(early_stop_error()):
                 pack(tensor)
             return tensor.detach()
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import _StopRecomputationError, checkpoint
+from torch.utils.checkpoint import checkpoint
 
 from elixir_planner.utils.pytree import map_tensors, snapshot, tensors_in
 from elixir_planner.utils.state.record import Record, Survey
 from elixir_planner.utils.state.replay import REPLAY_LIMITS, copied_tensors
 from elixir_runtime.utils.rng import HostGenerators
+from elixir_runtime.utils.torch_compat import early_stop_error, versions_kept
 
 from .fingerprints import Check, Schedule
 
@@ -38,7 +39,7 @@ class _Moment:
         generators = HostGenerators()
         tensors, present = self._tensors, [tensor.data for tensor in self._tensors]
         versioned = tuple(tensor for tensor in tensors if not tensor.is_inference())
-        with self._record.revisited(), torch.autograd._unsafe_preserve_version_counter(versioned):
+        with self._record.revisited(), versions_kept(versioned):
             try:
                 self._point_at([values.clone() for values in self._values])
                 self._generators.replace(generators)
@@ -74,7 +75,7 @@ class Recomputed:
             remaining = iter(tensors)
             given_args, given_kwargs = map_tensors(snapshot(template), lambda _: next(remaining))
             forward = functools.partial(self._forward, *given_args, **given_kwargs)
-            with moment.again(), suppress(_StopRecomputationError):
+            with moment.again(), suppress(early_stop_error()):
                 if check:
                     check.second_run(forward)
                 else:

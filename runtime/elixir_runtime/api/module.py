@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.module import _IncompatibleKeys
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.step import call_model, loss_of
@@ -18,6 +17,7 @@ from elixir_planner.plan import Plan
 from elixir_runtime.checkpoint.hf import export
 from elixir_runtime.checkpoint.hf.load import Pretrained
 from elixir_runtime.checkpoint.state_dict import gather_gradients, gather_weights, load_weights
+from elixir_runtime.utils.torch_compat import IncompatibleKeys
 
 from .runtime import ModelRuntime
 from .setup import start
@@ -118,7 +118,7 @@ class ElixirModule(nn.Module):
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> _IncompatibleKeys:
+    ) -> IncompatibleKeys:
         """Every rank calls this with the same whole tensors. Values are always copied, whatever `assign` says."""
         return load_weights(self._param_map, state_dict, strict)
 

@@ -21,6 +21,7 @@ from elixir_runtime.optim.kernels import adam
 from elixir_runtime.optim.state_view import StateView
 from elixir_runtime.optim.step_fn import Rule
 from elixir_runtime.optim.updater import Updater
+from elixir_runtime.utils.torch_compat import mark_as_stepped
 
 from .module import ElixirModule, runtime_of
 
@@ -160,7 +161,7 @@ class ElixirOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # A scheduler on it would warn otherwise.
+        mark_as_stepped(self.optimizer)
         with self._runtime.diagnosis.explaining(), self._engine.quiesced("in optimizer.step()", among="replica"):
             members = self._apply_edits()
             self._engine.prepare_update()

@@ -25,6 +25,7 @@ from elixir_runtime.engine import bind
 from elixir_runtime.engine.param_map import ParamInfo, ParamMap
 from elixir_runtime.memory.allocator import trim_heap
 from elixir_runtime.memory.flat_param import ParamSlot
+from elixir_runtime.utils.torch_compat import called_module, exchange
 
 _DOING = "in unwrap()"
 _PATIENCE_SECONDS = 3.0
@@ -57,8 +58,7 @@ def _has_changed_in_kind(slot: ParamSlot) -> bool:
 def _is_being_called(model: nn.Module) -> bool:
     """The engine's own count of calls stays up after a KeyboardInterrupt, when the weights are wanted most."""
     parts = set(map(id, model.modules()))
-    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code is nn.Module._call_impl.__code__)
-    return any(id(frame.f_locals["self"]) in parts for frame in frames)
+    return any(id(called_module(frame)) in parts for frame, _ in traceback.walk_stack(None))
 
 
 class Unwrapper:
@@ -162,7 +162,7 @@ class Unwrapper:
         if not isinstance(parameter, SplitTensor | RemoteTensor):
             parameter.grad = None
         try:
-            bind.exchange(parameter, plain, keeps_hooks=not isinstance(parameter, SplitTensor))
+            exchange(parameter, plain, keeps_hooks=not isinstance(parameter, SplitTensor))
         except RuntimeError:  # torch cannot swap a tensor that its profiler has recorded.
             for owner in self._param_map.model.modules():
                 owner._parameters.update({name: plain for name, held in owner._parameters.items() if held is parameter})

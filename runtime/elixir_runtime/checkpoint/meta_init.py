@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from elixir_planner.errors import ElixirError
+from elixir_planner.utils.torch_compat import mark_as_parameter
 from elixir_runtime.checkpoint.hf.peft import reset_adapters
 from elixir_runtime.comm.errors import errors_on_all_ranks
 from elixir_runtime.engine.lazy_source import Source
@@ -78,7 +79,7 @@ def _editable(param_map: ParamMap, info: ParamInfo, latest: dict[str, torch.Tens
     if info.slot and info.slot.parameter is info.parameter:
         return info.parameter
     lazy = LazyTensor(_Draft(param_map, info, latest), info.meta)
-    vars(lazy)["_is_param"] = True
+    mark_as_parameter(lazy)
     return lazy
 
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.nn.modules.module import _IncompatibleKeys
 
 from elixir_planner.errors import ElixirError
 from elixir_runtime.engine.param_io import GRAD, WEIGHT
 from elixir_runtime.engine.param_map import ParamInfo, ParamMap
+from elixir_runtime.utils.torch_compat import IncompatibleKeys, incompatible_keys
 
 
 class EditWatch:
@@ -91,7 +91,7 @@ def gather_gradients(param_map: ParamMap) -> dict[str, torch.Tensor]:
         return {name: found[name] for name, _ in param_map.model.named_parameters() if name in found}
 
 
-def load_weights(param_map: ParamMap, given: Mapping[str, Any], strict: bool) -> _IncompatibleKeys:
+def load_weights(param_map: ParamMap, given: Mapping[str, Any], strict: bool) -> IncompatibleKeys:
     """Everything is checked before anything is changed."""
     engine, known = param_map.engine, param_map.by_id
     with engine.quiesced("in load_state_dict()", among="world", writes=True):
@@ -116,4 +116,4 @@ def load_weights(param_map: ParamMap, given: Mapping[str, Any], strict: bool) ->
                 engine.access.put(slot, WEIGHT, slot.flattened(param_map.take(info, given[key].detach())))
                 torch.autograd.graph.increment_version(slot.parameter)
         param_map.model.load_state_dict({key: given[key] for key in shared if id(own[key]) not in known}, strict=False)
-        return _IncompatibleKeys(missing, unexpected)
+        return incompatible_keys(missing, unexpected)

@@ -9,13 +9,12 @@ import zlib
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from elixir_planner.errors import ElixirError
-from elixir_runtime.utils.torch_compat import outside_modes
+from elixir_runtime.utils.torch_compat import default_store, new_named_group, outside_modes
 
 # torch 2.14 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -48,23 +47,13 @@ class Communicator:
 
     def _connect(self, name: str) -> None:
         self._name, timeout = name, timedelta(seconds=self.timeout_seconds)
-        self.kv_store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+        self.kv_store = dist.PrefixStore(name, default_store())
         # Unregistered, so that it outlives `destroy_process_group` on a rank that others still read from.
         self._control: Any = dist.ProcessGroupGloo(
             dist.PrefixStore("control", self.kv_store), self.rank, self.size, timeout
         )  # type: ignore[attr-defined]
-        # torch names groups from a counter that must agree on all ranks. Only the members would advance it here, and
-        # the next group of all ranks would then hang. Splitting NCCL's first communicator needs all ranks too.
-        with (
-            mock.patch.object(dist.distributed_c10d, "_process_group_name", return_value=f"{name}-data"),
-            mock.patch.object(dist.distributed_c10d, "_get_split_source", return_value=None),
-        ):
-            self.group = dist.new_group(
-                self._ranks,
-                timeout,
-                backend="nccl" if self._device.type == "cuda" else "gloo",
-                use_local_synchronization=self.size != dist.get_world_size(),
-            )
+        backend = "nccl" if self._device.type == "cuda" else "gloo"
+        self.group = new_named_group(self._ranks, f"{name}-data", backend, timeout)
 
     def among(self, members: list[int]) -> "Communicator":
         """Groups for some of these ranks, this one among them. Only they call this, and once."""

@@ -5,7 +5,6 @@ assigning a tensor replaces it, as on a plain model. Both take effect when the r
 """
 
 import math
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,10 +12,11 @@ from typing import Any
 import torch
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.utils.torch_compat import in_backward
+from elixir_planner.utils.torch_compat import in_backward, running_node
 from elixir_runtime.comm.negotiation import Negotiator, Request, RequestKind
 from elixir_runtime.memory.flat_param import ParamSlot
 from elixir_runtime.memory.streams import Streams
+from elixir_runtime.utils.torch_compat import call_after_backward, has_post_accumulate_hooks
 
 from .executor import Executor
 from .grad_reduce import GradReducer
@@ -70,7 +70,6 @@ class AutogradHooks:
         self._failed = False
         self._cleared: set[ParamSlot] = set()
         self._shown: dict[ParamSlot, torch.Tensor] = {}  # Sums so far, while the user's hooks see them.
-        self._unheld = tuple[int, ...]()
         self._handles: list[Any] = []
         self._nodes: list[Any] = []  # Autograd makes a new node, without our hook, unless the old one is alive.
         negotiator.handlers[RequestKind.BACKWARD] = self._on_begin
@@ -79,7 +78,6 @@ class AutogradHooks:
     def attach(self, lazy_tensors: dict[ParamSlot, LazyTensor]) -> None:
         """Hook these parameters, which must have been bound to their chunks."""
         self.lazy_tensors = lazy_tensors
-        self._unheld = next(map(self._references, lazy_tensors), ())
         for slot in lazy_tensors:
             self._hook(slot)
 
@@ -96,7 +94,7 @@ class AutogradHooks:
         self.enter()
         parameter = slot.parameter
         parameter.grad = None  # So that autograd hands the new gradient over instead of adding it.
-        if slot.has_grad and parameter._post_accumulate_grad_hooks:
+        if slot.has_grad and has_post_accumulate_hooks(parameter):
             so_far = self._access.read(slot, GRAD, self._streams.device)
             self._shown[slot] = (so_far * self.loss_scale).to(parameter.dtype)
             parameter.grad = self._shown[slot].clone()
@@ -140,10 +138,10 @@ class AutogradHooks:
             self._on_graph_done()
 
         self._callback = weakref.ref(callback)
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
+        call_after_backward(callback)
 
     def _on_graph_done(self) -> None:
-        outer = torch._C._current_autograd_node()
+        outer = running_node()
         following = [node for node, _ in outer.next_functions if node is not None] if outer is not None else []
         if not following:
             self._end()
@@ -175,10 +173,6 @@ class AutogradHooks:
             for slot in unset:
                 slot.parameter.grad = None
 
-    def _references(self, slot: ParamSlot) -> tuple[int, ...]:
-        lazy: Any = self.lazy_tensors[slot]
-        return sys.getrefcount(lazy), sys.getrefcount(lazy.source), lazy._use_count()
-
     def _collect(self) -> None:
         """Note what the user has done to `.grad`."""
         edited = [slot for slot, lazy in self.lazy_tensors.items() if slot.parameter.grad is not lazy]
@@ -188,13 +182,21 @@ class AutogradHooks:
         for slot in edited:
             if slot.has_grad:
                 self._cleared.add(slot)
-                # Counting references spares the usual step a new stand-in for every parameter.
-                if self.lazy_tensors[slot].requires_grad or self._references(slot) != self._unheld:
-                    self.lazy_tensors[slot] = LazyTensor(self.lazy_tensors[slot].source, slot.meta)
-                    self.lazy_tensors[slot].renew()
+                self._replace_lazy_tensor(slot)
         for slot, grad in assigned:
             self._executor.leave_schedule()
             self._gradients.hold(slot, grad, 1.0)
+
+    def _replace_lazy_tensor(self, slot: ParamSlot) -> None:
+        """The next gradient gets a new tensor. Whoever still holds the old one, or a view of it, keeps its values.
+
+        See Note [Retired sources]. The old source outlives our own reference exactly if there is such a holder.
+        """
+        source = self.lazy_tensors[slot].source
+        old, self.lazy_tensors[slot] = weakref.ref(source), LazyTensor(source.successor(), slot.meta)
+        del source
+        if (held := old()) is not None:
+            held.retire()
 
     def _apply_edits(self, loss_scale: float) -> None:
         self._gradients.clear(list(self._cleared))

@@ -15,10 +15,11 @@ from elixir_planner.modeling.weights import weights_of
 from elixir_planner.plan import Plan
 from elixir_planner.utils.dtypes import dtype_name
 from elixir_planner.utils.pytree import map_tensors
-from elixir_planner.utils.torch_compat import swap_identity
+from elixir_planner.utils.torch_compat import mark_as_parameter
 from elixir_runtime.comm.groups import Communicator
 from elixir_runtime.memory.allocator import Allocator
 from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
+from elixir_runtime.utils.torch_compat import exchange
 
 from .param_io import WEIGHT, ParamIO
 
@@ -80,19 +81,10 @@ class Planned:
         return bool, ()
 
 
-def exchange(parameter: torch.Tensor, other: torch.Tensor, keeps_hooks: bool = True) -> None:
-    """Like `torch.utils.swap_tensors`, which refuses parameters that an RNN or an old graph refers to."""
-    hooks, late_hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
-    swap_identity(parameter, other)
-    if hooks is not None:
-        parameter._backward_hooks = hooks if keeps_hooks else None
-    if late_hooks is not None:
-        parameter._post_accumulate_grad_hooks = late_hooks if keeps_hooks else type(late_hooks)()
-
-
 def replace_data(parameter: torch.Tensor, other: torch.Tensor) -> None:
     other.requires_grad_(parameter.requires_grad)
-    other.__dict__ = {**vars(parameter), **vars(other), "_is_param": True, "_is_planned": Planned(parameter)}
+    other.__dict__ = {**vars(parameter), **vars(other), "_is_planned": Planned(parameter)}
+    mark_as_parameter(other)
     exchange(parameter, other)
 
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from elixir_runtime.comm.negotiation import Negotiator, Request, RequestKind
 from elixir_runtime.memory.streams import Streams
+from elixir_runtime.utils.torch_compat import copy_all
 
 
 class BufferSync:
@@ -46,7 +47,7 @@ class BufferSync:
                 now = self._flatten(group)
                 flat = torch.where(now == self._own[number], flat, now)
             parts = flat.split([buffer.numel() for buffer in group])
-            torch._foreach_copy_(group, [part.view(b.shape) for part, b in zip(parts, group, strict=True)])
+            copy_all(group, [part.view(b.shape) for part, b in zip(parts, group, strict=True)])
         self.forget()
 
     def forget(self) -> None:

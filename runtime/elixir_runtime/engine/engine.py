@@ -22,7 +22,7 @@ from torch import nn
 from elixir_planner.errors import ElixirError
 from elixir_planner.plan import Plan
 from elixir_planner.utils import system
-from elixir_planner.utils.torch_compat import in_backward
+from elixir_planner.utils.torch_compat import backward_fills_all_grads, in_backward
 from elixir_runtime.comm.mesh_groups import MeshGroups
 from elixir_runtime.comm.negotiation import Negotiator, Request, RequestKind
 from elixir_runtime.memory.allocator import Allocator, trim_heap
@@ -30,6 +30,7 @@ from elixir_runtime.memory.buffer_pool import Allocation, BufferPool
 from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
 from elixir_runtime.memory.streams import Streams
 from elixir_runtime.utils.env import local_world_size
+from elixir_runtime.utils.torch_compat import never_compile
 
 from . import bind
 from .autograd_hooks import AutogradHooks
@@ -70,6 +71,7 @@ class Engine:
 
     def take_over(self) -> None:
         """Move the model's weights into the shards and its buffers to the device, and hook its gradients."""
+        never_compile(LazyTensor.__torch_dispatch__)
         self.unfilled = bind.bind(self.module, self.slots, self.comm, self.device, self.access, self._lazy_tensor)
         bind.move_buffers(self.module, self.plan, self.device)
         self._backward.attach({s: self._lazy_tensor(s, GRAD) for s in self.slots if s.flat_param.chunk.trainable})
@@ -237,7 +239,7 @@ class Engine:
 
     def use(self, flat_param: FlatParam) -> Allocation:
         # `autograd.grad` makes no `.grad`, so a rank may run it alone, like a forward pass.
-        if in_backward() and torch.autograd._is_checkpoint_valid():
+        if in_backward() and backward_fills_all_grads():
             self._backward.enter()
         elif self._backward.running:
             self._backward.recover()

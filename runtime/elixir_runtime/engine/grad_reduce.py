@@ -18,11 +18,11 @@ from elixir_runtime.comm.groups import Communicator
 from elixir_runtime.memory.buffer_pool import Allocation, BufferPool
 from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
 from elixir_runtime.memory.streams import Streams
-from elixir_runtime.utils.torch_compat import outside_modes
+from elixir_runtime.utils.torch_compat import norms_of, outside_modes
 
 
 def piece_norms(flat_param: FlatParam, pieces: list[torch.Tensor]) -> torch.Tensor:
-    return torch.stack(torch._foreach_norm(pieces, 2, dtype=state_dtype(flat_param.dtype)))
+    return torch.stack(list(norms_of(pieces, state_dtype(flat_param.dtype))))
 
 
 class GradReducer:

@@ -8,14 +8,20 @@ import weakref
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.utils import _pytree as pytree
 
 from elixir_planner.errors import ElixirError
-from elixir_planner.utils.torch_compat import is_idle_set, tensors_of, write_targets
+from elixir_planner.utils.torch_compat import (
+    is_idle_set,
+    no_torch_function,
+    shares_memory,
+    tensors_of,
+    tree_leaves,
+    tree_map_only,
+    write_targets,
+)
 from elixir_runtime.memory.flat_param import changed_in_kind
-from elixir_runtime.utils.torch_compat import never_compiled
+from elixir_runtime.utils.torch_compat import is_composite, wait_for_collective, wrapper_like
 
 from .lazy_source import Source
 from .param_io import GRAD
@@ -23,7 +29,6 @@ from .param_io import GRAD
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _SHAPE_ONLY = {"empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
 _SHAPE_ONLY |= {"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"}
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _SCALINGS = ("mul_", "div_", "zero_")
 
 
@@ -31,19 +36,11 @@ class LazyTensor(torch.Tensor):
     is_lazy_tensor = True  # How `utils.serde`, which is below this layer, recognises one.
     source: Source
     geometry: torch.Tensor  # A meta tensor that views the parameter as this one does.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls: Any, source: Source, geometry: torch.Tensor) -> "LazyTensor":
-        self: LazyTensor = torch.Tensor._make_wrapper_subclass(
-            cls,
-            geometry.shape,
-            geometry.stride(),
-            geometry.storage_offset(),
-            dtype=geometry.dtype,
-            device=source.device,
-        )
-        torch._C._set_throw_on_mutable_data_ptr(self)  # An extension that takes its address would crash.
+        self: LazyTensor = wrapper_like(cls, geometry, source.device)
         self.source, self.geometry = source, geometry
         return self
 
@@ -54,12 +51,11 @@ class LazyTensor(torch.Tensor):
         return flat.as_strided(geometry.shape, geometry.stride(), flat.storage_offset() + geometry.storage_offset())
 
     @classmethod
-    @never_compiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__
         if (func.is_view or name in _UNMARKED_VIEWS) and isinstance(args[0], LazyTensor):
-            if torch.is_inference_mode_enabled() and func.has_kernel_for_dispatch_key(_COMPOSITE):
+            if torch.is_inference_mode_enabled() and is_composite(func):
                 return func.decompose(*args, **kwargs)  # `reshape` and `to` may or may not copy.
             if name not in ("_conj", "_neg_view"):
                 return _view(func, args, kwargs)
@@ -225,8 +221,8 @@ def _run_in_place(func: Any, args: Any, kwargs: Any, lazy_tensors: list[LazyTens
         }
         result = call(func, args, kwargs, real)
         for flat_param, allocation in allocations.items():
-            if any(torch._C._is_alias_of(tensor, allocation.tensor) for tensor in tensors_of(result)):  # type: ignore[attr-defined]
-                result = pytree.tree_map_only(torch.Tensor, torch.clone, result)
+            if any(shares_memory(tensor, allocation.tensor) for tensor in tensors_of(result)):
+                result = tree_map_only(torch.Tensor, torch.clone, result)
             if flat_param.full is None:
                 allocation.used = provider.streams.compute.record_event()
         return result
@@ -250,10 +246,9 @@ def run_on_copies(func: Any, args: Any, kwargs: Any, lazy_tensors: list[LazyTens
     real = {id(tensor): tensor.over(copies[tensor.source]) for tensor in lazy_tensors}
     result = call(func, args, kwargs, real)
     if func.namespace == "c10d" and written:  # A collective fills its tensors after it has returned.
-        for work in pytree.tree_leaves(result):
-            if isinstance(work, torch.ScriptObject) and (pending := dist.Work.unbox(work)) is not None:
-                pending.wait()
+        for work in tree_leaves(result):
+            wait_for_collective(work)
     for source, old in before.items():
         source.write_back(old, copies[source])
     originals = {id(real[id(tensor)]): tensor for tensor in written}
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)
+    return tree_map_only(torch.Tensor, lambda tensor: originals.get(id(tensor), tensor), result)

@@ -11,6 +11,7 @@ import torch
 
 from elixir_planner.plan.placement import Tier
 from elixir_planner.utils.units import format_bytes
+from elixir_runtime.utils.torch_compat import use_expandable_segments
 
 
 def register(address: int, size_bytes: int) -> bool:
@@ -60,7 +61,7 @@ class Allocator:
         self._release.atexit = False
         if device.type == "cuda" and not {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"} & os.environ.keys():
             # Fixed segments fragment by an amount that no plan can foresee.
-            torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+            use_expandable_segments()
         self.workspace_bytes = _claim_workspaces(device) if device.type == "cuda" else 0
 
     @property

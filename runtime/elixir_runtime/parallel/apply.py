@@ -16,6 +16,7 @@ from elixir_planner.plan.mesh import local_shape
 from elixir_planner.utils.torch_compat import swap_identity
 from elixir_runtime.engine import bind
 from elixir_runtime.engine.param_map import ParamInfo, ParamMap
+from elixir_runtime.utils.torch_compat import has_grad_hooks
 
 _DOING = "wrapping the model"
 
@@ -46,7 +47,7 @@ def check_match(model: nn.Module, plan: Plan) -> None:
     param_map: dict[int, nn.Parameter | None] = {}
     for split in (split for split in plan.mesh.splits if split.name in parameters):
         parameter = parameters[split.name]
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        if has_grad_hooks(parameter):
             raise ElixirError(f"{split.name} has a gradient hook and will be split. Add the hook after wrapping")
         if any(c and parameter.shape[c.dim :][:1].numel() % n for c, n in zip(split.cuts, sizes, strict=True)):
             raise bind.other_model(f"{split.name} has shape {tuple(parameter.shape)}, which does not divide")

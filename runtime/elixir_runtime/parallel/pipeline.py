@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.parallel.pp.p2p_buffer import BufferLayout, buffer_numel
@@ -24,6 +24,7 @@ from elixir_runtime.comm.errors import raise_on_all_ranks
 from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.optim.grad_scaler import unscaling_others
 from elixir_runtime.utils.rng import draw_seed, generators_kept, seed_all, seeded
+from elixir_runtime.utils.torch_compat import original_error, pipeline_stage
 
 from .microbatch import RunForward
 from .pipeline_checks import refuse_kept, side_values, watch_hooks
@@ -48,18 +49,6 @@ class _Module(nn.Module):
     def __init__(self, forward: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
         self.forward = forward
-
-
-class _Stage(PipelineStage):
-    around_backward: Callable[[int, Callable[[], None]], None]
-
-    def backward_one_chunk(self, number: int, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        (received,) = self.fwd_cache[number][1]
-        self.around_backward(number, functools.partial(super().backward_one_chunk, number, *args, **kwargs))
-        if self.is_first:
-            self.bwd_cache.pop(number, None)
-        elif self.bwd_cache.get(number, (None,))[0] is None:
-            self.bwd_cache[number] = (torch.zeros_like(received),)
 
 
 @dataclass
@@ -168,7 +157,8 @@ class Pipeline:
         mesh, index, trains = self._mesh, self._index, torch.is_grad_enabled()
         received = (buffer_numel(self._messages[index]),) if index else (1, buffer_numel([]))
         sent = () if self._is_last else (buffer_numel(self._messages[index + 1]),)
-        stage = _Stage(
+        stage = pipeline_stage(
+            self._backward,
             _Module(self._forward),
             index,
             mesh.grid.stages,
@@ -177,7 +167,6 @@ class Pipeline:
             torch.empty(sent, device="meta", requires_grad=trains),
             group=self._ranks.pipeline.group,
         )
-        stage.around_backward = self._backward
         kind = Schedule1F1B if mesh.schedule == "1f1b" else ScheduleGPipe
         return kind(stage, mesh.microbatches, (lambda loss, _: loss) if trains else None, scale_grads=False)
 
@@ -206,7 +195,9 @@ class Pipeline:
             result.register_hook(lambda _: self._engine.enter_backward())
         return result  # type: ignore[no-any-return]
 
-    def _backward(self, number: int, backward: Callable[[], None]) -> None:
+    def _backward(
+        self, number: int, output: torch.Tensor, received: torch.Tensor, backward: Callable[[], None]
+    ) -> None:
         """Which gradients exist goes from host to host, so that no host waits for its device to learn it."""
         assert self._run is not None
         run, engine, runner, comm, index = self._run, self._engine, self.runner, self._ranks.pipeline, self._index
@@ -214,7 +205,6 @@ class Pipeline:
         if not self._is_last:
             flags = torch.empty(len(self._messages[index + 1]) + 1, dtype=torch.bool, device="cpu")
             runner.graded_outputs.flags = comm.receive(flags, index + 1, _DOING)[1:].tolist()
-        (output,), (received,) = self._schedule._stage.fwd_cache[number]
         own = {id(received), *(id(slot.parameter) for slot in self._engine.slots if run.loss_scale != 1)}
         syncing = run.syncing and number == self._mesh.microbatches - 1
         with engine.syncing_gradients(syncing), engine.scaled_by(run.loss_scale):
@@ -232,8 +222,7 @@ class Pipeline:
         try:
             yield
         except Exception as error:
-            is_wrapped = type(error) is RuntimeError and "stage backward" in str(error)
-            self._failure = self._failure or (error.__cause__ if is_wrapped else error)  # type: ignore[assignment]
+            self._failure = self._failure or original_error(error)
 
     def _raise_failure(self) -> None:
         def stage_failed(rank: int, problem: str) -> str:

@@ -11,6 +11,7 @@ from elixir_runtime.engine.param_io import GRAD
 from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.engine.spans import own_span, window_of
 from elixir_runtime.memory.flat_param import ParamSlot
+from elixir_runtime.utils.torch_compat import has_grad_hooks
 
 _DOING = "adding up tied gradients"
 _MAX_TILE_NUMEL = 2**24
@@ -40,7 +41,7 @@ class Ties:
     def open(self) -> None:
         """Before more gradients are added, only the first stage keeps the sum so far."""
         for slot in (slot for _, slots in self._groups for slot in slots):
-            if slot.parameter._backward_hooks or slot.parameter._post_accumulate_grad_hooks:
+            if has_grad_hooks(slot.parameter):
                 raise ElixirError(
                     f"{slot.name} is used on several pipeline stages, so its gradient hook would see only parts. "
                     "Edit its .grad after forward_backward() instead"

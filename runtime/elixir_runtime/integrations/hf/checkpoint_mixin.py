@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
-from torch.nn.modules.module import _IncompatibleKeys
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
@@ -24,6 +23,7 @@ from elixir_runtime.api.module import ElixirModule
 from elixir_runtime.checkpoint.hf.peft import base_of
 from elixir_runtime.integrations.handle import Handle
 from elixir_runtime.utils.overrides import Override
+from elixir_runtime.utils.torch_compat import incompatible_keys
 
 STATE_FOLDER = "elixir"
 PROMPT_ENCODER_NAME = "prompt_encoder.safetensors"
@@ -141,7 +141,7 @@ def _read_adapters(model: Any, folder: Path) -> dict[str, torch.Tensor]:
 
     def take(prefix: str, _: nn.Module, load: Any, state: dict[str, torch.Tensor], *__: Any, **___: Any) -> Any:
         found.update({prefix + key: value for key, value in state.items()})
-        return _IncompatibleKeys([], [])
+        return incompatible_keys([], [])
 
     with ExitStack() as undo:
         for name, module in model.named_modules():  # Prompt methods load into their encoder's parts.
