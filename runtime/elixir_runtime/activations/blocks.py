@@ -51,7 +51,7 @@ class Blocks:
         for block in engine.plan.blocks:
             if block.mode != "keep" or offloads:  # Offloading is paced by the blocks in between.
                 module = engine.module.get_submodule(block.name)
-                host_buffer = HostBuffer(engine, block.host_bytes) if "offload" in block.mode else None
+                host_buffer = HostBuffer(engine, block.name, block.host_bytes) if "offload" in block.mode else None
                 self._forwards.append(_Forward(self, module, block, host_buffer))
 
     @property

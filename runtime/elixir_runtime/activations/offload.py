@@ -14,17 +14,18 @@ from elixir_planner.plan.placement import ALIGN_BYTES, MIN_OFFLOAD_BYTES
 from elixir_planner.utils.units import round_up
 from elixir_runtime.engine.engine import Engine
 from elixir_runtime.memory.streams import Event, Streams
+from elixir_runtime.utils.observability import profiled
 
 
 class _OffloadedStorage:
     """One storage. `device` is None while it is only on the host."""
 
-    def __init__(self, host: torch.Tensor, device: torch.Tensor, streams: Streams, after: Event) -> None:
-        self.host, self._streams = host, streams
+    def __init__(self, block: str, host: torch.Tensor, device: torch.Tensor, streams: Streams, after: Event) -> None:
+        self._block, self.host, self._streams = block, host, streams
         self.device: torch.Tensor | None = device
-        self.moved = streams.download.run(
-            lambda: host.copy_(device, non_blocking=True), [streams.compute.record_event(), after]
-        )
+        with profiled("offload", block):
+            after_all = [streams.compute.record_event(), after]
+            self.moved = streams.download.run(lambda: host.copy_(device, non_blocking=True), after_all)
 
     def let_go(self) -> None:
         self._streams.compute.wait([self.moved])
@@ -33,10 +34,10 @@ class _OffloadedStorage:
     def bring_back(self) -> torch.Tensor:
         if self.device is None:
             streams, host = self._streams, self.host
-            self.device = device = torch.empty_like(host, device=streams.device)
-            self.moved = streams.upload.run(
-                lambda: device.copy_(host, non_blocking=True), [streams.compute.record_event(), self.moved]
-            )
+            with profiled("reload", self._block):
+                self.device = device = torch.empty_like(host, device=streams.device)
+                after = [streams.compute.record_event(), self.moved]
+                self.moved = streams.upload.run(lambda: device.copy_(host, non_blocking=True), after)
         return self.device
 
     def __del__(self) -> None:
@@ -59,9 +60,8 @@ class OffloadContext:
         storage = tensor.untyped_storage()
         version, found = self._by_storage.get(storage, (None, lambda: None))
         if version != tensor._version or (offloaded := found()) is None:
-            if (
-                offloaded := self._host_buffer.put(storage)
-            ) is None:  # A larger batch than planned, or a second forward.
+            offloaded = self._host_buffer.put(storage)
+            if offloaded is None:  # A larger batch than planned, or a second forward.
                 return tensor.detach(), tensor._version
             self._offloaded.add(offloaded)
             self._by_storage[storage] = tensor._version, weakref.ref(offloaded)
@@ -93,8 +93,8 @@ class OffloadContext:
 class HostBuffer:
     """One block's host memory. It is filled from the start again once nothing on it is needed."""
 
-    def __init__(self, engine: Engine, size_bytes: int) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, block: str, size_bytes: int) -> None:
+        self.engine, self._block = engine, block
         self._memory = engine.memory.zeros("host", size_bytes, torch.uint8)
         self._used_bytes = 0
         self._offloaded: weakref.WeakSet[_OffloadedStorage] = weakref.WeakSet()
@@ -118,10 +118,8 @@ class HostBuffer:
             return None
         self._used_bytes = start + round_up(storage.nbytes(), ALIGN_BYTES)
         self.moved_bytes += storage.nbytes()
-        streams, raw = (
-            self.engine.streams,
-            torch.empty(0, dtype=torch.uint8, device=self.engine.device).set_(storage),
-        )
-        offloaded = _OffloadedStorage(self._memory[start : start + storage.nbytes()], raw, streams, streams.upload.tail)
+        streams, host = self.engine.streams, self._memory[start : start + storage.nbytes()]
+        raw = torch.empty(0, dtype=torch.uint8, device=self.engine.device).set_(storage)
+        offloaded = _OffloadedStorage(self._block, host, raw, streams, streams.upload.tail)
         self._offloaded.add(offloaded)
         return offloaded

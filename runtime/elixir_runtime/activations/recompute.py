@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from elixir_planner.utils.pytree import map_tensors, snapshot, tensors_in
 from elixir_planner.utils.state.record import Record, Survey
 from elixir_planner.utils.state.replay import REPLAY_LIMITS, copied_tensors
+from elixir_runtime.utils.observability import profiled
 from elixir_runtime.utils.rng import HostGenerators
 from elixir_runtime.utils.torch_compat import early_stop_error, versions_kept
 
@@ -75,7 +76,7 @@ class Recomputed:
             remaining = iter(tensors)
             given_args, given_kwargs = map_tensors(snapshot(template), lambda _: next(remaining))
             forward = functools.partial(self._forward, *given_args, **given_kwargs)
-            with moment.again(), suppress(early_stop_error()):
+            with profiled("recompute", self._name), moment.again(), suppress(early_stop_error()):
                 if check:
                     check.second_run(forward)
                 else:

@@ -24,6 +24,7 @@ from elixir_runtime.comm.errors import errors_on_all_ranks
 from elixir_runtime.comm.groups import Communicator
 from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.memory.allocator import trim_heap
+from elixir_runtime.utils.observability import logger, profiled
 
 from .module import ElixirModule, runtime_of
 from .optimizer import ElixirOptimizer
@@ -61,12 +62,16 @@ def _collector_paused() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _train_state(runtime: ModelRuntime, optimizer: ElixirOptimizer | None, doing: str) -> Iterator[TrainState]:
+def _train_state(runtime: ModelRuntime, optimizer: ElixirOptimizer | None, call: str) -> Iterator[TrainState]:
     """Background saves finish first: a later save would delete their files, and a load should see them."""
     for thread in threading.enumerate():
         if thread.name == _THREAD and thread is not threading.current_thread():
             thread.join()
-    with runtime.engine.quiesced(doing, among="world"), _collector_paused():
+    with (
+        profiled(call, type(runtime.model).__name__),
+        runtime.engine.quiesced(f"in {call}()", among="world"),
+        _collector_paused(),
+    ):
         yield TrainState(runtime.param_map, runtime.loss_scale, optimizer._settled_state() if optimizer else None)
 
 
@@ -91,7 +96,7 @@ def save_checkpoint(
     extra = _check_arguments(model, optimizer, extra)
     folder, runtime = folder_named(path), runtime_of(model)
     comm, doing = runtime.world, f"saving a checkpoint to {folder}"
-    with _train_state(runtime, optimizer, "in save_checkpoint()") as state:
+    with _train_state(runtime, optimizer, "save_checkpoint") as state:
         data = comm.broadcast_text(manifest.new_data_name(), 0, doing)
         earlier = comm.gather_values(list(extra), doing)[: comm.rank]
         taken = {key for keys in earlier for key in keys}
@@ -157,6 +162,7 @@ def _write(comm: Communicator, folder: Path, data: str, writer: "Writer", listin
             if comm.rank == 0:
                 manifest.commit(folder, {"data": data, "world_size": comm.size, **_merge(listings)})
                 manifest.sweep(folder, data)
+        logger.info("Saved a checkpoint to %s", folder)
     except BaseException:
         if comm.rank == 0:
             manifest.sweep(folder)
@@ -192,7 +198,7 @@ def load_checkpoint(
     extra = _check_arguments(model, optimizer, extra)
     folder, runtime = folder_named(path), runtime_of(model)
     comm, doing = runtime.world, f"loading the checkpoint at {folder}"
-    with _train_state(runtime, optimizer, "in load_checkpoint()") as state, contextlib.ExitStack() as cleanup:
+    with _train_state(runtime, optimizer, "load_checkpoint") as state, contextlib.ExitStack() as cleanup:
         with errors_on_all_ranks(comm, doing):
             reader = cleanup.enter_context(contextlib.closing(CheckpointReader(folder)))
             restoration = contents.Restoration(reader.manifest, state, extra)
@@ -215,4 +221,5 @@ def load_checkpoint(
         except ElixirError as error:
             raise ElixirError(f"{error}. The model is now partly overwritten: load a checkpoint again") from error
     trim_heap()
+    logger.info("Loaded the checkpoint at %s", folder)
     return restoration.extra

@@ -16,12 +16,14 @@ from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.input_casts import InputCaster, InputCasts
 from elixir_planner.parallel.tp.tensor import full_outputs
 from elixir_planner.utils.pytree import map_tensors
+from elixir_planner.utils.units import format_bytes
 from elixir_runtime.activations.blocks import Blocks
 from elixir_runtime.checkpoint.state_dict import EditWatch
 from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.optim.grad_scaler import LossScale, unscaling_others
 from elixir_runtime.parallel.microbatch import RunForward
 from elixir_runtime.parallel.runner import Runner
+from elixir_runtime.utils.observability import logger
 from elixir_runtime.utils.overrides import Hook, override_all
 
 from . import plain_save
@@ -61,6 +63,15 @@ class ModelRuntime:
                 model.register_forward_hook(Hook(full_outputs), prepend=True),
             ]
         engine.synchronize()
+        logger.info(
+            "Wrapped %s on rank %d of %d: %d chunks, %s on the device and %s on the host",
+            type(model).__name__,
+            self.world.rank,
+            self.world.size,
+            len(engine.flat_params),
+            format_bytes(engine.memory.held_bytes["device"]),
+            format_bytes(engine.memory.held_bytes["host"]),
+        )
 
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         self.edits.check_now_and_then()
@@ -137,6 +148,7 @@ class ModelRuntime:
         if is_joint:
             self.close()
         self.on_moved()
+        logger.info("Unwrapped %s on rank %d", type(self.model).__name__, self.world.rank)
 
     def _unhook(self) -> None:
         if self.hooks:

@@ -99,12 +99,12 @@ class Engine:
 
     def _describe(self, request: Request) -> str:
         if request.kind in (RequestKind.READ, RequestKind.WRITE):
-            part = "the gradient of " * (request.detail == GRAD)
+            part = "the gradient of " if request.detail == GRAD else ""
             verb = "reading" if request.kind == RequestKind.READ else "editing"
             return f"{verb} {part}{self.slots[request.subject].name}"
         if request.kind in (RequestKind.FETCH, RequestKind.REDUCE):
             verb = "fetching" if request.kind == RequestKind.FETCH else "reducing"
-            return f"{verb} {self.flat_params[request.subject].slots[0].name}"
+            return f"{verb} {self.flat_params[request.subject].name}"
         return {
             RequestKind.FORWARD: "starting a forward pass",
             RequestKind.BUFFERS: "copying rank 0's buffers",

@@ -17,6 +17,7 @@ from elixir_runtime.comm.negotiation import Negotiator, Request, RequestKind
 from elixir_runtime.memory.buffer_pool import Allocation
 from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
 from elixir_runtime.memory.streams import Streams
+from elixir_runtime.utils.observability import logger
 
 from .grad_reduce import GradReducer
 from .unshard import Unsharder
@@ -176,6 +177,7 @@ class Executor:
             self._notice("use", flat_param)
         while (allocation := self._weights.present(flat_param)) is None:
             self.counts["misses"] += 1
+            logger.debug("Fetching the chunk of %s outside the schedule", flat_param.name)
             self.leave_schedule()
             room = 0 if flat_param.full is not None else self._weights.pool.find_room(flat_param, self._held)
             self._negotiator.ask(Request(RequestKind.FETCH, flat_param.index, room))
@@ -210,6 +212,7 @@ class Executor:
 
     def _reduce_late(self, request: Request, mine: bool) -> None:
         self.counts["late_reductions"] += 1
+        logger.debug("Reducing the chunk of %s outside the schedule", self._flat_params[request.subject].name)
         self._gradients.open(self._flat_params[request.subject], 0)
         self._gradients.reduce(self._flat_params[request.subject])
 

@@ -18,6 +18,7 @@ from elixir_runtime.comm.groups import Communicator
 from elixir_runtime.memory.buffer_pool import Allocation, BufferPool
 from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
 from elixir_runtime.memory.streams import Streams
+from elixir_runtime.utils.observability import profiled
 from elixir_runtime.utils.torch_compat import norms_of, outside_modes
 
 
@@ -101,6 +102,11 @@ class GradReducer:
         self.waiting_bytes += grad.numel() * grad.element_size()
 
     def reduce(self, flat_param: FlatParam) -> None:
+        """Queue the sum of an open buffer over the ranks, and the copy of this rank's shard to where it lives."""
+        with profiled("reduce", flat_param.name):
+            self._reduce(flat_param)
+
+    def _reduce(self, flat_param: FlatParam) -> None:
         streams, comm = self._streams, self._comm
         allocation = self.open_buffers.pop(flat_param.index)
         full = allocation.tensor

@@ -6,6 +6,7 @@ from elixir_runtime.comm.groups import Communicator
 from elixir_runtime.memory.buffer_pool import Allocation, BufferPool
 from elixir_runtime.memory.flat_param import FlatParam
 from elixir_runtime.memory.streams import Streams
+from elixir_runtime.utils.observability import profiled
 from elixir_runtime.utils.torch_compat import outside_modes
 
 
@@ -29,10 +30,16 @@ class Unsharder:
     @outside_modes
     def fetch(self, flat_param: FlatParam, offset_bytes: int) -> bool:
         """Queue the upload and the all-gather that the chunk needs. Returns whether it needed any."""
-        streams, comm, held = self._streams, self._comm, self.present(flat_param)
+        comm, held = self._comm, self.present(flat_param)
         # What a cache holds may differ between ranks, so it spares a transfer only when there is one rank.
         if held and (flat_param.full is not None or (comm.size == 1 and held.span.start == offset_bytes)):
             return False
+        with profiled("unshard", flat_param.name):
+            self._transfer(flat_param, offset_bytes)
+        return True
+
+    def _transfer(self, flat_param: FlatParam, offset_bytes: int) -> None:
+        streams, comm = self._streams, self._comm
         if flat_param.full is None:
             allocation, after = self.pool.take(flat_param, offset_bytes)
         else:
@@ -50,7 +57,6 @@ class Unsharder:
             after[0] if len(after) == 1 else streams.upload.run(lambda: None, after)
         )
         allocation.awaited = flat_param.stale = False
-        return True
 
     def invalidate(self, flat_param: FlatParam) -> None:
         """The owned weights have changed."""

@@ -32,6 +32,7 @@ class FlatParam:
 
     def __init__(self, index: int, chunk: Chunk, rank: int, nproc: int, memory: Allocator) -> None:
         self.index, self.chunk, self.placement = index, chunk, chunk.placement
+        self.name = chunk.members[0].name  # For messages and profiles.
         self.dtype, self._memory = dtype_named(chunk.dtype), memory
         self.is_plain = chunk.placement.is_plain(nproc, chunk.trainable)
         self.is_sharded = nproc > 1 and chunk.placement.zero > 0

@@ -18,6 +18,7 @@ from elixir_runtime.engine.grad_reduce import piece_norms
 from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
 from elixir_runtime.memory.streams import Event, wait_on_host
 from elixir_runtime.optim.kernels.args import Operands
+from elixir_runtime.utils.observability import profiled
 
 from .step_fn import Rule
 
@@ -80,12 +81,12 @@ class Updater:
         flat_params = [
             flat_param for flat_param in engine.flat_params if any(slot in rules for slot in flat_param.slots)
         ]
-        for flat_param in sorted(
-            flat_params, key=lambda flat_param: flat_param.placement.update != "host"
-        ):  # The CPU is the slowest.
+        flat_params.sort(key=lambda flat_param: flat_param.placement.update != "host")  # The CPU is the slowest.
+        for flat_param in flat_params:
             flat_param.updated = [ready]
-            for rule, operands in self._runs(flat_param, rules):
-                flat_param.updated += self._dispatch(flat_param.placement, rule, operands, factor, ready)
+            with profiled("update", flat_param.name):
+                for rule, operands in self._runs(flat_param, rules):
+                    flat_param.updated += self._dispatch(flat_param.placement, rule, operands, factor, ready)
             engine.weights.invalidate(flat_param)
         for slot in rules:
             slot.short = None

@@ -24,6 +24,7 @@ from elixir_runtime.comm.errors import errors_on_all_ranks
 from elixir_runtime.engine.param_io import WEIGHT
 from elixir_runtime.engine.param_map import ParamInfo, ParamMap
 from elixir_runtime.memory.allocator import trim_heap
+from elixir_runtime.utils.observability import logger, profiled
 
 from . import conversions, peft
 from .atomic_dir import drafting
@@ -43,7 +44,7 @@ def save_pretrained(
         raise ElixirError(f'max_shard_size={max_shard_size!r} leaves no room: give a size such as "5GB"')
     cast = None if dtype is None else parse_choice(dtype, "dtype", _DTYPES)
     comm, doing = param_map.ranks.world, f"exporting to {folder}"
-    with param_map.engine.quiesced(_DOING, among="world"):
+    with profiled("save_pretrained", type(param_map.model).__name__), param_map.engine.quiesced(_DOING, among="world"):
         gatherer = _Gatherer(param_map, cast)
         # The draft is published on leaving the stack, by when every rank has said that it sent good tiles.
         with errors_on_all_ranks(comm, doing), ExitStack() as stack, errors_on_all_ranks(comm, doing):
@@ -55,6 +56,7 @@ def save_pretrained(
                 finally:
                     gatherer.dismiss()
     trim_heap()
+    logger.info("Exported the model to %s", folder)
 
 
 def _write(param_map: ParamMap, gatherer: "_Gatherer", folder: Path, draft: Path, shard_bytes: int) -> None:

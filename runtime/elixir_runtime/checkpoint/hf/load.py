@@ -14,6 +14,7 @@ from elixir_runtime.comm.errors import errors_on_all_ranks, explain
 from elixir_runtime.engine.param_io import WEIGHT
 from elixir_runtime.engine.param_map import ParamInfo, ParamMap
 from elixir_runtime.memory.allocator import trim_heap
+from elixir_runtime.utils.observability import logger, profiled
 
 from . import conversions, peft
 from .conversions import Group, matches_any
@@ -129,6 +130,7 @@ class Pretrained:
         filled: set[int] = set()
         total_bytes = sum(group.outputs[key].nbytes for group, keys in self._steps for key in keys)
         with (
+            profiled("load_pretrained", type(self._model).__name__),
             errors_on_all_ranks(comm, self._doing),
             contextlib.closing(self._folder),
             progress_bar(f"Loading {self._source}", total_bytes, comm.rank == 0) as progress,
@@ -155,6 +157,7 @@ class Pretrained:
             if conversions.is_transformers(self._base):
                 self._adopt_settings()
         trim_heap()
+        logger.info("Loaded the weights of %s", self._source)
         for note in self._notes if comm.rank == 0 else ():
             warnings.warn(note, stacklevel=3)
         return [info for info in unfilled if id(info.parameter) not in filled]

@@ -12,7 +12,8 @@ class _LogLines:
 
     def write(self, text: str) -> None:
         if text.strip():
-            print(text.strip(), file=sys.stderr, flush=True)
+            sys.stderr.write(f"{text.strip()}\n")
+            sys.stderr.flush()
 
 
 def progress_bar(label: str, total_bytes: int, shown: bool) -> tqdm:

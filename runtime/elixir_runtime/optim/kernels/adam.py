@@ -18,12 +18,14 @@ import torch
 from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.optimizer_probe.copies import StateLayout
 from elixir_planner.utils import system
+from elixir_runtime.utils.observability import logger
 
 from .args import KEYS, Hyper, Operands
 
 _SOURCE = Path(__file__).with_name("adam.c")
 _FLAGS = ["-O3", "-march=native", "-fno-math-errno", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC"]
-_FLAGS += ["-mprefer-vector-width=512"] * (platform.machine() == "x86_64")  # Compilers stop at 256 bits otherwise.
+if platform.machine() == "x86_64":
+    _FLAGS.append("-mprefer-vector-width=512")  # Compilers stop at 256 bits otherwise.
 
 
 Kernel = Callable[[Operands, Hyper, torch.Tensor, int], None]  # Then: the gradient's factor, and CPU threads.
@@ -67,12 +69,14 @@ def find_kernel(device: torch.device, dtype: torch.dtype) -> Kernel | None:
         return None
     try:
         if device.type == "cpu":
-            return functools.partial(_run_c, _load_c())
-        from . import adam_triton
+            kernel: Kernel = functools.partial(_run_c, _load_c())
+        else:
+            from . import adam_triton
 
-        adam_triton.warm_up(device, dtype)
-        return adam_triton.run
+            adam_triton.warm_up(device, dtype)
+            kernel = adam_triton.run
     except Exception as error:  # Whatever a missing or broken compiler raises, torch's own kernels still work.
+        logger.info("Using torch's Adam for %s on %s, as the one-pass kernel failed to build: %s", dtype, device, error)
         if torch.cuda.is_available():
             warnings.warn(
                 f"could not build the one-pass Adam kernel for the {device.type} ({error}). Using torch's, which is "
@@ -80,6 +84,8 @@ def find_kernel(device: torch.device, dtype: torch.dtype) -> Kernel | None:
                 stacklevel=2,
             )
         return None
+    logger.info("Using the one-pass Adam kernel for %s on %s", dtype, device)
+    return kernel
 
 
 @functools.cache
