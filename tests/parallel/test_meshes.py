@@ -76,7 +76,7 @@ def test_vision_transformer_on_a_2d_mesh_with_zero(zero):
             flat_param.placement.zero == zero
             and len(flat_param.grad) == len(flat_param.state[0]) == flat_param.chunk.numel // 2
         )
-        assert (flat_param.whole is None) == (zero == 3)
+        assert (flat_param.full is None) == (zero == 3)
 
 
 def check_fp16(task, **options):

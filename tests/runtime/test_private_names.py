@@ -18,7 +18,7 @@ from torch import nn
 import elixir_runtime
 from elixir_runtime.integrations import private_names
 from elixir_runtime.utils import torch_compat
-from ranks import run_ranks
+from ranks import on_ranks
 
 ROOT = Path(elixir_runtime.__file__).parent
 TREES = {str(path.relative_to(ROOT)): ast.parse(path.read_text()) for path in ROOT.rglob("*.py")}
@@ -58,7 +58,7 @@ def private_uses(tree):
 def defined_in(tree):
     """Functions, class attributes, and what is assigned to `self`."""
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node.name
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id
@@ -72,10 +72,10 @@ def source_of(kind):
 
 
 def has(owner, name):
-    """An attribute that only instances have is looked for in the source of the class and its bases."""
+    """An attribute that only instances have is looked for in the source of the module, or the class and its bases."""
     if hasattr(owner, name):
         return True
-    bases = [base for base in getattr(owner, "__mro__", ()) if base.__module__ not in ("builtins", "abc", "typing")]
+    bases = [base for base in getattr(owner, "__mro__", [owner]) if base is not object]
     return any(re.search(rf"\.{name}\b", source_of(base)) for base in bases)
 
 
@@ -94,7 +94,7 @@ def test_the_ordinary_private_names_exist():
 def test_no_other_private_name_is_used_outside_the_compatibility_module():
     own = {name for tree in TREES.values() for name in defined_in(tree)}
     anywhere = own | NOT_ATTRIBUTES | {name for names in ORDINARY for name in names.split()}
-    listed = {name for names in LISTED.values() for name in names}
+    listed = {name for names in LISTED.values() for name in names} | set(private_names.ONLY_IN_SOME_RELEASES)
     for path, tree in TREES.items():
         allowed = anywhere | listed if path.startswith(("integrations/", "checkpoint/")) else anywhere
         assert set(private_uses(tree)) - allowed == set(), path
@@ -123,7 +123,9 @@ def test_each_path_into_torch_exists():
     optimizer = torch.optim.SGD([weight])
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     optimizer.step()
-    on_objects = set(private_uses(COMPAT)) - {name for path in paths for name in path.split(".")}
+    on_objects = (
+        set(private_uses(COMPAT)) - vars(torch_compat).keys() - {name for path in paths for name in path.split(".")}
+    )
     assert on_objects and [name for name in on_objects if not (hasattr(weight, name) or hasattr(optimizer, name))] == []
 
 
@@ -141,10 +143,11 @@ def test_the_insides_of_pipelining_exist():
     assert torch_compat.original_error(wrapped.value) is wrapped.value.__cause__ is not None
 
 
-def _named_group():
+@on_ranks(4)
+def test_a_group_of_some_ranks_leaves_the_next_group_of_all_alone():
     c10d = dist.distributed_c10d
     assert "_get_split_source" in c10d._new_process_group_helper.__code__.co_names
-    if dist.get_rank() > 0:
+    if dist.get_rank() in (1, 2):
         count, split_source = c10d._world.group_count, c10d._get_split_source
         backend = "nccl" if torch.cuda.is_available() else "gloo"
         group = torch_compat.new_named_group([1, 2], "some", backend, timedelta(seconds=60))
@@ -153,8 +156,4 @@ def _named_group():
         assert (c10d._world.group_count, c10d._get_split_source) == (count, split_source)
         dist.destroy_process_group(group)
     dist.all_reduce(total := torch.ones(1), group=dist.new_group(backend="gloo"))
-    return total.item()
-
-
-def test_a_group_of_some_ranks_leaves_the_next_group_of_all_alone():
-    assert run_ranks(3, _named_group) == [3, 3, 3]
+    assert total.item() == 4

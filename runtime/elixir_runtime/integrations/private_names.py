@@ -37,17 +37,18 @@ TRANSFORMERS = {
         "_keys_to_ignore_on_load_missing",
         "_keys_to_ignore_on_load_unexpected",
         "_keys_to_ignore_on_save",
-        "_weight_conversions",
     ),
-    "transformers:PreTrainedConfig": ("_commit_hash",),
     "transformers.conversion_mapping": ("get_model_conversion_mapping",),
     "transformers.core_model_loading": (
         "WeightConverter",
         "WeightRenaming",
         "rename_source_key",
         "revert_weight_conversion",
+        "_weight_conversions",  # It sets this on a model.
     ),
 }
+# Read where it exists. Transformers 5.27 has dropped a config's commit, so `weights=` then takes the hub's newest.
+ONLY_IN_SOME_RELEASES = ("_commit_hash",)
 
 ACCELERATE = {"accelerate:Accelerator": ("_optimizers", "scaler", "prepare_model")}
 
