@@ -26,13 +26,16 @@ from .param_io import GRAD, ParamIO
 _RUNNING: "weakref.WeakSet[AutogradHooks]" = weakref.WeakSet()  # One backward pass may run through several models.
 
 
-def _weak_hook(method: Callable[[ParamSlot], None], slot: ParamSlot) -> Callable[..., None]:
+def _weak_hook(
+    method: Callable[["AutogradHooks", ParamSlot], None], hooks: "AutogradHooks", slot: ParamSlot
+) -> Callable[..., None]:
     """Autograd's hooks are invisible to the garbage collector, so they must not keep the engine alive."""
-    weak_method, weak_slot = weakref.WeakMethod(method), weakref.ref(slot)
+    # Not a `WeakMethod`, which takes several times as long to call, and this runs twice for each parameter.
+    weak_hooks, weak_slot = weakref.ref(hooks), weakref.ref(slot)
 
     def hook(*_: Any) -> None:
-        if (alive := weak_method()) and (found := weak_slot()):
-            alive(found)
+        if (alive := weak_hooks()) and (found := weak_slot()):
+            method(alive, found)
 
     return hook
 
@@ -85,9 +88,9 @@ class AutogradHooks:
         parameter, trainable = slot.parameter, slot.parameter.requires_grad
         parameter.requires_grad_(True)
         self._nodes.append(torch.autograd.graph.get_gradient_edge(parameter).node)
-        self._handles.append(self._nodes[-1].register_prehook(_weak_hook(self._before, slot)))
+        self._handles.append(self._nodes[-1].register_prehook(_weak_hook(AutogradHooks._before, self, slot)))
         # Like DDP's, this runs after the user's `register_post_accumulate_grad_hook`, whose edits then count.
-        self._handles.append(self._nodes[-1].register_hook(_weak_hook(self._after, slot)))
+        self._handles.append(self._nodes[-1].register_hook(_weak_hook(AutogradHooks._after, self, slot)))
         parameter.requires_grad_(trainable)
 
     def _before(self, slot: ParamSlot) -> None:

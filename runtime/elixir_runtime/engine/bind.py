@@ -187,17 +187,38 @@ def check_frozen(flat_params: list[FlatParam]) -> None:
             )
 
 
-def write_back(module: nn.Module, slots: list[ParamSlot]) -> None:
-    """Before an update: bring every weight home, and refuse any that the model has gained since it was wrapped."""
-    for slot in slots:
-        slot.write_back()
-    known = {id(slot.parameter) for slot in slots}
-    for name, parameter in module.named_parameters():
-        if id(parameter) not in known:
-            raise ElixirError(
-                f"{name} was added or replaced after the model was wrapped, so its gradient is not averaged. "
-                "Call unwrap(), then search() and wrap again"
-            )
+class ParameterWatch:
+    """Refuses a parameter that the model has gained since it was wrapped."""
+
+    def __init__(self, module: nn.Module, slots: list[ParamSlot]) -> None:
+        self._module, self._slots = module, slots
+        self._checked: list[Any] = []  # What was registered at the last check. Holding it keeps its ids unique.
+        self._checked_ids: list[int] = []
+
+    def _registered(self) -> list[Any]:
+        """Like `parameters()`, in a fraction of its time, since this runs in every step."""
+        root = self._module.get_submodule("")  # On a mesh, the user's model and not this rank's view of it.
+        owners, seen, found = [root], {id(root)}, list[Any]()
+        for owner in owners:
+            found += owner._parameters.values()
+            for child in owner._modules.values():
+                if child is not None and id(child) not in seen:
+                    seen.add(id(child))
+                    owners.append(child)
+        return found
+
+    def check(self) -> None:
+        registered = self._registered()
+        if (ids := list(map(id, registered))) == self._checked_ids:
+            return
+        known = {id(slot.parameter) for slot in self._slots}
+        for name, parameter in self._module.named_parameters():
+            if id(parameter) not in known:
+                raise ElixirError(
+                    f"{name} was added or replaced after the model was wrapped, so its gradient is not averaged. "
+                    "Call unwrap(), then search() and wrap again"
+                )
+        self._checked, self._checked_ids = registered, ids
 
 
 def unbind(slots: list[ParamSlot], make_lazy: MakeLazy) -> None:

@@ -58,6 +58,7 @@ class Engine:
         self.flat_params = bind.make_flat_params(module, plan, comm.rank, self.memory)
         self.unfilled: list[ParamSlot] = []  # Parameters that came from the meta device.
         self.slots = [slot for flat_param in self.flat_params for slot in flat_param.slots]
+        self._parameter_watch = bind.ParameterWatch(module, self.slots)
         weight_pool, self._grad_cache = BufferPool(streams.compute), BufferPool(streams.compute)
         self.weights = Unsharder(self.flat_params, weight_pool, streams, comm)
         self.gradients = GradReducer(self.flat_params, self._grad_cache, streams, comm)
@@ -172,7 +173,9 @@ class Engine:
 
     def prepare_update(self) -> None:
         """Inside `quiesced`, on every data rank: give each shard its weights and its final, averaged gradient."""
-        bind.write_back(self.module, self.slots)
+        for slot in self.slots:
+            slot.write_back()
+        self._parameter_watch.check()
         self._backward.settle()
         self._buffers.forget()
         self._forward_depth = 0  # torch runs no forward hook after a KeyboardInterrupt.

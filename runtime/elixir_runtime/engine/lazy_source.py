@@ -59,7 +59,10 @@ class Source:
         return self.provider.slots[self.index]
 
     def successor(self) -> "Source":
-        return Source(self.provider, self.slot, self.what)
+        """A new source for the same tensor. Each step makes one for each gradient, so it skips the constructor."""
+        successor = object.__new__(Source)
+        successor.__dict__ = self.__dict__.copy()
+        return successor
 
     def retire(self) -> None:
         self.kept, self.is_fetched = self.slot.flattened(self.provider.access.read(self.slot, self.what)), False

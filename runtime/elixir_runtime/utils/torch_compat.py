@@ -65,8 +65,8 @@ def use_expandable_segments() -> None:
 
 def wrapper_like(kind: type[_Subclass], meta: torch.Tensor, device: torch.device) -> _Subclass:
     """An instance of a tensor subclass with the layout of `meta` and no memory. Taking its address raises."""
-    tensor = torch.Tensor._make_wrapper_subclass(
-        kind, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=device
+    tensor = torch.Tensor._make_wrapper_subclass(  # Keywords would take a quarter longer.
+        kind, meta.shape, meta.stride(), meta.storage_offset(), None, meta.dtype, torch.strided, device
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
