@@ -91,7 +91,7 @@ def check_fp16(task, **options):
     before, scale = model.state_dict(), model._runtime.loss_scale.scale
     if is_first():  # One element overflows, on one rank.
         flat_param = next(slot for slot in model._engine.slots if slot.piece.stop and slot.meta.dim() == 2).flat_param
-        flat_param.settle()
+        flat_param.wait()
         flat_param.grad[next(slot for slot in flat_param.slots if slot.meta.dim() == 2).piece.start] = torch.inf
         model._engine.gradients.norms.clear()
     optimizer.step()

@@ -152,7 +152,7 @@ def test_frozen_weights_of_mixed_dtypes_shard_and_get_no_state(reentrant):
     assert {flat_param.dtype for flat_param in frozen} == {torch.bfloat16, torch.uint8}
     for flat_param in frozen:
         assert flat_param.placement.weights == "host" and 2 * len(flat_param.weights) == flat_param.chunk.numel
-        assert flat_param.extra is None and not flat_param.state and not len(flat_param.grad)
+        assert flat_param.remainder is None and not flat_param.state and not len(flat_param.grad)
 
 
 @dataclass

@@ -25,13 +25,13 @@ def test_a_bf16_weight_and_its_low_bits_are_the_fp32_master():
     high = torch.tensor([0x0080, 0x3F80, 0x3F81, 0x3FFF, 0x7F7E], dtype=torch.int32)
     master = (high[:, None] << 16 | low).flatten().view(torch.float32).to(gpu_device())
     master = torch.cat([master, -master, master.new_tensor([0.0, -0.0, float("inf"), -float("inf")])])
-    weights, extra = torch.empty_like(master, dtype=torch.bfloat16), torch.empty_like(master, dtype=torch.int16)
-    short = master_weights.split(master, weights, extra)
+    weights, remainder = torch.empty_like(master, dtype=torch.bfloat16), torch.empty_like(master, dtype=torch.int16)
+    short = master_weights.split(master, weights, remainder)
     assert torch.equal(weights, master.bfloat16())
-    assert torch.equal(master_weights.join(weights, extra).view(torch.int32) + short, master.view(torch.int32))
+    assert torch.equal(master_weights.join(weights, remainder).view(torch.int32) + short, master.view(torch.int32))
     assert short.sum() == 2 * 3  # Only exact ties that round down.
-    master_weights.split(master[:1] * float("nan"), weights[:1], extra[:1])
-    assert master_weights.join(weights[:1], extra[:1]).isnan()
+    master_weights.split(master[:1] * float("nan"), weights[:1], remainder[:1])
+    assert master_weights.join(weights[:1], remainder[:1]).isnan()
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

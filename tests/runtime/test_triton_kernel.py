@@ -16,13 +16,13 @@ triton = pytest.importorskip("triton")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-@pytest.mark.parametrize(("weights", "extra"), [("fp32", "fp32"), ("bf16", "i16"), ("fp16", "fp32")])
-def test_it_compiles_for_hopper(weights, extra):
+@pytest.mark.parametrize(("weights", "remainder"), [("fp32", "fp32"), ("bf16", "i16"), ("fp16", "fp32")])
+def test_it_compiles_for_hopper(weights, remainder):
     from triton.backends.compiler import GPUTarget
 
     from elixir_runtime.optim.kernels.adam_triton import _adam
 
-    types = [f"*{name}" for name in (weights, extra, weights, "fp32", "fp32", "fp64")] + ["i32"]
+    types = [f"*{name}" for name in (weights, remainder, weights, "fp32", "fp32", "fp64")] + ["i32"]
     types += ["fp32"] * len(adam.Hyper._fields) + ["constexpr"] * 3
     constants = {"IS_BF16": weights == "bf16", "IS_FP16": weights == "fp16", "BLOCK": 2048}
     source = triton.compiler.ASTSource(_adam, dict(zip(_adam.arg_names, types, strict=True)), constants)
@@ -38,9 +38,9 @@ def _interpreted(monkeypatch):
 
 
 def _operands(reference, dtype):
-    extra = master_dtype(dtype) and torch.zeros_like(reference, dtype=master_dtype(dtype))
+    remainder = master_dtype(dtype) and torch.zeros_like(reference, dtype=master_dtype(dtype))
     state = torch.zeros_like(reference), torch.zeros_like(reference)
-    return Operands(reference.to(dtype, copy=True), extra, torch.zeros_like(reference, dtype=dtype), state)
+    return Operands(reference.to(dtype, copy=True), remainder, torch.zeros_like(reference, dtype=dtype), state)
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_it_follows_torch(device, dtype, kind, monkeypatch):
         optimizer.step()
         factor = reference.new_tensor(0.25, dtype=torch.float64)
         kernel(operands, adam.hyperparameters(optimizer.defaults, step), factor, 1)
-    torch.testing.assert_close(master_weights.join(operands.weights, operands.extra), reference)
+    torch.testing.assert_close(master_weights.join(operands.weights, operands.remainder), reference)
     torch.testing.assert_close(operands.state, tuple(optimizer.state[reference][key] for key in adam.KEYS))
 
 
@@ -76,7 +76,7 @@ def test_a_kernel_is_given_no_buffer_that_does_not_match(language, monkeypatch):
         {"state": (mean, torch.zeros(128)[::2])},
         {"state": (mean, mean.half())},
         {"state": (mean, mean.to("meta"))},
-        {"extra": None},
+        {"remainder": None},
         {"grad": sound.grad.float()},
     ]:
         with pytest.raises(ElixirError, match="do not match"):

@@ -146,7 +146,7 @@ def test_host_memory_is_freed_on_the_way():
     weights = [
         weakref.ref(tensor.untyped_storage())
         for flat_param in flat_params
-        for tensor in (flat_param.weights, flat_param.extra)
+        for tensor in (flat_param.weights, flat_param.remainder)
     ]
     held, read = [], unwrap.read_weights
 

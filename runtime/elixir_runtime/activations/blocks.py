@@ -35,7 +35,7 @@ class _Forward(ForwardOverride):
             else contextlib.nullcontext()
         ):
             output = self._run(*args, **kwargs)
-        blocks.let_go()  # The previous block's downloads had this block's time to finish.
+        blocks.release()  # The previous block's downloads had this block's time to finish.
         blocks.last_context = context
         if previous and not context:
             for tensor in [tensor for tensor in tensors_in(output) if tensor.grad_fn is not None][:1]:
@@ -58,9 +58,9 @@ class Blocks:
     def moved_bytes(self) -> int:
         return sum(forward.host_buffer.moved_bytes for forward in self._forwards if forward.host_buffer)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         if self.last_context is not None:
-            self.last_context.let_go()
+            self.last_context.release()
         self.last_context = None
 
     def close(self) -> None:

@@ -19,8 +19,8 @@ from elixir_runtime.utils.torch_compat import early_stop_error, innermost_saved_
 
 _SAMPLES = 128
 _STRIDE = 2_654_435_761  # A prime, so the samples fall on all rows and columns.
-_OUTLIER_SHARE = 0.02  # Rounding may send a few tokens to another expert.
-_OUTPUT_SHARE = 1 / 5  # Of the tolerance: a residual connection dilutes a difference.
+_OUTLIER_FRACTION = 0.02  # Rounding may send a few tokens to another expert.
+_OUTPUT_FRACTION = 1 / 5  # Of the tolerance: a residual connection dilutes a difference.
 _MAX_INTERVAL = 1024
 _MAX_SHAPES = 8
 
@@ -62,7 +62,7 @@ def _differ(first: list[_Fingerprint], second: list[_Fingerprint], tolerance: fl
     for device in {each.samples.device for each in first if each.samples is not None}:
         old, new = _table(first, device), _table(second, device)
         outliers = (new - old).abs() > tolerance * (old.abs() + old.abs().mean(dim=1, keepdim=True))
-        if outliers.sum(dim=1).max() > _OUTLIER_SHARE * _SAMPLES:
+        if outliers.sum(dim=1).max() > _OUTLIER_FRACTION * _SAMPLES:
             return True
     return False
 
@@ -127,7 +127,11 @@ class Check:
         with _intercepted(compare):
             output = forward()
         outputs = [_fingerprint(tensor) for tensor in tensors_in(output)]
-        if len(saved) < len(self._saved) or not agrees and _differ(self._outputs, outputs, tolerance * _OUTPUT_SHARE):
+        if (
+            len(saved) < len(self._saved)
+            or not agrees
+            and _differ(self._outputs, outputs, tolerance * _OUTPUT_FRACTION)
+        ):
             raise self._refusal()
 
     def _refusal(self) -> ElixirError:

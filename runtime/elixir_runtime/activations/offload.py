@@ -27,11 +27,11 @@ class _OffloadedStorage:
             after_all = [streams.compute.record_event(), after]
             self.moved = streams.download.run(lambda: host.copy_(device, non_blocking=True), after_all)
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         self._streams.compute.wait([self.moved])
         self.device = None
 
-    def bring_back(self) -> torch.Tensor:
+    def reload(self) -> torch.Tensor:
         if self.device is None:
             streams, host = self._streams, self.host
             with profiled("reload", self._block):
@@ -77,17 +77,17 @@ class OffloadContext:
         if self._previous is not None:
             self._previous.prefetch()
             self._previous = None
-        raw = held.bring_back()
+        raw = held.reload()
         self._streams.compute.wait([held.moved])
         return raw.new_empty(0, dtype=details[0]).set_(raw.untyped_storage(), details[3], details[1], details[2])
 
     def prefetch(self) -> None:
         for offloaded in list(self._offloaded):
-            offloaded.bring_back()
+            offloaded.reload()
 
-    def let_go(self) -> None:
+    def release(self) -> None:
         for offloaded in list(self._offloaded):
-            offloaded.let_go()
+            offloaded.release()
 
 
 class HostBuffer:

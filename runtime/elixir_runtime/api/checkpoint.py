@@ -72,7 +72,7 @@ def _train_state(runtime: ModelRuntime, optimizer: ElixirOptimizer | None, call:
         runtime.engine.quiesced(f"in {call}()", among="world"),
         _collector_paused(),
     ):
-        yield TrainState(runtime.param_map, runtime.loss_scale, optimizer._settled_state() if optimizer else None)
+        yield TrainState(runtime.param_map, runtime.loss_scale, optimizer._current_state() if optimizer else None)
 
 
 def save_checkpoint(
@@ -202,7 +202,7 @@ def load_checkpoint(
         with errors_on_all_ranks(comm, doing):
             reader = cleanup.enter_context(contextlib.closing(CheckpointReader(folder)))
             restoration = contents.Restoration(reader.manifest, state, extra)
-            reader.load(reader.verify(restoration.loose))
+            reader.load(reader.verify(restoration.unsharded))
             restoration.check_scalars()
             reads = reader.verify(restoration.sharded)
         if len(set(comm.gather_values(reader.manifest["data"], doing))) > 1:

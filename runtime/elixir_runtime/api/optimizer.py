@@ -138,7 +138,7 @@ class ElixirOptimizer(Optimizer):
         self._view.apply_edits()
         return members
 
-    def _settled_state(self) -> OptimizerState:
+    def _current_state(self) -> OptimizerState:
         """With the user's edits taken in, before all of it is read or replaced. The engine must be quiesced."""
         state = OptimizerState(self.optimizer, self._view, self._apply_edits())
         self._sharded.check_owned(state.slots)
@@ -231,7 +231,7 @@ class ElixirOptimizer(Optimizer):
         """The state as the plain optimizer would give it, in whole tensors on the CPU. Every rank calls this."""
         hooks.before_saving(self, self.optimizer)
         with self._engine.quiesced("in optimizer.state_dict()", among="world"):
-            slots = self._settled_state().slots
+            slots = self._current_state().slots
             state_dict = optimizer_state_dict.gather(self._sharded, self.optimizer, slots)
         return hooks.after_saving(state_dict, self.optimizer, self)
 
@@ -239,6 +239,6 @@ class ElixirOptimizer(Optimizer):
         """Every rank calls this with the same state, from this class or from the plain optimizer."""
         state_dict = hooks.before_loading(dict(state_dict), self, self.optimizer)
         with self._engine.quiesced("in optimizer.load_state_dict()", among="world", writes=True):
-            self._settled_state()
+            self._current_state()
             optimizer_state_dict.load(self._view, self.optimizer, state_dict)
         hooks.after_loading(self.optimizer, self)

@@ -81,7 +81,7 @@ class ModelRuntime:
 
     def _after_forward(self, *_: Any) -> None:
         self._caster.leave()
-        self._blocks.let_go()
+        self._blocks.release()
         self.engine.leave_forward()
 
     def to_device(self, value: Any) -> Any:

@@ -65,7 +65,7 @@ class Unwrapper:
     def __init__(self, param_map: ParamMap) -> None:
         self._param_map, self._engine, self._world = param_map, param_map.engine, param_map.ranks.world
         self._returned: set[ParamInfo] = set()  # After an interruption, another call goes on with the rest.
-        self._meetings = 0
+        self._attempts = 0
 
     @property
     def weight_bytes(self) -> int:
@@ -81,7 +81,7 @@ class Unwrapper:
 
     def all_ranks_come(self) -> bool:
         """See Note [Unwrapping alone]. All ranks that ask get the same answer, however late they are."""
-        world, key = self._world, f"unwrap/{self._meetings}"
+        world, key = self._world, f"unwrap/{self._attempts}"
         if world.size == 1 or self._param_map.ranks.replica.size > 1:
             return True
         answer = b"some"
@@ -90,7 +90,7 @@ class Unwrapper:
             seen = "all" if self._wait_for_all(f"{key}/arrived", _PATIENCE_SECONDS) else "some"
             answer = world.kv_store.compare_set(f"{key}/answer", "", seen)
         if answer == b"all":
-            self._meetings += 1
+            self._attempts += 1
         return answer == b"all"
 
     def wait_for_the_others(self) -> None:

@@ -91,14 +91,14 @@ def _other_optimizer(problem: str) -> ElixirError:
 class Restoration:
     """Making one checks the checkpoint against the job, and changes nothing.
 
-    Reading `loose` fills the tensors inside the saved values. Reading `sharded` overwrites the model.
+    Reading `unsharded` fills the tensors inside the saved values. Reading `sharded` overwrites the model.
     """
 
     def __init__(self, manifest: Manifest, state: TrainState, extra: Mapping[str, Any]) -> None:
         self._state, self._param_map, self._optimizer = state, state.param_map, state.optimizer
         self._tensors, self._encoded = manifest["tensors"], manifest["values"]
-        self.loose: dict[str, Part] = {}
-        self._loose_tensors: dict[str, torch.Tensor] = {}
+        self.unsharded: dict[str, Part] = {}
+        self._unsharded_tensors: dict[str, torch.Tensor] = {}
         self.sharded: dict[str, Part] = {}
         self._buffers = self._match_model()
         self._groups, self._saved_layouts = self._match_optimizer(state.optimizer) if state.optimizer else ([], {})
@@ -113,10 +113,10 @@ class Restoration:
     def _value(self, key: str) -> Any:
         def tensor_at(name: str) -> torch.Tensor:
             listed = self._tensors[name]
-            if name not in self._loose_tensors:  # Several values may refer to one.
+            if name not in self._unsharded_tensors:  # Several values may refer to one.
                 tensor = torch.empty(listed["shape"], dtype=dtype_named(listed["dtype"]), device="cpu")
-                self._loose_tensors[name], self.loose[name] = tensor, full_part(tensor)
-            return self._loose_tensors[name]
+                self._unsharded_tensors[name], self.unsharded[name] = tensor, full_part(tensor)
+            return self._unsharded_tensors[name]
 
         return serde.decode(self._encoded.get(key), tensor_at)
 
@@ -177,7 +177,7 @@ class Restoration:
             self.sharded[name] = part_to_load(self._param_map, info, STATE + number)
 
     def check_scalars(self) -> None:
-        """Once `loose` has been read: whether the optimizer can go on from the saved state."""
+        """Once `unsharded` has been read: whether the optimizer can go on from the saved state."""
         if (optimizer := self._optimizer) is None:
             return
         by_id: dict[int, StateLayout] = {}

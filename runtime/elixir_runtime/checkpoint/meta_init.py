@@ -41,11 +41,11 @@ def _run_initialisers(module: nn.Module) -> None:
             getattr(module, name)()
 
 
-class _Draft(Source):
+class _InitSource(Source):
     """A weight of which this rank keeps a share or nothing. All of it is drawn, so that ranks agree on the rest."""
 
     def __init__(self, param_map: ParamMap, info: ParamInfo, latest: dict[str, torch.Tensor]) -> None:
-        self._param_map, self._share, self._latest = param_map, info, latest
+        self._param_map, self._info, self._latest = param_map, info, latest
         self.name, self.what, self.device, self.dtype = info.name, WEIGHT, param_map.engine.device, info.meta.dtype
         self.kept, self.is_fetched, self._is_written = None, False, False
 
@@ -54,10 +54,10 @@ class _Draft(Source):
         raise ElixirError(f"{self.name} is spread over a mesh, so it must be initialised in place. Use copy_()")
 
     def _shaped(self, flat: torch.Tensor) -> torch.Tensor:
-        return flat.as_strided(self._share.meta.shape, self._share.meta.stride())
+        return flat.as_strided(self._info.meta.shape, self._info.meta.stride())
 
     def copy(self) -> torch.Tensor:
-        param_map, info = self._param_map, self._share
+        param_map, info = self._param_map, self._info
         if self.name in self._latest:
             return self._latest[self.name].clone()
         flat = torch.full((info.meta.numel(),), _blank(self.dtype), dtype=self.dtype, device=self.device)
@@ -69,16 +69,16 @@ class _Draft(Source):
     def write_back(self, old: torch.Tensor, new: torch.Tensor) -> None:
         self._latest.clear()
         self._latest[self.name], self._is_written = new, True
-        if slot := self._share.slot:
+        if slot := self._info.slot:
             self._param_map.engine.access.put(
-                slot, WEIGHT, self._param_map.take(self._share, self._shaped(new)).flatten()
+                slot, WEIGHT, self._param_map.take(self._info, self._shaped(new)).flatten()
             )
 
 
 def _editable(param_map: ParamMap, info: ParamInfo, latest: dict[str, torch.Tensor]) -> torch.Tensor:
     if info.slot and info.slot.parameter is info.parameter:
         return info.parameter
-    lazy = LazyTensor(_Draft(param_map, info, latest), info.meta)
+    lazy = LazyTensor(_InitSource(param_map, info, latest), info.meta)
     mark_as_parameter(lazy)
     return lazy
 

@@ -86,8 +86,8 @@ class TensorFile:
             tuple(listed["shape"]),
             listed["data_offsets"],
         )
-        full = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
-        if not full or stop - start != math.prod(shape) * dtype.itemsize:
+        are_counts = all(type(number) is int and number >= 0 for number in (*shape, start, stop))
+        if not are_counts or stop - start != math.prod(shape) * dtype.itemsize:
             raise self.damaged(f"the size of {name} does not fit its shape")
         if base_bytes + stop > size_bytes:
             raise self.damaged(f"it is cut off after {size_bytes:,} bytes")

@@ -132,9 +132,9 @@ def full_part(tensor: torch.Tensor) -> Part:
 def read_span(engine: Engine, slot: ParamSlot, what: int, span: slice) -> torch.Tensor:
     """A copy of elements that this rank owns."""
     window = slot if span == slot.part else window_of(slot, span)
-    if slot.short is not None and window is not slot:
-        short = slot.short - (span.start - slot.part.start)
-        window.short = short[(short >= 0) & (short < span.stop - span.start)]
+    if slot.clamped is not None and window is not slot:
+        clamped = slot.clamped - (span.start - slot.part.start)
+        window.clamped = clamped[(clamped >= 0) & (clamped < span.stop - span.start)]
     flat = torch.empty(span.stop - span.start, dtype=engine.access.dtype(slot, what), device="cpu")
     engine.access.read_piece(window, what, flat)
     return flat
@@ -146,9 +146,9 @@ def _write_span(engine: Engine, slot: ParamSlot, what: int, span: slice, flat: t
         return
     window = window_of(slot, span)
     engine.access.put(window, what, flat)
-    if window.short is not None:
-        short = window.short + (span.start - slot.part.start)
-        slot.short = short if slot.short is None else torch.cat([slot.short, short])
+    if window.clamped is not None:
+        clamped = window.clamped + (span.start - slot.part.start)
+        slot.clamped = clamped if slot.clamped is None else torch.cat([slot.clamped, clamped])
 
 
 def _part(param_map: ParamMap, info: ParamInfo, what: int, span: Callable[[ParamSlot], slice]) -> Part:
@@ -171,7 +171,9 @@ def part_to_load(param_map: ParamMap, info: ParamInfo, what: int) -> Part:
     """Call `invalidate` before writing a weight's part."""
 
     def span(slot: ParamSlot) -> slice:
-        replicated = what == WEIGHT and slot.flat_param.is_plain  # No fetch will ever bring the other ranks' pieces.
+        replicated = (
+            what == WEIGHT and slot.flat_param.is_persistent
+        )  # No fetch will ever bring the other ranks' pieces.
         return slice(0, slot.meta.numel()) if replicated else slot.part
 
     return _part(param_map, info, what, span)
@@ -179,8 +181,8 @@ def part_to_load(param_map: ParamMap, info: ParamInfo, what: int) -> Part:
 
 def invalidate(engine: Engine, slot: ParamSlot) -> None:
     """A weight is about to be replaced. Ranks that own none of it must know that too."""
-    slot.flat_param.settle()
+    slot.flat_param.wait()
     slot.write_back()
-    slot.short = None
+    slot.clamped = None
     engine.weights.invalidate(slot.flat_param)
     torch.autograd.graph.increment_version(slot.parameter)

@@ -127,7 +127,7 @@ def _rates(bench: _Bench) -> dict[str, float]:
 def _update(bench: _Bench, tier: Tier, numel: int) -> Callable[[], object]:
     """One AdamW step of bf16 weights, as the runtime would run it in `tier`."""
     dtypes = (torch.bfloat16, torch.int16, torch.bfloat16, torch.float32, torch.float32)
-    weights, extra, grad, *state = (bench.memory.zeros(tier, numel, dtype, pin=False) for dtype in dtypes)
+    weights, remainder, grad, *state = (bench.memory.zeros(tier, numel, dtype, pin=False) for dtype in dtypes)
     weights.fill_(0.02), grad.fill_(0.01)
     options = torch.optim.AdamW([torch.zeros(1)]).defaults
     layout = adam.next_layout(NO_STATE)
@@ -136,7 +136,7 @@ def _update(bench: _Bench, tier: Tier, numel: int) -> Callable[[], object]:
     scratch = numel if weights.is_cuda else SCRATCH_TILE_NUMEL
     stream, operands = (
         bench.streams.cpu if tier == "host" else bench.streams.compute,
-        Operands(weights, extra, grad, tuple(state)),
+        Operands(weights, remainder, grad, tuple(state)),
     )
     return lambda: stream.run(lambda: rule.apply(operands, factor, scratch, bench.streams.cpu_threads))
 
@@ -166,12 +166,12 @@ def _host_path(bench: _Bench) -> dict[str, float]:
         for _ in range(rounds):
             both()
 
-    errors_on_all_ranks = (numel * UPDATE_BYTES + 2 * rounds * size) / bench.seconds(everything, 1.0)
+    combined = (numel * UPDATE_BYTES + 2 * rounds * size) / bench.seconds(everything, 1.0)
     return {
         "upload_bandwidth": size / bench.seconds(upload),
         "download_bandwidth": size / bench.seconds(download),
         "duplex_bandwidth": size / duplex,
-        "host_bandwidth": max(errors_on_all_ranks, numel * UPDATE_BYTES / alone),
+        "host_bandwidth": max(combined, numel * UPDATE_BYTES / alone),
         "host_update_rate": numel / alone,
         "device_update_rate": numel / 2 / bench.seconds(_update(bench, "device", numel // 2)),
     }

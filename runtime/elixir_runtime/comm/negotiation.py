@@ -45,21 +45,21 @@ class RequestKind(IntEnum):
     AWAY = 11
 
 
-_HARMLESS = (RequestKind.REDUCE, RequestKind.FETCH, RequestKind.READ, RequestKind.FORWARD, RequestKind.BUFFERS)
+_SERVABLE = (RequestKind.REDUCE, RequestKind.FETCH, RequestKind.READ, RequestKind.FORWARD, RequestKind.BUFFERS)
 # How much of a wish must match for another rank's to do as well: any place in the cache will, and any schedule.
-_ESSENCE = {RequestKind.FETCH: 2, RequestKind.BUFFERS: 1, RequestKind.BACKWARD: 1, RequestKind.END_BACKWARD: 1}
+_COMPARED_FIELDS = {RequestKind.FETCH: 2, RequestKind.BUFFERS: 1, RequestKind.BACKWARD: 1, RequestKind.END_BACKWARD: 1}
 
 
 class Request(NamedTuple):
     kind: RequestKind
     subject: int = 0
     detail: int = 0
-    extra: int = 0
+    option: int = 0
 
 
 def _can_do_without(request: Request, has_rank_zero: bool) -> bool:
     """Whether watchers may stand in. Training needs rank 0's buffers as they are when its own forward starts."""
-    return request.kind in _HARMLESS and (
+    return request.kind in _SERVABLE and (
         has_rank_zero or not (request.kind == RequestKind.BUFFERS and request.subject)
     )
 
@@ -84,7 +84,9 @@ class Negotiator:
     def start_progress_thread(self) -> None:
         if self.comm.size > 1:
             arguments = (weakref.ref(self), self._stopped)
-            self._progress_thread = threading.Thread(target=_watch, args=arguments, name="elixir-watcher", daemon=True)
+            self._progress_thread = threading.Thread(
+                target=_make_progress, args=arguments, name="elixir-progress", daemon=True
+            )
             self._progress_thread.start()
             # Unlike `atexit`, this runs while thread pools still take work.
             threading._register_atexit(_linger, weakref.ref(self))  # type: ignore[attr-defined]
@@ -94,8 +96,8 @@ class Negotiator:
         """Returns once the wish has been carried out, with its handler's result."""
         while True:
             chosen = self._choose(request) if self.comm.size > 1 else request
-            essence = _ESSENCE.get(request.kind, len(request))
-            mine = chosen[:essence] == request[:essence]
+            compared = _COMPARED_FIELDS.get(request.kind, len(request))
+            mine = chosen[:compared] == request[:compared]
             result = self.handlers[chosen.kind](chosen, mine) if chosen.kind < RequestKind.STEP else None
             if mine or request.kind == RequestKind.AWAY:
                 return result
@@ -159,7 +161,7 @@ class Negotiator:
         self.handlers.clear()
 
 
-def _watch(reference: "weakref.ref[Negotiator]", stopped: threading.Event) -> None:
+def _make_progress(reference: "weakref.ref[Negotiator]", stopped: threading.Event) -> None:
     pause = _POLL_SECONDS
     while not stopped.wait(pause) and (negotiator := reference()) is not None:
         try:

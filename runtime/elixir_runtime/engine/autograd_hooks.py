@@ -111,7 +111,7 @@ class AutogradHooks:
                 elif isinstance(grad, LazyTensor):  # Its fetch must not move the schedule on in mid-deposit.
                     grad = grad.clone()
                 slot.has_grad = True
-                self._executor.deposit(slot, grad, self.loss_scale)
+                self._executor.accumulate_grad(slot, grad, self.loss_scale)
                 if grad.requires_grad and torch.is_grad_enabled():
                     self.lazy_tensors[slot] = _Sum.apply(self.lazy_tensors[slot], grad)
             if slot.has_grad and (grad is not None or shown is None):  # Else a hook has cleared it.
@@ -213,7 +213,7 @@ class AutogradHooks:
             slot.has_grad, slot.parameter.grad = True, self.lazy_tensors[slot]
 
     def _on_begin(self, request: Request, mine: bool) -> None:
-        self._apply_edits(2.0**request.extra)
+        self._apply_edits(2.0**request.option)
         self._gradients.apply_clipping(self._gradients.clipping)
         if request.subject >= 0:
             self._executor.run_pass(request, mine, syncing=bool(request.detail))
@@ -223,7 +223,7 @@ class AutogradHooks:
         slots, failed, self._failed = list(self.lazy_tensors), self._failed, False
         if request.subject:
             self._gradients.reduce_open()
-        self._streams.settled = self._streams.compute.record_event()
+        self._streams.last_compute = self._streams.compute.record_event()
         if self._negotiator.comm.size > 1:
             flags = torch.tensor(
                 [failed, *(slot.has_grad for slot in slots), *self._had], dtype=torch.uint8, device="cpu"
@@ -244,7 +244,7 @@ class AutogradHooks:
                     "Call zero_grad() on every rank"
                 )
 
-    def settle(self) -> None:
+    def finalize_gradients(self) -> None:
         """Meet the other ranks for an update. Afterwards every shard holds its final, averaged gradient."""
         self._collect()
         self._negotiator.ask(Request(RequestKind.STEP))

@@ -131,7 +131,9 @@ def bind(
     for slot, meta in zip(slots, is_meta.tolist(), strict=True):
         if not meta:
             access.put(slot, WEIGHT, _from_rank_zero(slot, comm, device))
-        replace_data(slot.parameter, nn.Parameter(slot.alias(), False) if slot.flat_param.is_plain else make_lazy(slot))
+        replace_data(
+            slot.parameter, nn.Parameter(slot.alias(), False) if slot.flat_param.is_persistent else make_lazy(slot)
+        )
         slot.is_bound = True
     renew_views(views)
     return list(itertools.compress(slots, is_meta.tolist()))
@@ -224,7 +226,7 @@ class ParameterWatch:
 def unbind(slots: list[ParamSlot], make_lazy: MakeLazy) -> None:
     """Leave stand-ins that hold no memory and say so when used."""
     for slot in slots:
-        if slot.flat_param.is_plain:
+        if slot.flat_param.is_persistent:
             try:
                 replace_data(slot.parameter, make_lazy(slot))
             except RuntimeError:  # torch cannot swap a tensor that its profiler has recorded.

@@ -59,9 +59,9 @@ class Engine:
         self.unfilled: list[ParamSlot] = []  # Parameters that came from the meta device.
         self.slots = [slot for flat_param in self.flat_params for slot in flat_param.slots]
         self._parameter_watch = bind.ParameterWatch(module, self.slots)
-        weight_pool, self._grad_cache = BufferPool(streams.compute), BufferPool(streams.compute)
+        weight_pool, self._grad_pool = BufferPool(streams.compute), BufferPool(streams.compute)
         self.weights = Unsharder(self.flat_params, weight_pool, streams, comm)
-        self.gradients = GradReducer(self.flat_params, self._grad_cache, streams, comm)
+        self.gradients = GradReducer(self.flat_params, self._grad_pool, streams, comm)
         self._executor = Executor(plan, self.flat_params, self.weights, self.gradients, streams, negotiator)
         self.access = ParamIO(self.slots, self.weights, self.gradients, self._executor, streams, negotiator)
         self._buffers = BufferSync(module, streams, negotiator)
@@ -85,7 +85,7 @@ class Engine:
         plan = self.plan
         trim_heap()
         self.weights.pool.allocate(self.memory, plan.weight_cache_bytes)
-        self._grad_cache.allocate(self.memory, plan.grad_cache_bytes)
+        self._grad_pool.allocate(self.memory, plan.grad_cache_bytes)
         self.staging = self.memory.zeros("device", plan.staging_bytes, torch.uint8)
         for flat_param in self.flat_params:
             flat_param.allocate_gradient(plan.nproc)
@@ -176,7 +176,7 @@ class Engine:
         for slot in self.slots:
             slot.write_back()
         self._parameter_watch.check()
-        self._backward.settle()
+        self._backward.finalize_gradients()
         self._buffers.forget()
         self._forward_depth = 0  # torch runs no forward hook after a KeyboardInterrupt.
 
@@ -282,7 +282,7 @@ class Engine:
             if self._forward_depth == 0 and not self.closed:
                 with self.lock:
                     self._executor.finish_pass()
-                    self.streams.settled = self.streams.compute.record_event()
+                    self.streams.last_compute = self.streams.compute.record_event()
 
     def free_training_state(self) -> None:
         """Give up the gradients and the optimizer state. Afterwards weights can only be read."""

@@ -25,20 +25,20 @@ from .unshard import Unsharder
 _STALL_SECONDS = 5.0
 
 
-class _Script:
+class _IndexedPass:
     """A pass, indexed for lookups. `carried` has the chunks that it expects the pass before it to leave."""
 
     def __init__(self, planned: Pass, carried: dict[int, int]) -> None:
-        self.phase, self.loose, self.actions, self.carried = (
+        self.phase, self.is_out_of_module, self.actions, self.carried = (
             planned.phase,
             planned.loose,
             planned.actions,
             carried,
         )
-        self.stages: dict[tuple[str, int], list[int]] = defaultdict(list)
-        for index, stage in enumerate(planned.stages):
-            for key in [("use", chunk) for chunk in stage.uses] + [("grad", chunk) for chunk in stage.grads]:
-                self.stages[key].append(index)
+        self.segments: dict[tuple[str, int], list[int]] = defaultdict(list)
+        for index, segment in enumerate(planned.stages):
+            for key in [("use", chunk) for chunk in segment.uses] + [("grad", chunk) for chunk in segment.grads]:
+                self.segments[key].append(index)
         self.first_uses = planned.stages[0].uses if planned.stages else ()
         self.computes = [position for position, action in enumerate(self.actions) if action.kind == "compute"]
 
@@ -55,19 +55,19 @@ class Executor:
     ) -> None:
         self._flat_params, self._weights, self._gradients = flat_params, weights, gradients
         self._streams, self._negotiator, self._alone = streams, negotiator, plan.nproc == 1
-        self._scripts: list[_Script] = []
+        self._passes: list[_IndexedPass] = []
         held: dict[int, int] = {}
         for planned in plan.passes:
-            self._scripts.append(_Script(planned, {c: at for c, at in held.items() if flat_params[c].full is None}))
+            self._passes.append(_IndexedPass(planned, {c: at for c, at in held.items() if flat_params[c].full is None}))
             for action in planned.actions:
                 if action.kind == "fetch":
                     held[action.index] = action.offset_bytes
                 elif action.kind == "release":
                     del held[action.index]
         self._waiting_limit_bytes = max(chunk.size_bytes for chunk in plan.chunks)
-        self._script: _Script | None = None
+        self._pass: _IndexedPass | None = None
         self._expected = 0  # The pass that the trace had next.
-        self._cursor = self._stage = 0
+        self._cursor = self._segment = 0
         self._held_up = False  # The next action waits only for an update, and is worth trying again.
         self._held: set[int] = set()
         self._syncing = True
@@ -84,27 +84,27 @@ class Executor:
         """The traced pass that a starting one most likely repeats, or -1. Its carried chunks are put in place."""
         self.finish_pass()
         self.backward_passes += phase == "backward"
-        order = [(self._expected + step) % len(self._scripts) for step in range(len(self._scripts))]
-        number = next((n for n in order if self._scripts[n].phase == phase and not self._scripts[n].loose), -1)
+        order = [(self._expected + step) % len(self._passes) for step in range(len(self._passes))]
+        number = next((n for n in order if self._passes[n].phase == phase and not self._passes[n].is_out_of_module), -1)
         return self._carry(number)
 
     def _carry(self, number: int) -> int:
-        for index, offset_bytes in self._scripts[number].carried.items() if number >= 0 else ():
+        for index, offset_bytes in self._passes[number].carried.items() if number >= 0 else ():
             if self._weights.present(self._flat_params[index]) is None:
                 self._negotiator.ask(Request(RequestKind.FETCH, index, offset_bytes))
         return number
 
     def begin_forward(self) -> None:
         if (number := self.pick("forward")) >= 0:
-            if any(not flat_param.is_plain for flat_param in self._flat_params):
+            if any(not flat_param.is_persistent for flat_param in self._flat_params):
                 self._negotiator.ask(Request(RequestKind.FORWARD, number))
             self._expected = number + 1
 
     def run_pass(self, request: Request, mine: bool, syncing: bool = True) -> None:
         """Start a pass that the ranks agreed on. One that is only the others' is run to its end."""
-        self._script = self._scripts[request.subject]
-        self._cursor, self._stage, self._syncing = 0, -1, syncing
-        self._held, self._active_at = set(self._script.carried), time.monotonic()
+        self._pass = self._passes[request.subject]
+        self._cursor, self._segment, self._syncing = 0, -1, syncing
+        self._held, self._active_at = set(self._pass.carried), time.monotonic()
         if mine:
             self._expected = request.subject + 1
             self._advance(-1)
@@ -112,25 +112,29 @@ class Executor:
             self.finish_pass()
 
     def finish_pass(self) -> None:
-        if self._script is not None:
-            self._advance(len(self._script.computes))
-            self._script = None
+        if self._pass is not None:
+            self._advance(len(self._pass.computes))
+            self._pass = None
 
     def yield_pass(self) -> bool:
         """For the watcher: finish a pass that has stood still, since other ranks may be stuck in it."""
-        if self._script and time.monotonic() > self._active_at + _STALL_SECONDS:
+        if self._pass and time.monotonic() > self._active_at + _STALL_SECONDS:
             self.finish_pass()
-        return self._script is None
+        return self._pass is None
 
-    def _advance(self, stage: int) -> None:
-        script = self._script
-        assert script is not None
-        self._stage, self._held_up = stage, False
+    def _advance(self, segment: int) -> None:
+        current = self._pass
+        assert current is not None
+        self._segment, self._held_up = segment, False
         required = (
-            script.computes[stage] if 0 <= stage < len(script.computes) else -1 if stage < 0 else len(script.actions)
+            current.computes[segment]
+            if 0 <= segment < len(current.computes)
+            else -1
+            if segment < 0
+            else len(current.actions)
         )
-        while self._cursor < len(script.actions):
-            action = script.actions[self._cursor]
+        while self._cursor < len(current.actions):
+            action = current.actions[self._cursor]
             if action.kind != "compute":
                 flat_param, early = self._flat_params[action.index], self._cursor > required
                 if early and self._must_wait(action.kind, flat_param):
@@ -158,20 +162,20 @@ class Executor:
 
     def _notice(self, event: str, flat_param: FlatParam) -> None:
         """Move on to the first stage, from the current one, that has this event."""
-        assert self._script is not None
-        stages = self._script.stages.get((event, flat_param.index), ())
-        position = bisect.bisect_left(stages, self._stage)
+        assert self._pass is not None
+        segments = self._pass.segments.get((event, flat_param.index), ())
+        position = bisect.bisect_left(segments, self._segment)
         self._active_at = time.monotonic()
-        stage = stages[position] if position < len(stages) else self._stage
-        if stage != self._stage or self._held_up:
-            self._advance(stage)
+        segment = segments[position] if position < len(segments) else self._segment
+        if segment != self._segment or self._held_up:
+            self._advance(segment)
 
     def use(self, flat_param: FlatParam) -> Allocation:
         """The chunk's whole weights, ready for the current stream."""
-        if self._script is None or self._script.loose:
-            self._begin_loose(flat_param)
+        if self._pass is None or self._pass.is_out_of_module:
+            self._begin_out_of_module(flat_param)
         # A chunk that is merely left over in the cache says nothing about where the pass is.
-        if self._script and (
+        if self._pass and (
             flat_param.full is not None or flat_param.index in self._held or not self._weights.present(flat_param)
         ):
             self._notice("use", flat_param)
@@ -184,11 +188,11 @@ class Executor:
         allocation.ready(self._streams.compute)
         return allocation
 
-    def _begin_loose(self, flat_param: FlatParam) -> None:
+    def _begin_out_of_module(self, flat_param: FlatParam) -> None:
         """Weights used outside a call of the model start a pass, if the trace had one start like that."""
-        number = self._expected % len(self._scripts)
-        script = self._scripts[number]
-        if script.loose and script is not self._script and flat_param.index in script.first_uses:
+        number = self._expected % len(self._passes)
+        current = self._passes[number]
+        if current.is_out_of_module and current is not self._pass and flat_param.index in current.first_uses:
             self.finish_pass()
             self._negotiator.ask(Request(RequestKind.FORWARD, self._carry(number)))
 
@@ -197,10 +201,10 @@ class Executor:
         if not self._alone:
             self.finish_pass()
 
-    def deposit(self, slot: ParamSlot, grad: torch.Tensor, scale: float) -> None:
-        if self._script is not None:
+    def accumulate_grad(self, slot: ParamSlot, grad: torch.Tensor, scale: float) -> None:
+        if self._pass is not None:
             self._notice("grad", slot.flat_param)
-        self._gradients.deposit(slot, grad, scale)
+        self._gradients.accumulate_grad(slot, grad, scale)
         if self._gradients.waiting_bytes > self._waiting_limit_bytes:
             self.reduce_waiting()
 
@@ -218,4 +222,4 @@ class Executor:
 
     def close(self) -> None:
         """Drop a pass that could not be finished."""
-        self._script = None
+        self._pass = None

@@ -64,20 +64,20 @@ class GradReducer:
 
             # The last update may still be reading the shard that this buffer is, or will be reduced into.
             allocation.filled = stream.run(
-                prepare, [*after, flat_param.reduced, *flat_param.updated, self._streams.settled]
+                prepare, [*after, flat_param.reduced, *flat_param.updated, self._streams.last_compute]
             )
             self.open_buffers[flat_param.index] = allocation
             self._unwritten[flat_param.index] = set() if live else set(flat_param.slots)
         for slot, grad, scale in self.waiting.pop(flat_param.index, ()):
             self.waiting_bytes -= grad.numel() * grad.element_size()
-            self.deposit(slot, grad, scale)
+            self.accumulate_grad(slot, grad, scale)
 
     def _shard(self, flat_param: FlatParam) -> slice:
         """This rank's share, even of a gradient that every rank keeps whole."""
         numel = flat_param.chunk.numel // self._comm.size
         return slice(self._comm.rank * numel, (self._comm.rank + 1) * numel)
 
-    def deposit(self, slot: ParamSlot, grad: torch.Tensor, scale: float) -> None:
+    def accumulate_grad(self, slot: ParamSlot, grad: torch.Tensor, scale: float) -> None:
         """Add a local gradient that carries the loss scale `scale`."""
         allocation = self.open_buffers.get(slot.flat_param.index)
         if allocation is None:
@@ -87,13 +87,13 @@ class GradReducer:
         target = targets[slot] if targets else slot.within(full)
         if grad.requires_grad or grad.layout != torch.strided:
             grad = grad.detach().to_dense()
-        share, unwritten = self.scale / scale / self._comm.size, self._unwritten[slot.flat_param.index]
+        fraction, unwritten = self.scale / scale / self._comm.size, self._unwritten[slot.flat_param.index]
         if slot not in unwritten:
-            target.add_(grad, alpha=share)
-        elif share == 1:
+            target.add_(grad, alpha=fraction)
+        elif fraction == 1:
             target.copy_(grad)
         else:
-            torch.mul(grad, share, out=target)
+            torch.mul(grad, fraction, out=target)
         unwritten.discard(slot)
 
     def hold(self, slot: ParamSlot, grad: torch.Tensor, scale: float) -> None:
@@ -148,9 +148,9 @@ class GradReducer:
         """Gradients that are never cleared must not pin the loss scale."""
         for flat_param in self._flat_params if scale != self.scale else ():
             if flat_param.index in self._live or flat_param.index in self.open_buffers:
-                flat_param.settle()
+                flat_param.wait()
                 (flat_param.grad if flat_param.full_grad is None else flat_param.full_grad).mul_(scale / self.scale)
-                self._streams.settled = self._streams.compute.record_event()
+                self._streams.last_compute = self._streams.compute.record_event()
                 self.norms.pop(flat_param.index, None)
         self.scale = scale
 
@@ -162,12 +162,12 @@ class GradReducer:
         for slot in [slot for slot in slots if slot in self.clipping]:
             by_flat_param[slot.flat_param].append((slot, self.clipping.pop(slot)))
         for flat_param, factors in by_flat_param.items():
-            flat_param.settle()
+            flat_param.wait()
             for slot, factor in factors:
                 flat_param.grad_pieces[slot].mul_(factor.to(flat_param.grad.device))
             self.norms.pop(flat_param.index, None)
-            self._streams.settled = self._streams.compute.record_event()
-            flat_param.updated = [self._streams.settled]
+            self._streams.last_compute = self._streams.compute.record_event()
+            flat_param.updated = [self._streams.last_compute]
 
     def clear(self, slots: list[ParamSlot]) -> None:
         for slot in slots:
@@ -178,14 +178,14 @@ class GradReducer:
                 self._live.discard(flat_param.index)
                 self.open_buffers.pop(flat_param.index, None)
                 continue
-            flat_param.settle()
+            flat_param.wait()
             self.norms.pop(flat_param.index, None)
             for slot in flat_param.slots:
                 if not slot.has_grad:
                     flat_param.grad[slot.piece].zero_()
                     if flat_param.full_grad is not None:
                         flat_param.full_grad[slot.span].zero_()
-            self._streams.settled = self._streams.compute.record_event()
+            self._streams.last_compute = self._streams.compute.record_event()
 
     def close(self) -> None:
         for held in (self.open_buffers, self.waiting, self.norms, self.clipping):

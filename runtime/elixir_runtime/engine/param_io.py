@@ -50,13 +50,13 @@ class ParamIO:
     def dtype(self, slot: ParamSlot, what: int) -> torch.dtype:
         flat_param = slot.flat_param
         scaled = what == GRAD and self._gradients.scale != 1
-        wide = what >= STATE or scaled or (what == WEIGHT and flat_param.extra is not None)
+        wide = what >= STATE or scaled or (what == WEIGHT and flat_param.remainder is not None)
         return state_dtype(flat_param.dtype) if wide else flat_param.dtype
 
     def read_piece(self, slot: ParamSlot, what: int, out: torch.Tensor) -> None:
         """This rank's own elements: masters for weights, and gradients without the loss scale."""
         flat_param = slot.flat_param
-        flat_param.settle()
+        flat_param.wait()
         if what != WEIGHT:
             out.copy_((flat_param.grad if what == GRAD else flat_param.state[what - STATE])[slot.piece])
             if what == GRAD and self._gradients.scale != 1:
@@ -65,12 +65,14 @@ class ParamIO:
                 out.mul_(self._gradients.clipping[slot].to(out.device))
             return
         for here, there in _tiles(slot.piece):
-            extra = None if flat_param.extra is None else flat_param.extra[here]
+            remainder = None if flat_param.remainder is None else flat_param.remainder[here]
             weights = flat_param.weights[here]
-            out[there].copy_(master_weights.join(weights if extra is None else weights.to(extra.device), extra))
-        if slot.short is not None:
-            bits, short = out.view(torch.int32), slot.short.to(out.device)
-            bits[short] += (bits[short] & 0xFFFF) == 0x7FFF
+            out[there].copy_(
+                master_weights.join(weights if remainder is None else weights.to(remainder.device), remainder)
+            )
+        if slot.clamped is not None:
+            bits, clamped = out.view(torch.int32), slot.clamped.to(out.device)
+            bits[clamped] += (bits[clamped] & 0xFFFF) == 0x7FFF
         if slot.is_repointed():
             values = slot.flattened(slot.parameter.detach())[slot.part].to(out.device)
             out.copy_(torch.where(out.to(flat_param.dtype) == values, out, values))
@@ -78,7 +80,7 @@ class ParamIO:
     def write_piece(self, slot: ParamSlot, what: int, piece: torch.Tensor) -> None:
         """Replace this rank's own elements. Every rank must do so for the same parameter."""
         flat_param = slot.flat_param
-        flat_param.settle()
+        flat_param.wait()
         if what == GRAD:
             scale = self._gradients.scale
             flat_param.grad[slot.piece].copy_(piece if scale == 1 else piece.to(self.dtype(slot, GRAD)) * scale)
@@ -93,19 +95,19 @@ class ParamIO:
         flat_param.updated = [self._streams.compute.record_event()]
 
     def _write_weights(self, slot: ParamSlot, piece: torch.Tensor) -> None:
-        flat_param, shorts = slot.flat_param, []
-        if flat_param.extra is None or (piece.dtype == flat_param.dtype == torch.bfloat16):
+        flat_param, clamped_parts = slot.flat_param, []
+        if flat_param.remainder is None or (piece.dtype == flat_param.dtype == torch.bfloat16):
             flat_param.weights[slot.piece].copy_(piece)
-            if flat_param.extra is not None:
-                flat_param.extra[slot.piece].zero_()
+            if flat_param.remainder is not None:
+                flat_param.remainder[slot.piece].zero_()
         else:
             for here, there in _tiles(slot.piece):
-                master = piece[there].to(flat_param.extra.device, torch.float32)
+                master = piece[there].to(flat_param.remainder.device, torch.float32)
                 weights = torch.empty_like(master, dtype=flat_param.dtype)
-                short = master_weights.split(master, weights, flat_param.extra[here])
+                clamped = master_weights.split(master, weights, flat_param.remainder[here])
                 flat_param.weights[here].copy_(weights)
-                shorts += [] if short is None else [short.nonzero().flatten().cpu() + there.start]
-        slot.short = torch.cat(shorts) if shorts else None
+                clamped_parts += [] if clamped is None else [clamped.nonzero().flatten().cpu() + there.start]
+        slot.clamped = torch.cat(clamped_parts) if clamped_parts else None
 
     def read(self, slot: ParamSlot, what: int, device: torch.device | str = "cpu") -> torch.Tensor:
         """A copy of the whole tensor. One rank may call this alone."""
@@ -155,7 +157,7 @@ class ParamIO:
         slot, what = self._slots[request.subject], request.detail
         if what == GRAD:
             self._finish_gradient_together(slot)
-        if request.extra == _FULL_CHUNK:
+        if request.option == _FULL_CHUNK:
             shard = torch.empty(slot.flat_param.owned_numel, dtype=self.dtype(slot, what), device="cpu")
             for member in slot.flat_param.slots:
                 self.read_piece(member, what, shard[member.piece])
@@ -191,7 +193,7 @@ class ParamIO:
             if factor:
                 self._gradients.apply_clipping([slot])
             self._gradients.clipping.pop(slot, None)
-            flat_param.settle()
+            flat_param.wait()
             func(
                 flat_param.grad[slot.piece],
                 *(v.to(flat_param.grad.device) if torch.is_tensor(v) else v for v in factor),
@@ -203,5 +205,5 @@ class ParamIO:
         """`write`, for a caller that has already met the other ranks."""
         self.write_piece(slot, what, flat[slot.part])
         full = slot.flat_param.full
-        if what == WEIGHT and slot.flat_param.is_plain and slot.flat_param.is_sharded and full is not None:
+        if what == WEIGHT and slot.flat_param.is_persistent and slot.flat_param.is_sharded and full is not None:
             full[slot.span].copy_(flat)  # Frozen and replicated: no fetch will ever spread the piece.

@@ -21,7 +21,7 @@ def meta_tensor(shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: 
 def window_of(slot: ParamSlot, span: slice) -> ParamSlot:
     """A stretch of a parameter, posing as a parameter."""
     meta = meta_tensor((span.stop - span.start,), None, slot.meta.dtype)
-    window = dataclasses.replace(slot, offset=slot.offset + span.start, meta=meta, is_bound=False, short=None)
+    window = dataclasses.replace(slot, offset=slot.offset + span.start, meta=meta, is_bound=False, clamped=None)
     if slot.is_repointed():
         window.is_bound, window.parameter = True, slot.flattened(slot.parameter.detach())[span]
     return window

@@ -61,7 +61,7 @@ class Unsharder:
     def invalidate(self, flat_param: FlatParam) -> None:
         """The owned weights have changed."""
         self.pool.allocations.pop(flat_param.index, None)
-        flat_param.stale = not flat_param.is_plain
+        flat_param.stale = not flat_param.is_persistent
 
     def close(self) -> None:
         self._resident.clear()

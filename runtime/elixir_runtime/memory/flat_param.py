@@ -34,7 +34,7 @@ class FlatParam:
         self.index, self.chunk, self.placement = index, chunk, chunk.placement
         self.name = chunk.members[0].name  # For messages and profiles.
         self.dtype, self._memory = dtype_named(chunk.dtype), memory
-        self.is_plain = chunk.placement.is_plain(nproc, chunk.trainable)
+        self.is_persistent = chunk.placement.is_plain(nproc, chunk.trainable)
         self.is_sharded = nproc > 1 and chunk.placement.zero > 0
         self.owned_numel = chunk.numel // nproc if self.is_sharded else chunk.numel
         self.owned = self.owned_by(rank)
@@ -47,13 +47,13 @@ class FlatParam:
         self.weights = self._owned_part(None, "host") if on_host or self.device_weights is None else self.device_weights
 
         self.full_grad: torch.Tensor | None = None
-        self.extra: torch.Tensor | None = None
+        self.remainder: torch.Tensor | None = None
         self.grad = memory.zeros("device", 0, dtype)
         # Views for each slot, made once: a step of a small model has no time to spare on the host.
         self.grad_pieces: dict[ParamSlot, torch.Tensor] = {}  # Of `grad`.
         self.grad_targets: dict[ParamSlot, torch.Tensor] = {}  # Of `full_grad`.
-        if chunk.trainable and (extra_dtype := master_dtype(dtype)) is not None:
-            self.extra = memory.zeros(p.state, self.owned_numel, extra_dtype, pin=p.update == "device")
+        if chunk.trainable and (remainder_dtype := master_dtype(dtype)) is not None:
+            self.remainder = memory.zeros(p.state, self.owned_numel, remainder_dtype, pin=p.update == "device")
         self.state: list[torch.Tensor] = []  # Room for optimizer state. `ShardedState` knows what lies in it.
 
         self.updated: list[Event] = []  # The last write of the weights and state.
@@ -91,7 +91,7 @@ class FlatParam:
 
     def free_weights(self) -> None:
         """Give up the owned copy of the weights. Nothing may read the chunk afterwards."""
-        self.weights, self.extra = self.weights.new_empty(0), None
+        self.weights, self.remainder = self.weights.new_empty(0), None
 
     def close(self) -> None:
         self.free_training_state()
@@ -99,7 +99,7 @@ class FlatParam:
         self.full = self.device_weights = self.fetched = self.reduced = None
         self.updated = []
 
-    def settle(self) -> None:
+    def wait(self) -> None:
         """Wait until no lane touches this chunk's shards."""
         wait_on_host([*self.updated, self.fetched, self.reduced])
 
@@ -117,7 +117,7 @@ class ParamSlot:
     is_bound: bool = False
     has_grad: bool = False
     state_owner: object = None  # A token of the optimizer whose state lies in this piece of `flat_param.state`.
-    short: torch.Tensor | None = None  # See `masters.split`: kept until the first update, for exact round trips.
+    clamped: torch.Tensor | None = None  # See `masters.split`: kept until the first update, for exact round trips.
 
     def __post_init__(self) -> None:
         self.span = slice(self.offset, self.offset + self.meta.numel())
@@ -144,7 +144,11 @@ class ParamSlot:
     def is_repointed(self) -> bool:
         """Whether this is a plain parameter that was pointed elsewhere, as `p.data = x` and cuDNN's RNNs do."""
         flat_param, parameter = self.flat_param, self.parameter
-        if not (self.is_bound and flat_param.is_plain) or flat_param.full is None or self.span.stop == self.span.start:
+        if (
+            not (self.is_bound and flat_param.is_persistent)
+            or flat_param.full is None
+            or self.span.stop == self.span.start
+        ):
             return False
         if parameter.data_ptr() == flat_param.full.data_ptr() + self.offset * flat_param.dtype.itemsize:
             return False
@@ -160,8 +164,8 @@ class ParamSlot:
         """Done as late as possible, since it overwrites what `backup = p.data` still shows."""
         if self.is_repointed():
             home, values = self.alias(), self.parameter.data
-            if self.flat_param.extra is not None:
-                self.flat_param.extra[self.piece].masked_fill_(self.flattened(home != values)[self.part], 0)
+            if self.flat_param.remainder is not None:
+                self.flat_param.remainder[self.piece].masked_fill_(self.flattened(home != values)[self.part], 0)
             self.parameter.data = home.copy_(values)
 
     def shaped(self, flat: torch.Tensor) -> torch.Tensor:

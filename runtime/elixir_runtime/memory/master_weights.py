@@ -10,28 +10,28 @@ apply these same rules.
 import torch
 
 
-def join(weights: torch.Tensor, extra: torch.Tensor | None) -> torch.Tensor:
+def join(weights: torch.Tensor, remainder: torch.Tensor | None) -> torch.Tensor:
     """The master. Weights that need none are returned themselves."""
-    if extra is None:
+    if remainder is None:
         return weights
     if weights.dtype == torch.float16:
-        return torch.where(extra.half() == weights, extra, weights.float())
+        return torch.where(remainder.half() == weights, remainder, weights.float())
     master = weights.float()
     # Stale low bits would turn an edited zero into NaN.
-    master.view(torch.int32).add_(extra.masked_fill(weights == 0, 0))
+    master.view(torch.int32).add_(remainder.masked_fill(weights == 0, 0))
     return master
 
 
-def split(master: torch.Tensor, weights: torch.Tensor, extra: torch.Tensor) -> torch.Tensor | None:
+def split(master: torch.Tensor, weights: torch.Tensor, remainder: torch.Tensor) -> torch.Tensor | None:
     """Store an fp32 master. Returns a mask of the bf16 masters that are now one unit in the last place short.
 
     Rounding to even leaves a difference from -32768 to 32768, and the last of those does not fit.
     """
     weights.copy_(master)
     if weights.dtype == torch.float16:
-        extra.copy_(master)
+        remainder.copy_(master)
         return None
     difference = (master.view(torch.int32) - weights.float().view(torch.int32)).masked_fill_(~weights.isfinite(), 0)
-    short = difference == 32768
-    extra.copy_(difference.clamp_(max=32767))
-    return short
+    clamped = difference == 32768
+    remainder.copy_(difference.clamp_(max=32767))
+    return clamped

@@ -109,7 +109,7 @@ class Streams:
         self.upload, self.download, self.network = stream("upload"), stream("download"), stream("network")
         self.staging = [stream("staging") for _ in range(STAGING_STREAMS)]
         self.cpu = ThreadStream("update", cpu_threads)
-        self.settled: Event = None  # The computation as of the last pass or update.
+        self.last_compute: Event = None  # The computation as of the last pass or update.
         self._aside = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     @property
@@ -120,7 +120,7 @@ class Streams:
     def aside(self) -> Iterator[None]:
         """For another thread: work here must not queue behind a collective that the user's code is waiting in."""
         with torch.cuda.stream(self._aside):
-            self.compute.wait([self.settled])
+            self.compute.wait([self.last_compute])
             yield
 
     def synchronize(self) -> None:

@@ -208,11 +208,11 @@ class StateView:
         edited |= {slot: entry for slot, entry in self._entries.items() if not self._is_unchanged(slot, entry)}
         order = sorted((s for s in edited if s not in self.state.layouts or self.state.owns(s)), key=lambda s: s.index)
         if order:
-            self._flat_param({slot: edited[slot] for slot in order})
+            self._store_entries({slot: edited[slot] for slot in order})
             for slot in self._entries.keys() & order:
                 self._fill(slot, self._entries[slot])
 
-    def _flat_param(self, entries: Mapping[ParamSlot, Mapping[str, Any]]) -> None:
+    def _store_entries(self, entries: Mapping[ParamSlot, Mapping[str, Any]]) -> None:
         """Everything is checked and read before any rank changes its shards."""
         layouts: dict[ParamSlot, StateLayout] = {}
         written: dict[tuple[ParamSlot, str], torch.Tensor] = {}

@@ -47,7 +47,7 @@ class Rule:
             self._apply_with_torch(tile, factor)
 
     def _apply_with_torch(self, tile: Operands, factor: torch.Tensor) -> None:
-        master = master_weights.join(tile.weights, tile.extra).detach()
+        master = master_weights.join(tile.weights, tile.remainder).detach()
         master.grad = tile.grad.to(master.dtype, copy=True).mul_(factor)
         fused = self._kind in _FUSED and master.is_floating_point()
         optimizer = build(self._kind, self._defaults, [{**self._options, "params": [master]}])
@@ -63,8 +63,8 @@ class Rule:
             state.update(zip(self.before.keys, tile.state, strict=False))
         run_step(optimizer)
         self._store_state(optimizer.state[master], tile, master)
-        if tile.extra is not None:
-            master_weights.split(master, tile.weights, tile.extra)
+        if tile.remainder is not None:
+            master_weights.split(master, tile.weights, tile.remainder)
         elif master.data_ptr() != tile.weights.data_ptr():  # The step has assigned `.data`.
             tile.weights.copy_(master)
 

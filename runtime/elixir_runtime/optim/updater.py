@@ -60,7 +60,7 @@ class Updater:
                 norms += [norm for slot, norm in taken if slot in slots]
             else:
                 if flat_param.placement.grads == "host":
-                    flat_param.settle()
+                    flat_param.wait()
                 norms.append(
                     piece_norms(flat_param, [flat_param.grad_pieces[slot] for slot in chosen]).to(engine.device)
                 )
@@ -89,9 +89,9 @@ class Updater:
                     flat_param.updated += self._dispatch(flat_param.placement, rule, operands, factor, ready)
             engine.weights.invalidate(flat_param)
         for slot in rules:
-            slot.short = None
+            slot.clamped = None
         torch.autograd.graph.increment_version([slot.parameter for slot in rules])
-        streams.settled = streams.compute.record_event()
+        streams.last_compute = streams.compute.record_event()
         if not streams.overlap:
             wait_on_host([streams.cpu.tail])
 
@@ -101,7 +101,10 @@ class Updater:
             if rule is not None:
                 slots = list(run)
                 operands = Operands(
-                    flat_param.weights, flat_param.extra, flat_param.grad, tuple(flat_param.state[: rule.state_count])
+                    flat_param.weights,
+                    flat_param.remainder,
+                    flat_param.grad,
+                    tuple(flat_param.state[: rule.state_count]),
                 )
                 yield rule, operands.cut(slots[0].piece.start, slots[-1].padded_stop)
 
@@ -135,7 +138,7 @@ class Updater:
 
         staged = Operands(
             stage(tile.weights, placement.weights),
-            stage(tile.extra, placement.state),
+            stage(tile.remainder, placement.state),
             stage(tile.grad, placement.grads),
             tuple(stage(tensor, placement.state) for tensor in tile.state),
         )

@@ -44,7 +44,7 @@ def check_match(model: nn.Module, plan: Plan) -> None:
     weights_of(model, None)
     parameters, sizes = dict(model.named_parameters()), plan.mesh.grid.tensor
     stages = [{member.name for chunk in local.chunks for member in chunk.members} for local in plan.local_plans]
-    param_map: dict[int, nn.Parameter | None] = {}
+    shards: dict[int, nn.Parameter | None] = {}
     for split in (split for split in plan.mesh.splits if split.name in parameters):
         parameter = parameters[split.name]
         if has_grad_hooks(parameter):
@@ -52,14 +52,14 @@ def check_match(model: nn.Module, plan: Plan) -> None:
         if any(c and parameter.shape[c.dim :][:1].numel() % n for c, n in zip(split.cuts, sizes, strict=True)):
             raise bind.other_model(f"{split.name} has shape {tuple(parameter.shape)}, which does not divide")
         meta = torch.empty(local_shape(parameter.shape, split.cuts, sizes), dtype=parameter.dtype, device="meta")
-        param_map[id(parameter)] = nn.Parameter(meta, parameter.requires_grad)
+        shards[id(parameter)] = nn.Parameter(meta, parameter.requires_grad)
     if unknown := [name for name in parameters if not any(name in names for names in stages)]:
         raise bind.other_model(f"it does not have {unknown[0]}")
     if lacking := {unit.name for unit in plan.mesh.units} - dict(model.named_modules()).keys():
         raise bind.other_model(f"the model has no {min(lacking)}")
     for names, local in zip(stages, plan.local_plans, strict=True):
         absent = {id(parameter): None for name, parameter in parameters.items() if name not in names}
-        bind.check_match(LocalModel(model, param_map | absent), local)
+        bind.check_match(LocalModel(model, shards | absent), local)
 
 
 def localise(param_map: ParamMap) -> LocalModel:

@@ -20,7 +20,7 @@ class MeshCollectives(TensorCollectives):
         self._ranks, self._device, self._comm, self._is_in_pass = ranks, ranks.device, ranks.axes, is_in_pass
         self._meshes = [DeviceMesh.from_group(comm.group, ranks.device.type) for comm in ranks.axes if comm.size > 1]
 
-    def _whole(self, tensor: torch.Tensor, axis: int, placement: Placement) -> torch.Tensor:
+    def _full(self, tensor: torch.Tensor, axis: int, placement: Placement) -> torch.Tensor:
         local = (
             tensor.clone(memory_format=torch.contiguous_format) if type(tensor) is LazyTensor else tensor.contiguous()
         )
@@ -28,12 +28,12 @@ class MeshCollectives(TensorCollectives):
             return DTensor.from_local(local, self._meshes[axis], [placement], run_check=False).full_tensor()
 
     def all_reduce(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
-        return self._whole(tensor, axis, Partial())
+        return self._full(tensor, axis, Partial())
 
     def all_gather(self, tensor: torch.Tensor, axis: int) -> torch.Tensor:
         if not self._is_in_pass():  # Logging on one rank alone must not pair up with the others' next collective.
             self._ranks.barrier("reading a split tensor", tensor_only=True)
-        return self._whole(tensor.unsqueeze(0), axis, Shard(0))
+        return self._full(tensor.unsqueeze(0), axis, Shard(0))
 
     @contextmanager
     def own_randomness(self, cuts: Cuts) -> Iterator[None]:

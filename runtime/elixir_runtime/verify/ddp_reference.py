@@ -36,16 +36,16 @@ def copy_of(model: nn.Module) -> nn.Module:
     return result
 
 
-def optimizer_like(optimizer: Optimizer, lazy_tensors: dict[int, Any]) -> Optimizer:
-    """A new optimizer with the same groups and settings, over the tensors that `lazy_tensors` gives for each id."""
+def optimizer_like(optimizer: Optimizer, replacements: dict[int, Any]) -> Optimizer:
+    """A new optimizer with the same groups and settings, over the tensors that `replacements` gives for each id."""
     portable = {"fused": None, "foreach": None, "capturable": False}
 
     def settings(group: dict[str, Any]) -> dict[str, Any]:
         return {key: portable.get(key, value) for key, value in group.items() if key != "param_names"}
 
-    if any(id(parameter) not in lazy_tensors for group in optimizer.param_groups for parameter in group["params"]):
+    if any(id(parameter) not in replacements for group in optimizer.param_groups for parameter in group["params"]):
         raise ElixirError("the optimizer has tensors that are not the model's. Build it from model.parameters()")
-    groups = [{**settings(g), "params": [lazy_tensors[id(p)] for p in g["params"]]} for g in optimizer.param_groups]
+    groups = [{**settings(g), "params": [replacements[id(p)] for p in g["params"]]} for g in optimizer.param_groups]
     accepted = inspect.signature(type(optimizer)).parameters
     return type(optimizer)(groups, **{k: v for k, v in settings(optimizer.defaults).items() if k in accepted})
 

@@ -21,8 +21,8 @@ from .ddp_reference import Reference, largest, widened
 TWIN_LOSS_FACTOR = 13 / 16  # Exact in every dtype, not a power of two, and too small to cause an overflow.
 _TWIN_GRADIENT_FACTOR = 1 + 2**-18
 _NOISE_MARGIN = 4
-_UPDATE_SHARE = 1e-3  # Of the largest change that an update makes to a tensor.
-_NORM_SHARE = 1e-3
+_UPDATE_FRACTION = 1e-3  # Of the largest change that an update makes to a tensor.
+_NORM_FRACTION = 1e-3
 
 
 @dataclass(frozen=True)
@@ -150,12 +150,12 @@ class Judge:
             new = reference.masters[name]
             rounding = 4 * torch.finfo(new.dtype).eps * torch.maximum(new.abs(), old.abs())
             noise = _NOISE_MARGIN * _gap(new, twin.masters[name])
-            self._allowed[name] = rounding + noise + _UPDATE_SHARE * _size(new - old)
+            self._allowed[name] = rounding + noise + _UPDATE_FRACTION * _size(new - old)
         return norm
 
     def compare_norm(self, ours: torch.Tensor, norm: float, step: int) -> None:
         """Adam hardly changes when all gradients are scaled, so the weights alone would not show wrong clipping."""
-        self._compare("gradient norm", "", step, ours.cpu().reshape(()), torch.tensor(norm), _NORM_SHARE * norm)
+        self._compare("gradient norm", "", step, ours.cpu().reshape(()), torch.tensor(norm), _NORM_FRACTION * norm)
 
 
 def require_finite(outcome: Outcome, step: int) -> None:

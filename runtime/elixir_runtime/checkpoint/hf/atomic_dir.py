@@ -11,16 +11,16 @@ from pathlib import Path
 from elixir_runtime.checkpoint.safetensors_io import sync
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
-_DRAFT = ".elixir-export-"
+_STAGING_PREFIX = ".elixir-export-"
 
 
 @contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
+def staging_directory(folder: Path) -> Iterator[Path]:
     """A place for the new files, which move into `folder` once all are complete."""
     folder.mkdir(parents=True, exist_ok=True)
-    for leftover in folder.glob(f"{_DRAFT}*"):
+    for leftover in folder.glob(f"{_STAGING_PREFIX}*"):
         _discard(leftover)
-    work = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=folder))
+    work = Path(tempfile.mkdtemp(prefix=_STAGING_PREFIX, dir=folder))
     try:
         (work / "new").mkdir()
         yield work / "new"

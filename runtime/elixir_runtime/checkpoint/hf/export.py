@@ -27,7 +27,7 @@ from elixir_runtime.memory.allocator import trim_heap
 from elixir_runtime.utils.observability import logger, profiled
 
 from . import conversions, peft
-from .atomic_dir import drafting
+from .atomic_dir import staging_directory
 
 _DOING = "exporting the model"
 _DTYPES = {
@@ -52,20 +52,20 @@ def save_pretrained(
                 gatherer.serve()
             else:
                 try:
-                    _write(param_map, gatherer, folder, stack.enter_context(drafting(folder)), shard_bytes)
+                    _write(param_map, gatherer, folder, stack.enter_context(staging_directory(folder)), shard_bytes)
                 finally:
                     gatherer.dismiss()
     trim_heap()
     logger.info("Exported the model to %s", folder)
 
 
-def _write(param_map: ParamMap, gatherer: "_Gatherer", folder: Path, draft: Path, shard_bytes: int) -> None:
+def _write(param_map: ParamMap, gatherer: "_Gatherer", folder: Path, staging: Path, shard_bytes: int) -> None:
     if peft.has_adapters(param_map.model):
         if (folder / "README.md").is_file():  # PEFT adds to a model card that is already there.
-            shutil.copyfile(folder / "README.md", draft / "README.md")
-        peft.write_adapters(param_map.model, draft, gatherer.full)
+            shutil.copyfile(folder / "README.md", staging / "README.md")
+        peft.write_adapters(param_map.model, staging, gatherer.full)
     else:
-        _write_model(param_map, gatherer, draft, shard_bytes)
+        _write_model(param_map, gatherer, staging, shard_bytes)
 
 
 class _Gatherer:
@@ -76,7 +76,7 @@ class _Gatherer:
         self._listed, self._others = list(param_map.by_name.values()), param_map.gather_others(_DOING)
         self._numbers = {info: number for number, info in enumerate(self._listed)}
         own = param_map.model.state_dict(keep_vars=True)
-        self.param_map = {key: param_map.by_id[id(value)] for key, value in own.items() if key not in self._others}
+        self.infos = {key: param_map.by_id[id(value)] for key, value in own.items() if key not in self._others}
 
     def _announce(self, *numbers: int) -> list[int]:
         self._comm.broadcast_cpu(request := torch.tensor(numbers, device="cpu"), 0, _DOING)
@@ -86,7 +86,7 @@ class _Gatherer:
         return state_dtype(info.meta.dtype) if info.chunk.trainable else info.meta.dtype
 
     def dtype(self, key: str) -> torch.dtype:
-        stored = self._stored_dtype(self.param_map[key])
+        stored = self._stored_dtype(self.infos[key])
         return self._cast if self._cast and stored.is_floating_point else stored
 
     def _tile(self, info: ParamInfo, span: slice, is_mine: bool) -> torch.Tensor:
@@ -130,7 +130,7 @@ class _Gatherer:
                 yield tile
 
     def full(self, key: str) -> torch.Tensor:
-        if (info := self.param_map.get(key)) is None:
+        if (info := self.infos.get(key)) is None:
             return self._others[key].detach().to("cpu", copy=True)  # type: ignore[no-any-return]
         result = torch.empty_like(info.meta, dtype=self.dtype(key), device="cpu")
         for holder in self._holders(info):
@@ -158,13 +158,13 @@ def _without_ties(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {key: value for key, value in own.items() if key not in redundant}
 
 
-def _write_model(param_map: ParamMap, gatherer: _Gatherer, draft: Path, shard_bytes: int) -> None:
+def _write_model(param_map: ParamMap, gatherer: _Gatherer, staging: Path, shard_bytes: int) -> None:
     model, own = param_map.model, _without_ties(param_map.model)
-    dtypes = {key: gatherer.dtype(key) for key in own if key in gatherer.param_map}
+    dtypes = {key: gatherer.dtype(key) for key in own if key in gatherer.infos}
     metas = {key: torch.empty(t.shape, dtype=dtypes.get(key, t.dtype), device="meta") for key, t in own.items()}
     if conversions.is_transformers(model):
         floats = [kind for kind in dtypes.values() if kind.is_floating_point]
-        _write_configs(model, draft, max(floats, key=lambda kind: kind.itemsize, default=torch.float32))
+        _write_configs(model, staging, max(floats, key=lambda kind: kind.itemsize, default=torch.float32))
         groups = conversions.for_saving(model, metas)
     else:
         groups = conversions.unchanged(metas)
@@ -174,7 +174,7 @@ def _write_model(param_map: ParamMap, gatherer: _Gatherer, draft: Path, shard_by
             if group.convert:
                 made = group.convert(gatherer.full)
                 yield from ([made.pop(key)] for key in group.outputs)
-            elif (info := gatherer.param_map.get(group.inputs[0])) and info.meta.is_contiguous() and not any(info.cuts):
+            elif (info := gatherer.infos.get(group.inputs[0])) and info.meta.is_contiguous() and not any(info.cuts):
                 yield gatherer.stream(info)
             else:
                 yield [gatherer.full(group.inputs[0])]
@@ -182,14 +182,14 @@ def _write_model(param_map: ParamMap, gatherer: _Gatherer, draft: Path, shard_by
     outputs = {key: meta for group in groups for key, meta in group.outputs.items()}
     files, stream = _cut_files(outputs, shard_bytes), contents()
     for name, members in files.items():
-        write_file(draft / name, members, islice(stream, len(members)))
+        write_file(staging / name, members, islice(stream, len(members)))
     if len(files) > 1:
         totals = {
             "total_parameters": sum(info.meta.numel() for info in param_map.by_name.values()),
             "total_size": sum(meta.nbytes for meta in outputs.values()),
         }
         index = {"metadata": totals, "weight_map": {key: name for name, members in files.items() for key in members}}
-        (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        (staging / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
 
 
 def _cut_files(metas: conversions.Tensors, shard_bytes: int) -> dict[str, conversions.Tensors]:
@@ -206,7 +206,7 @@ def _cut_files(metas: conversions.Tensors, shard_bytes: int) -> dict[str, conver
     return {f"model-{n:05d}-of-{len(shards):05d}.safetensors": shard for n, shard in enumerate(shards, 1)}
 
 
-def _write_configs(model: Any, draft: Path, dtype: torch.dtype) -> None:
+def _write_configs(model: Any, staging: Path, dtype: torch.dtype) -> None:
     config = copy.deepcopy(model.config)
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if part is not None:
@@ -215,7 +215,7 @@ def _write_configs(model: Any, draft: Path, dtype: torch.dtype) -> None:
     if model._auto_class is not None:  # The model's code is not in Transformers, so it goes into the folder.
         from transformers.dynamic_module_utils import custom_object_save
 
-        custom_object_save(model, draft, config=config)
-    config.save_pretrained(draft)
+        custom_object_save(model, staging, config=config)
+    config.save_pretrained(staging)
     if model.can_generate():
-        model.generation_config.save_pretrained(draft)
+        model.generation_config.save_pretrained(staging)

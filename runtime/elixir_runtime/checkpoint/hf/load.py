@@ -146,11 +146,11 @@ class Pretrained:
                         if id(tensor) in param_map.by_id:
                             self._fill_parameter(param_map, param_map.by_id[id(tensor)], group, key, made)
                         elif tensor.is_meta:
-                            buffers[id(tensor)] = self._whole(group, key, made).to(
+                            buffers[id(tensor)] = self._full(group, key, made).to(
                                 engine.device, tensor.dtype, copy=True
                             )
                         else:
-                            tensor.copy_(self._whole(group, key, made))
+                            tensor.copy_(self._full(group, key, made))
                     progress.update(group.outputs[key].nbytes)
             for owner in self._model.modules():
                 owner._buffers.update({name: buffers[id(b)] for name, b in owner._buffers.items() if id(b) in buffers})
@@ -162,7 +162,7 @@ class Pretrained:
             warnings.warn(note, stacklevel=3)
         return [info for info in unfilled if id(info.parameter) not in filled]
 
-    def _whole(self, group: Group, key: str, made: conversions.Tensors) -> torch.Tensor:
+    def _full(self, group: Group, key: str, made: conversions.Tensors) -> torch.Tensor:
         if not made:
             made.update(
                 group.convert(self._folder.read) if group.convert else {key: self._folder.read(group.inputs[0])}
@@ -180,7 +180,7 @@ class Pretrained:
             if group.convert is None and slot.meta.is_contiguous() and not part.stripes:
                 flat = self._folder.read_flat(group.inputs[0], box.span)
             else:
-                full = self._whole(group, key, made)
+                full = self._full(group, key, made)
                 flat = torch.empty(box.span.stop - box.span.start, dtype=full.dtype, device="cpu")
                 for offsets, within, sizes in part.pieces(box):
                     narrow(part.shaped(box, flat), within, sizes).copy_(narrow(full, offsets, sizes))

@@ -110,11 +110,11 @@ def _load_c() -> Any:
 
 def _run_c(function: Any, operands: Operands, hyper: Hyper, factor: torch.Tensor, threads: int) -> None:
     operands.check(len(KEYS))
-    weights, extra, grad, (mean, square) = operands
+    weights, remainder, grad, (mean, square) = operands
     if not weights.is_cpu or weights.dtype not in (torch.float32, torch.bfloat16):
         raise ElixirError(f"the CPU's Adam kernel was given {weights.dtype} on {weights.device}. Please report this")
     values = (ctypes.c_float * len(hyper))(hyper.sign * float(factor), *hyper[1:])
-    low = None if extra is None else extra.data_ptr()
+    low = None if remainder is None else remainder.data_ptr()
     function(
         weights.data_ptr(),
         low,

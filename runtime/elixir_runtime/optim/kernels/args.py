@@ -33,16 +33,18 @@ def _dtypes_beside(dtype: torch.dtype) -> tuple[torch.dtype | None, torch.dtype]
 
 class Operands(NamedTuple):
     weights: torch.Tensor
-    extra: torch.Tensor | None  # See `masters`.
+    remainder: torch.Tensor | None  # See `masters`.
     grad: torch.Tensor
     state: tuple[torch.Tensor, ...]
 
     def check(self, state_count: int) -> None:
         """A kernel reads and writes `len(weights)` elements from each address, whatever lies there."""
-        weights, extra = self.weights, self.extra
+        weights, remainder = self.weights, self.remainder
         dtype, shape, device = weights.dtype, (weights.numel(),), weights.device
-        extra_dtype, wide = _dtypes_beside(dtype)
-        is_sound = len(self.state) == state_count and (None if extra is None else extra.dtype) == extra_dtype
+        remainder_dtype, wide = _dtypes_beside(dtype)
+        is_sound = (
+            len(self.state) == state_count and (None if remainder is None else remainder.dtype) == remainder_dtype
+        )
         is_sound = is_sound and self.grad.dtype == dtype and all(tensor.dtype == wide for tensor in self.state)
         tensors = [self.grad, *self.written]
         if not (is_sound and all(t.shape == shape and t.device == device and t.is_contiguous() for t in tensors)):
@@ -50,8 +52,8 @@ class Operands(NamedTuple):
             raise ElixirError(f"the buffers of an update do not match each other ({found}). Please report this")
 
     def map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Operands":
-        extra = None if self.extra is None else change(self.extra)
-        return Operands(change(self.weights), extra, change(self.grad), tuple(map(change, self.state)))
+        remainder = None if self.remainder is None else change(self.remainder)
+        return Operands(change(self.weights), remainder, change(self.grad), tuple(map(change, self.state)))
 
     def cut(self, start: int, stop: int) -> "Operands":
         if start == 0 and stop >= self.weights.numel():
@@ -63,4 +65,4 @@ class Operands(NamedTuple):
 
     @property
     def written(self) -> list[torch.Tensor]:
-        return [self.weights, *([] if self.extra is None else [self.extra]), *self.state]
+        return [self.weights, *([] if self.remainder is None else [self.remainder]), *self.state]
