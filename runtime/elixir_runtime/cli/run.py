@@ -20,9 +20,10 @@ from elixir_planner.utils.pytree import map_tensors, snapshot, tensors_in
 from elixir_planner.utils.units import format_bytes, format_seconds, tidy
 from elixir_runtime.api.module import ElixirModule
 from elixir_runtime.api.optimizer import ElixirOptimizer
+from elixir_runtime.api.planning import LEAST, find_plan, from_every_rank
 from elixir_runtime.utils.env import gpu_device, init_distributed, local_world_size
 from elixir_runtime.utils.rng import seed_all
-from elixir_runtime.verify.check import LEAST, check, find_plan, from_every_rank, make_optimizer
+from elixir_runtime.verify.check import check, make_optimizer
 
 from .launch import is_rank
 

@@ -39,6 +39,7 @@ from .executor import Executor
 from .grad_reduce import GradReducer
 from .lazy_source import Source
 from .lazy_tensor import LazyTensor
+from .model_checks import ParameterWatch, check_frozen
 from .param_io import GRAD, WEIGHT, ParamIO
 from .unshard import Unsharder
 
@@ -58,7 +59,7 @@ class Engine:
         self.flat_params = bind.make_flat_params(module, plan, comm.rank, self.memory)
         self.unfilled: list[ParamSlot] = []  # Parameters that came from the meta device.
         self.slots = [slot for flat_param in self.flat_params for slot in flat_param.slots]
-        self._parameter_watch = bind.ParameterWatch(module, self.slots)
+        self._parameter_watch = ParameterWatch(module, self.slots)
         weight_pool, self._grad_pool = BufferPool(streams.compute), BufferPool(streams.compute)
         self.weights = Unsharder(self.flat_params, weight_pool, streams, comm)
         self.gradients = GradReducer(self.flat_params, self._grad_pool, streams, comm)
@@ -163,7 +164,7 @@ class Engine:
         self._backward.recover()
         self._executor.finish_pass()
         if strict:
-            bind.check_frozen(self.flat_params)
+            check_frozen(self.flat_params)
 
     def barrier(self) -> None:
         """Inside `quiesced`: wait until every data rank is here. Until all have left again, nobody reads a shard."""

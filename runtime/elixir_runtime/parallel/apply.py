@@ -14,7 +14,7 @@ from elixir_planner.parallel.tp.tensor import split_weight
 from elixir_planner.plan import Plan
 from elixir_planner.plan.mesh import local_shape
 from elixir_planner.utils.torch_compat import swap_identity
-from elixir_runtime.engine import bind
+from elixir_runtime.engine import bind, model_checks
 from elixir_runtime.engine.param_map import ParamInfo, ParamMap
 from elixir_runtime.utils.torch_compat import has_grad_hooks
 
@@ -39,7 +39,7 @@ class LocalModel(nn.Module):
 def check_match(model: nn.Module, plan: Plan) -> None:
     """Refuse a plan that was made for another model, as each stage's engine would."""
     if plan.mesh is None:
-        bind.check_match(model, plan)
+        model_checks.check_match(model, plan)
         return
     weights_of(model, None)
     parameters, sizes = dict(model.named_parameters()), plan.mesh.grid.tensor
@@ -50,16 +50,16 @@ def check_match(model: nn.Module, plan: Plan) -> None:
         if has_grad_hooks(parameter):
             raise ElixirError(f"{split.name} has a gradient hook and will be split. Add the hook after wrapping")
         if any(c and parameter.shape[c.dim :][:1].numel() % n for c, n in zip(split.cuts, sizes, strict=True)):
-            raise bind.other_model(f"{split.name} has shape {tuple(parameter.shape)}, which does not divide")
+            raise model_checks.other_model(f"{split.name} has shape {tuple(parameter.shape)}, which does not divide")
         meta = torch.empty(local_shape(parameter.shape, split.cuts, sizes), dtype=parameter.dtype, device="meta")
         shards[id(parameter)] = nn.Parameter(meta, parameter.requires_grad)
     if unknown := [name for name in parameters if not any(name in names for names in stages)]:
-        raise bind.other_model(f"it does not have {unknown[0]}")
+        raise model_checks.other_model(f"it does not have {unknown[0]}")
     if lacking := {unit.name for unit in plan.mesh.units} - dict(model.named_modules()).keys():
-        raise bind.other_model(f"the model has no {min(lacking)}")
+        raise model_checks.other_model(f"the model has no {min(lacking)}")
     for names, local in zip(stages, plan.local_plans, strict=True):
         absent = {id(parameter): None for name, parameter in parameters.items() if name not in names}
-        bind.check_match(LocalModel(model, shards | absent), local)
+        model_checks.check_match(LocalModel(model, shards | absent), local)
 
 
 def localise(param_map: ParamMap) -> LocalModel:

@@ -13,20 +13,19 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from elixir_planner import ElixirError, InfeasibleError, Plan, search
+from elixir_planner import ElixirError, Plan
 from elixir_planner.modeling.optimizer_probe.describe import BY_NAME, OptimizerLike, describe
 from elixir_planner.modeling.step import StepFn, loss_of
 from elixir_planner.utils.pytree import map_tensors, snapshot
-from elixir_planner.utils.units import parse_choice, parse_count, tidy
+from elixir_planner.utils.units import parse_choice, parse_count
 from elixir_runtime.api.module import ElixirModule, runtime_of
 from elixir_runtime.api.optimizer import ElixirOptimizer
+from elixir_runtime.api.planning import LEAST, find_plan, from_every_rank, world_size
 from elixir_runtime.utils.env import gpu_device, init_distributed
 from elixir_runtime.utils.rng import generators_kept, random_digest, seed_all
 
 from .ddp_reference import Reference, copy_of, optimizer_like
 from .tolerance import TWIN_LOSS_FACTOR, Difference, Judge, Outcome, require_finite
-
-LEAST = "least"
 
 
 class MismatchError(ElixirError):
@@ -107,43 +106,6 @@ def check(
             return run.compare(cycle([inp] if batches is None else batches), steps)
         finally:
             wrapped.close()
-
-
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
-
-
-def from_every_rank(value: Any) -> list[Any]:
-    values = [value] * world_size()
-    if len(values) > 1:
-        dist.all_gather_object(values, value)
-    return values
-
-
-def find_plan(model: nn.Module, inp: Any, **options: Any) -> Plan:
-    """Rank 0 searches for all, and all raise its refusal."""
-    found: Plan | ElixirError | None = None
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        try:
-            found = _search(model, inp, options)
-        except ElixirError as error:
-            if world_size() == 1:
-                raise
-            found = error
-    result: Plan | ElixirError = from_every_rank(found)[0]
-    if isinstance(result, ElixirError):
-        raise result
-    return result
-
-
-def _search(model: nn.Module, inp: Any, options: dict[str, Any]) -> Plan:
-    """`device_memory` may also be "least": the smallest budget that any plan fits."""
-    if tidy(str(options.get("device_memory"))) == LEAST:
-        try:
-            return search(model, inp, **{**options, "device_memory": 1})
-        except InfeasibleError as refusal:
-            options["device_memory"] = refusal.min_device_bytes
-    return search(model, inp, **options)
 
 
 def make_optimizer(optimizer: OptimizerLike | None, model: nn.Module, plan: Plan | None) -> Optimizer:
