@@ -1,6 +1,6 @@
 """Moves what a block saves for backward to the host, and brings it back one block ahead of its use.
 
-Note [Activation hazards]: device memory belongs to the compute stream. A tensor is let go only after compute has
+Note [Activation hazards]: device memory belongs to the compute stream. A tensor is released only after compute has
 waited for its download, and an upload starts only after compute has reached the point of its allocation.
 """
 
@@ -46,7 +46,10 @@ class _OffloadedStorage:
 
 
 class OffloadContext:
-    """One call of a block, and the hooks that move its saved tensors."""
+    """One call of a block, and the hooks that move its saved tensors.
+
+    `previous` is the call before it, whose tensors are prefetched when backward reaches this one.
+    """
 
     def __init__(self, host_buffer: "HostBuffer", previous: "OffloadContext | None") -> None:
         self._host_buffer, self._streams = host_buffer, host_buffer.engine.streams
@@ -91,7 +94,7 @@ class OffloadContext:
 
 
 class HostBuffer:
-    """One block's host memory. It is filled from the start again once nothing on it is needed."""
+    """One block's pinned host memory. It is filled from the start again once nothing in it is needed."""
 
     def __init__(self, engine: Engine, block: str, size_bytes: int) -> None:
         self.engine, self._block = engine, block

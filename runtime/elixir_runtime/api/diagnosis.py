@@ -28,8 +28,9 @@ def _explain_uncaught() -> None:
     report = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        for diagnosis in list(_LIVE) if isinstance(error, torch.OutOfMemoryError) else ():
-            diagnosis.annotate(error)
+        if isinstance(error, torch.OutOfMemoryError):
+            for diagnosis in list(_LIVE):
+                diagnosis.annotate(error)
         report(kind, error, traceback)
 
     sys.excepthook = hook

@@ -94,7 +94,7 @@ class ElixirModule(nn.Module):
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        """Put off averaging, for chunks whose whole gradient stays on the device. The result is the same."""
+        """Put off averaging, for chunks whose full gradient stays on the device. The result is the same."""
         with self._runtime.no_sync():
             yield
 
@@ -105,7 +105,7 @@ class ElixirModule(nn.Module):
     def state_dict(
         self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False, from_param: bool = False
     ) -> Any:  # type: ignore[override]
-        """Whole tensors on the CPU under the model's own keys: fp32 masters for 16-bit weights that have them.
+        """Full tensors on the CPU under the model's own keys: fp32 masters for 16-bit weights that have them.
 
         They are copies. To change the model, edit them and call `load_state_dict()`.
         """
@@ -119,7 +119,7 @@ class ElixirModule(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> IncompatibleKeys:
-        """Every rank calls this with the same whole tensors. Values are always copied, whatever `assign` says."""
+        """Every rank calls this with the same full tensors. Values are always copied, whatever `assign` says."""
         return load_weights(self._param_map, state_dict, strict)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -142,7 +142,7 @@ class ElixirModule(nn.Module):
         export.save_pretrained(self._param_map, directory, max_shard_size, dtype)
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        """The whole, averaged, unscaled gradient of each parameter that has one, on the CPU."""
+        """The full, averaged, unscaled gradient of each parameter that has one, on the CPU."""
         return gather_gradients(self._param_map)
 
     def memory_stats(self) -> dict[str, int]:

@@ -228,7 +228,7 @@ class ElixirOptimizer(Optimizer):
         super().zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """The state as the plain optimizer would give it, in whole tensors on the CPU. Every rank calls this."""
+        """The state as the plain optimizer would give it, in full tensors on the CPU. Every rank calls this."""
         hooks.before_saving(self, self.optimizer)
         with self._engine.quiesced("in optimizer.state_dict()", among="world"):
             slots = self._current_state().slots

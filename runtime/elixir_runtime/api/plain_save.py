@@ -18,7 +18,7 @@ _DOING = "in the model's own save_pretrained()"
 
 
 def save_pretrained(param_map: ParamMap, module: nn.Module, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Runs `save` while `module`, the model or a part of it, holds whole copies on the CPU of all that it writes."""
+    """Runs `save` while `module`, the model or a part of it, holds full copies on the CPU of all that it writes."""
     options = {**inspect.signature(save).bind(*args, **kwargs).arguments, **kwargs}
     if (state := options.get("state_dict")) is not None:
         if any(map(is_sharded, state.values())):

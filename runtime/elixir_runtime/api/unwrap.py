@@ -33,7 +33,7 @@ _POLL_SECONDS = 0.01
 
 
 def read_weights(param_map: ParamMap, wanted: list[ParamInfo], doing: str) -> dict[ParamInfo, torch.Tensor]:
-    """Whole copies on the CPU, each rounded once from its master to the dtype that the model came in."""
+    """Full copies on the CPU, each rounded once from its master to the dtype that the model came in."""
     masters = read_masters(param_map, wanted, doing)
     return {info: masters.pop(info.name).to(info.own_dtype) for info in wanted}
 

@@ -41,7 +41,7 @@ def _saved_layout(layout: StateLayout, counts_steps: bool) -> dict[str, Any]:
 
 
 def collect(state: TrainState, extra: Mapping[str, Any]) -> tuple[dict[str, Part], dict[str, Any]]:
-    """This rank's share: its parts of tensors, and encoded values. No two ranks have a value under the same key."""
+    """What this rank saves: its parts of tensors, and encoded values. No two ranks have a value under one key."""
     param_map, optimizer, ranks = state.param_map, state.optimizer, state.param_map.ranks
     firsts = {info.slot: info for info in param_map.held if param_map.is_first_copy(info.name)}
     parts = {f"model/{info.name}": part_to_save(param_map, info, WEIGHT) for info in firsts.values()}

@@ -42,7 +42,7 @@ def _run_initialisers(module: nn.Module) -> None:
 
 
 class _InitSource(Source):
-    """A weight of which this rank keeps a share or nothing. All of it is drawn, so that ranks agree on the rest."""
+    """A weight of which this rank keeps a shard or nothing. All of it is drawn, so that ranks agree on the rest."""
 
     def __init__(self, param_map: ParamMap, info: ParamInfo, latest: dict[str, torch.Tensor]) -> None:
         self._param_map, self._info, self._latest = param_map, info, latest

@@ -1,4 +1,4 @@
-"""One rank's part of a tensor, read and written in tiles so that no whole copy is ever needed."""
+"""One rank's part of a tensor, read and written in tiles so that no full copy is ever needed."""
 
 import functools
 import itertools
@@ -26,7 +26,7 @@ class Box(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A block that lies at `within` in a box, and at `offsets` in the whole tensor."""
+    """A block that lies at `within` in a box, and at `offsets` in the full tensor."""
 
     offsets: tuple[int, ...]
     within: tuple[int, ...]
@@ -45,7 +45,7 @@ class Stripes(NamedTuple):
 class Part(NamedTuple):
     """`span` and the functions count elements in memory order, which the strides of `meta` give.
 
-    `meta` is the whole tensor, or with `stripes` a tensor rank's share of it.
+    `meta` is the full tensor, or with `stripes` a tensor rank's shard of it.
     """
 
     meta: torch.Tensor

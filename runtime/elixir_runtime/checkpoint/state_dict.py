@@ -1,4 +1,4 @@
-"""Whole tensors under the model's own names, out of the shards and into them."""
+"""Full tensors under the model's own names, out of the shards and into them."""
 
 import warnings
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Measures this machine for `elixir-plan calibrate`, with the runtime's own buffers, lanes and kernels.
+"""Measures this machine for `elixir-plan calibrate`, with the runtime's own buffers, streams and kernels.
 
 Under torchrun every rank takes part in the collectives, and rank 0 measures the rest alone.
 """

@@ -123,7 +123,7 @@ def _train(plain: nn.Module, inp: Any, plan: Plan, steps: int) -> None:
         optimizer.zero_grad()
         # No waiting for the update: it overlaps the next forward, and so is counted in the next step.
         ends.append(time.perf_counter())
-        skipped = ", dropped as fp16 overflowed" * optimizer.step_was_skipped
+        skipped = ", dropped as fp16 overflowed" if optimizer.step_was_skipped else ""
         _say(f"Step {step}/{steps}: loss {loss:.4f} on rank 0, {format_seconds(ends[-1] - ends[-2])}{skipped}")
     model.synchronize()
     seconds = [end - start for start, end in zip(ends, ends[1:], strict=False)]

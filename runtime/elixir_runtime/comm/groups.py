@@ -1,4 +1,4 @@
-"""The other ranks: a private group for tensors on the device, and one for small messages on the CPU."""
+"""Collectives among a set of ranks, with errors that say what a rank was doing when it lost the others."""
 
 import contextlib
 import copy
@@ -22,7 +22,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Copying collectives then work for every dtype."""
+    """A contiguous tensor's memory. Collectives that only copy work on this, whatever the dtype."""
     return tensor.view(-1).view(torch.uint8)
 
 
@@ -31,7 +31,11 @@ def _as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Communicator:
-    """The groups are private, so that our collectives never pair up with the user's."""
+    """Two process groups over the same ranks: `group` for tensors on the device, and a gloo one for the CPU.
+
+    Both are our own, so that our collectives never pair up with the user's. With one rank there are no groups, and
+    the methods for the CPU still work. Their `doing` goes into the error if another rank does not answer in time.
+    """
 
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device, timeout_seconds: float) -> None:
         self.timeout_seconds, self.are_lost = timeout_seconds, False
@@ -56,7 +60,7 @@ class Communicator:
         self.group = new_named_group(self._ranks, f"{name}-data", backend, timeout)
 
     def among(self, members: list[int]) -> "Communicator":
-        """Groups for some of these ranks, this one among them. Only they call this, and once."""
+        """A communicator for some of these ranks, this one among them. Only the members call this, and once."""
         some = copy.copy(self)
         some.rank, some.size, some.group = members.index(self.rank), len(members), None
         if some.size > 1:
@@ -118,7 +122,7 @@ class Communicator:
         return data.decode()
 
     def broadcast_value(self, value: Any, source: int, doing: str) -> Any:
-        """Whatever JSON can hold."""
+        """One rank's value, which JSON must be able to hold."""
         return json.loads(self.broadcast_text(json.dumps(value), source, doing))
 
     def gather_values(self, value: Any, doing: str) -> list[Any]:
@@ -131,7 +135,7 @@ class Communicator:
 
     @contextlib.contextmanager
     def reporting(self, doing: str) -> Iterator[None]:
-        """Around work that can fail only in its communication."""
+        """Report a RuntimeError inside as a lost rank. Use it around work that can fail only in its communication."""
         try:
             yield
         except (ElixirError, torch.OutOfMemoryError):
@@ -148,7 +152,7 @@ class Communicator:
         self._collective("gathering weights", gather, as_bytes(full), as_bytes(shard))
 
     def _gather_in_place(self, full: torch.Tensor, shard: torch.Tensor, group: Any) -> None:
-        """gloo's own all-gather and reduce-scatter each make a temporary copy of the whole tensor."""
+        """gloo's own all-gather and reduce-scatter each make a temporary copy of the full tensor."""
         parts = full.view(self.size, -1)
         parts[self.rank].copy_(shard)
         sends = [

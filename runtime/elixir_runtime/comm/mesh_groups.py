@@ -1,4 +1,4 @@
-"""This rank's peers along each dimension of the mesh."""
+"""The communicators that this rank belongs to, along each dimension of the mesh."""
 
 import zlib
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _SAMPLE_NUMEL = 1024
 
 
 def _digest(value: Any) -> int:
-    """Of the tensors' shapes and a sample of their elements."""
+    """A checksum of the tensors' shapes and of a sample of their elements."""
     digest = 0
     for tensor in tensors_in(value):
         digest = zlib.crc32(str(tensor.shape).encode(), digest)
@@ -45,7 +45,11 @@ def broadcast_data(comm: Communicator, value: Any, source: int, doing: str) -> A
 
 
 class MeshGroups:
-    """A replica is the ranks that hold one copy of the model between them. With no mesh, it is this rank alone."""
+    """`world` is all ranks. `data` is those that hold the same part of the model, and train it on different batches.
+
+    `replica` is the ranks that hold one copy of the model between them, which `pipeline` and `tensor` divide
+    further. With no mesh, the replica is this rank alone, and `data` is `world`.
+    """
 
     def __init__(self, world: Communicator, grid: Grid, device: torch.device) -> None:
         self.world, self.grid, self.place, self.device = world, grid, grid.place(world.rank), device
@@ -59,15 +63,16 @@ class MeshGroups:
         return self.among(self.grid.along(self.world.rank, *dimensions))
 
     def among(self, members: list[int]) -> Communicator:
-        """Each of the members must ask for them, in the same order among such calls."""
+        """The communicator of these ranks. Each of them must ask for it, in the same order among such calls."""
         if tuple(members) not in self._groups:
             self._groups[tuple(members)] = self.world.among(members)
         return self._groups[tuple(members)]
 
     def barrier(self, doing: str, data: Any = None, tensor_only: bool = False) -> None:
-        """Every joint act of a replica starts here, so that a rank that does something else is told, not waited for.
+        """Wait for the rest of the replica, and raise on all of it if its ranks are `doing` different things.
 
-        Given `data`, the ranks check that they have the same, and take their first's random state.
+        Everything that a replica does together starts here, so that a rank that strays gets an error and not a hang.
+        Given `data`, the ranks also check that they have the same, and take the random state of the first of them.
         """
         replica, dimensions = (self.tensor, TENSOR_AXES) if tensor_only else (self.replica, ("stage", *TENSOR_AXES))
         if replica.size == 1:
@@ -101,7 +106,7 @@ class MeshGroups:
         set_random_state(self.device, broadcast_data(self.replica, random_state(self.device), 0, doing))
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Over the replica, in place. One dimension at a time needs no further communicator."""
+        """Sum over the replica, in place. Going one dimension at a time needs no further NCCL communicator."""
         for comm in (*self.axes, self.pipeline):
             if comm.size > 1:
                 comm.all_reduce(tensor)

@@ -1,8 +1,13 @@
 """Keeps collectives in one order on every rank, whatever each rank's own code does.
 
-Before a pass, or a collective outside the schedule, each rank says what it wants. All carry out the most urgent
-wish together, and those who wanted something else ask again. A rank that is busy in the user's code is represented
-by its watcher thread, for wishes that change nothing: so one rank can evaluate, generate or save on its own.
+A collective hangs, or mixes up data, unless all ranks issue the same ones in the same order. Inside a pass the
+plan's schedule sees to that. Before a pass, and before any collective outside the schedule, the ranks negotiate:
+each sends a request that says what it needs, and all of them carry out the most urgent one together. A rank that
+needed something else then asks again.
+
+A rank that is busy in the user's code sends no request. After a wait the others call its progress thread, which
+takes part in its place, though only in requests that change nothing the user can see. That is how one rank can
+evaluate, generate or save on its own.
 """
 
 import contextlib
@@ -29,7 +34,11 @@ _LINGER_SECONDS = 10.0
 
 
 class RequestKind(IntEnum):
-    """Most urgent first. From STEP on they are meetings: nothing is done, but every rank must want the same."""
+    """Most urgent first.
+
+    The kinds before STEP have a handler, which all ranks run. The others are barriers: nothing is carried out, but
+    every rank must have made the very same request. AWAY is what a progress thread sends.
+    """
 
     REDUCE = 0
     FETCH = 1
@@ -46,11 +55,17 @@ class RequestKind(IntEnum):
 
 
 _SERVABLE = (RequestKind.REDUCE, RequestKind.FETCH, RequestKind.READ, RequestKind.FORWARD, RequestKind.BUFFERS)
-# How much of a wish must match for another rank's to do as well: any place in the cache will, and any schedule.
+# How many fields must match for another rank's request to do as well as our own: a fetch may go to any place in the
+# buffer pool, and a backward pass may follow any schedule. For the other kinds, all of them must.
 _COMPARED_FIELDS = {RequestKind.FETCH: 2, RequestKind.BUFFERS: 1, RequestKind.BACKWARD: 1, RequestKind.END_BACKWARD: 1}
 
 
 class Request(NamedTuple):
+    """Four integers, so that a round of negotiation is one small all-gather.
+
+    `subject` is the number of a chunk, a parameter or a pass. What the other fields mean depends on the kind.
+    """
+
     kind: RequestKind
     subject: int = 0
     detail: int = 0
@@ -58,16 +73,22 @@ class Request(NamedTuple):
 
 
 def _can_do_without(request: Request, has_rank_zero: bool) -> bool:
-    """Whether watchers may stand in. Training needs rank 0's buffers as they are when its own forward starts."""
+    """Whether a request can be carried out while progress threads act for some of the ranks.
+
+    Copying buffers for training cannot if rank 0 is one of those: it needs them as they are when rank 0's forward
+    starts.
+    """
     return request.kind in _SERVABLE and (
         has_rank_zero or not (request.kind == RequestKind.BUFFERS and request.subject)
     )
 
 
-Handler = Callable[[Request, bool], Any]  # The flag says whether the wish is this rank's own.
+Handler = Callable[[Request, bool], Any]  # The flag says whether the request is this rank's own.
 
 
 class Negotiator:
+    """One rank's side of the negotiation. The engine's parts register a handler for each kind of request."""
+
     def __init__(self, comm: Communicator) -> None:
         self.comm = comm
         self.lock = threading.RLock()  # Held by whichever thread is inside the engine.
@@ -75,7 +96,7 @@ class Negotiator:
         self.describe: Callable[[Request], str] = str
         self.serving: Callable[[], AbstractContextManager[bool]] = lambda: contextlib.nullcontext(False)
         self._round = 0
-        self._call_at: tuple[int, float] | None = None  # When to call the watchers into the current round.
+        self._call_at: tuple[int, float] | None = None  # When to call the progress threads into the current round.
         self._hurried_at = -_LINGER_SECONDS
         self._someone_away = False
         self._stopped = threading.Event()
@@ -93,7 +114,7 @@ class Negotiator:
 
     @outside_modes
     def ask(self, request: Request) -> Any:
-        """Returns once the wish has been carried out, with its handler's result."""
+        """Take part in rounds until this request has been carried out, and return its handler's result."""
         while True:
             chosen = self._choose(request) if self.comm.size > 1 else request
             compared = _COMPARED_FIELDS.get(request.kind, len(request))
@@ -103,6 +124,7 @@ class Negotiator:
                 return result
 
     def _choose(self, request: Request) -> Request:
+        """One round: exchange the requests, and pick the same one on every rank."""
         if _can_do_without(request, self.comm.rank == 0):
             self._call_at = (
                 self._round,
@@ -134,7 +156,11 @@ class Negotiator:
         return ElixirError(f"rank 0 is {first} while rank {rank} is {second}. Every rank must make this call")
 
     def _poll(self) -> float:
-        """One look by the watcher. Returns the time until the next."""
+        """One turn of the progress thread. Returns the time until the next.
+
+        If this rank has waited too long in a round, it calls the other ranks' progress threads. If it has been
+        called, and the training thread is outside the engine, it joins the round.
+        """
         kv_store, call_at = self.comm.kv_store, self._call_at
         if call_at is not None and time.monotonic() >= call_at[1]:
             kv_store.set(f"call/{call_at[0]}", "")
@@ -151,7 +177,7 @@ class Negotiator:
         return _HURRY_SECONDS if time.monotonic() - self._hurried_at < _PATIENCE_SECONDS else _POLL_SECONDS
 
     def stop_progress_thread(self) -> None:
-        """A thread that is inside a call of the store when the interpreter ends aborts the process."""
+        """Wait for it to end, since a thread that is inside a call of the store at exit aborts the process."""
         self._stopped.set()
         if self._progress_thread is not None:
             self._progress_thread.join(_LINGER_SECONDS)
@@ -166,7 +192,7 @@ def _make_progress(reference: "weakref.ref[Negotiator]", stopped: threading.Even
     while not stopped.wait(pause) and (negotiator := reference()) is not None:
         try:
             pause = negotiator._poll()
-        except RuntimeError:  # A peer or the store is gone. The training thread finds that out, and reports it.
+        except RuntimeError:  # Another rank or the store is gone. The training thread finds that out, and reports it.
             return
         del negotiator
 

@@ -1,7 +1,11 @@
 """Ties the executor to autograd: when a backward pass starts and ends, and what `.grad` shows.
 
-A parameter's `.grad` is a stand-in for its part of the sharded gradient. Setting it to None clears that part, and
-assigning a tensor replaces it, as on a plain model. Both take effect when the ranks next meet.
+Two hooks surround the node that would add to a parameter's `.grad`. The first empties `.grad`, so that autograd puts
+the new gradient there. The second hands that to the executor, and puts a lazy tensor for the sharded gradient in its
+place.
+
+Setting `.grad` to None clears the parameter's part of the sharded gradient, and assigning a tensor replaces it, as
+on a plain model. Both take effect at the start of the next backward pass or update, when all ranks are there.
 """
 
 import math
@@ -137,6 +141,8 @@ class AutogradHooks:
             self._negotiator.ask(Request(RequestKind.BACKWARD, number, self.syncing, int(math.log2(self.loss_scale))))
 
     def _arm(self) -> None:
+        """Have autograd tell us when the graph that it is running has ended."""
+
         def callback() -> None:
             self._on_graph_done()
 
@@ -177,7 +183,7 @@ class AutogradHooks:
                 slot.parameter.grad = None
 
     def _collect(self) -> None:
-        """Note what the user has done to `.grad`."""
+        """Note which gradients the user has cleared or assigned. `_apply_edits` changes the shards accordingly."""
         edited = [slot for slot, lazy in self.lazy_tensors.items() if slot.parameter.grad is not lazy]
         assigned = [(s, s.parameter.grad.detach().clone()) for s in edited if s.parameter.grad is not None]
         for slot, _ in assigned:
@@ -219,7 +225,10 @@ class AutogradHooks:
             self._executor.run_pass(request, mine, syncing=bool(request.detail))
 
     def _on_end(self, request: Request, mine: bool) -> None:
-        """A parameter has a gradient if any rank gave it one."""
+        """Finish the reductions, and compare the ranks' outcomes.
+
+        A parameter has a gradient if any rank gave it one. If the pass failed on one rank, the others raise too.
+        """
         slots, failed, self._failed = list(self.lazy_tensors), self._failed, False
         if request.subject:
             self._gradients.reduce_open()
@@ -245,7 +254,7 @@ class AutogradHooks:
                 )
 
     def finalize_gradients(self) -> None:
-        """Meet the other ranks for an update. Afterwards every shard holds its final, averaged gradient."""
+        """Wait for all data ranks to reach the update. Afterwards every shard holds its final, averaged gradient."""
         self._collect()
         self._negotiator.ask(Request(RequestKind.STEP))
         self._apply_edits(1.0)

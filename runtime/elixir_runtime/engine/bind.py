@@ -51,6 +51,7 @@ class Planned:
 
 
 def replace_data(parameter: torch.Tensor, other: torch.Tensor) -> None:
+    """Make `parameter` into `other`, keeping its identity, attributes, hooks and `requires_grad`."""
     other.requires_grad_(parameter.requires_grad)
     other.__dict__ = {**vars(parameter), **vars(other), "_is_planned": Planned(parameter)}
     mark_as_parameter(other)
@@ -139,7 +140,7 @@ def move_unregistered_tensors(module: nn.Module, device: torch.device) -> None:
 
 
 def replace_buffers(module: nn.Module, moved: dict[int, torch.Tensor]) -> None:
-    """By their ids, also where modules keep them as attributes."""
+    """Put `moved[id(buffer)]` in the place of each buffer, also where a module keeps it as a plain attribute."""
     originals = list(module.buffers())  # Alive until the end, so that their ids are not reused.
     for owner in module.modules():
         owner._buffers.update({name: moved[id(held)] for name, held in owner._buffers.items() if id(held) in moved})
@@ -150,7 +151,7 @@ def replace_buffers(module: nn.Module, moved: dict[int, torch.Tensor]) -> None:
 
 
 def unbind(slots: list[ParamSlot], make_lazy: MakeLazy) -> None:
-    """Leave stand-ins that hold no memory and say so when used."""
+    """Leave lazy tensors that hold no memory and say so when used."""
     for slot in slots:
         if slot.flat_param.is_persistent:
             try:

@@ -11,6 +11,11 @@ from elixir_runtime.utils.torch_compat import copy_all
 
 
 class BufferSync:
+    """A rank may have to join a broadcast before its own forward needs it, because a faster rank asked.
+
+    It then keeps what it received, and applies it in its own next `sync`.
+    """
+
     def __init__(self, module: nn.Module, streams: Streams, negotiator: Negotiator) -> None:
         self._module, self._streams, self._negotiator = module, streams, negotiator
         self.due = False

@@ -82,7 +82,7 @@ class Engine:
         return LazyTensor(Source(self, slot, what), slot.meta)
 
     def allocate(self) -> None:
-        """All but the weights, now that the model's own copy of those is gone."""
+        """Allocate all but the weights. This comes after `take_over`, which frees the model's own copy of those."""
         plan = self.plan
         trim_heap()
         self.weights.pool.allocate(self.memory, plan.weight_cache_bytes)
@@ -90,12 +90,15 @@ class Engine:
         self.staging = self.memory.zeros("device", plan.staging_bytes, torch.uint8)
         for flat_param in self.flat_params:
             flat_param.allocate_gradient(plan.nproc)
-        self.streams.synchronize()  # The lanes do not wait for the zeroing and copying above.
+        self.streams.synchronize()  # The streams do not wait for the zeroing and copying above.
         self._negotiator.start_progress_thread()
 
     @contextlib.contextmanager
     def _serving(self) -> Iterator[bool]:
-        """For the watcher: whether it may act for this rank. In backward it must queue behind the gradients."""
+        """Around a turn of the progress thread. Yields whether it may act for this rank.
+
+        During a backward pass, its work must queue behind the gradients that are being computed.
+        """
         with self.streams.aside(), torch.cuda.stream(self._backward.stream if self._backward.running else None):
             yield self._executor.yield_pass()
 
@@ -242,6 +245,7 @@ class Engine:
         return [slot for slot, lazy in self._backward.lazy_tensors.items() if slot.parameter.grad is lazy]
 
     def use(self, flat_param: FlatParam) -> Allocation:
+        """The chunk's full weights, ready for the current stream. The first use in a backward pass starts that pass."""
         # `autograd.grad` makes no `.grad`, so a rank may run it alone, like a forward pass.
         if in_backward() and backward_fills_all_grads():
             self._backward.enter()

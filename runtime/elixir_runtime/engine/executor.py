@@ -1,8 +1,13 @@
 """Follows the plan's schedule as the model runs, and goes on correctly when the model does something else.
 
-Each use of a weight and each gradient tells which stage the pass has reached. The actions before that stage are
-then carried out, and as many after it as disturb nothing. Every rank carries out all of a pass's actions, in their
-order, whichever stages it skips. What the schedule does not cover is arranged with the other ranks, one by one.
+The schedule of a pass is a list of actions: fetch or release a chunk's weights, open or reduce its gradient buffer,
+and compute. Each compute action is a segment, a stretch of the model's own work that needs one set of chunks.
+
+The executor does not run the model. It learns which segment the pass has reached from each use of a weight and from
+each gradient. It then carries out the actions before that segment, and as many after it as disturb nothing, which is
+how weights are prefetched. Every rank carries out all of a pass's actions in their order, whichever segments it
+skips, so the collectives always match. What the schedule does not cover is negotiated with the other ranks, one
+request at a time.
 """
 
 import bisect
@@ -26,15 +31,15 @@ _STALL_SECONDS = 5.0
 
 
 class _IndexedPass:
-    """A pass, indexed for lookups. `carried` has the chunks that it expects the pass before it to leave."""
+    """A pass of the plan, indexed for lookups.
+
+    `carried` has the offsets of the chunks that it expects the pass before it to leave in the buffer pool. An out-
+    of-module pass uses weights outside a call of the model, as a penalty in the loss does.
+    """
 
     def __init__(self, planned: Pass, carried: dict[int, int]) -> None:
-        self.phase, self.is_out_of_module, self.actions, self.carried = (
-            planned.phase,
-            planned.loose,
-            planned.actions,
-            carried,
-        )
+        self.phase, self.is_out_of_module = planned.phase, planned.loose
+        self.actions, self.carried = planned.actions, carried
         self.segments: dict[tuple[str, int], list[int]] = defaultdict(list)
         for index, segment in enumerate(planned.stages):
             for key in [("use", chunk) for chunk in segment.uses] + [("grad", chunk) for chunk in segment.grads]:
@@ -81,15 +86,21 @@ class Executor:
         negotiator.handlers[RequestKind.REDUCE] = self._reduce_late
 
     def pick(self, phase: Phase) -> int:
-        """The traced pass that a starting one most likely repeats, or -1. Its carried chunks are put in place."""
+        """The number of the traced pass that a starting one most likely repeats, or -1 if there is none.
+
+        The chunks that it expects to find in the buffer pool are fetched, if they are not there.
+        """
         self.finish_pass()
-        self.backward_passes += phase == "backward"
+        if phase == "backward":
+            self.backward_passes += 1
         order = [(self._expected + step) % len(self._passes) for step in range(len(self._passes))]
         number = next((n for n in order if self._passes[n].phase == phase and not self._passes[n].is_out_of_module), -1)
         return self._carry(number)
 
     def _carry(self, number: int) -> int:
-        for index, offset_bytes in self._passes[number].carried.items() if number >= 0 else ():
+        if number < 0:
+            return number
+        for index, offset_bytes in self._passes[number].carried.items():
             if self._weights.present(self._flat_params[index]) is None:
                 self._negotiator.ask(Request(RequestKind.FETCH, index, offset_bytes))
         return number
@@ -101,7 +112,7 @@ class Executor:
             self._expected = number + 1
 
     def run_pass(self, request: Request, mine: bool, syncing: bool = True) -> None:
-        """Start a pass that the ranks agreed on. One that is only the others' is run to its end."""
+        """Start the pass that the ranks agreed on. If only others asked for it, carry out all its actions at once."""
         self._pass = self._passes[request.subject]
         self._cursor, self._segment, self._syncing = 0, -1, syncing
         self._held, self._active_at = set(self._pass.carried), time.monotonic()
@@ -112,27 +123,29 @@ class Executor:
             self.finish_pass()
 
     def finish_pass(self) -> None:
+        """Carry out the remaining actions of the current pass, if there is one."""
         if self._pass is not None:
             self._advance(len(self._pass.computes))
             self._pass = None
 
     def yield_pass(self) -> bool:
-        """For the watcher: finish a pass that has stood still, since other ranks may be stuck in it."""
+        """For the progress thread: returns whether no pass is under way.
+
+        One that has stood still for long is finished first, since other ranks may be stuck in its collectives.
+        """
         if self._pass and time.monotonic() > self._active_at + _STALL_SECONDS:
             self.finish_pass()
         return self._pass is None
 
     def _advance(self, segment: int) -> None:
+        """Carry out the actions up to this segment, and then those after it until one has to wait."""
         current = self._pass
         assert current is not None
         self._segment, self._held_up = segment, False
-        required = (
-            current.computes[segment]
-            if 0 <= segment < len(current.computes)
-            else -1
-            if segment < 0
-            else len(current.actions)
-        )
+        if segment < 0:
+            required = -1
+        else:
+            required = current.computes[segment] if segment < len(current.computes) else len(current.actions)
         while self._cursor < len(current.actions):
             action = current.actions[self._cursor]
             if action.kind != "compute":
@@ -152,7 +165,7 @@ class Executor:
             self._cursor += 1
 
     def _must_wait(self, kind: str, flat_param: FlatParam) -> bool:
-        """Whether an action beyond the current stage has to stay there for now."""
+        """Whether an action that lies beyond the current segment cannot be carried out early."""
         if kind == "reduce" or not self._streams.overlap:
             return True
         if kind == "release":
@@ -161,7 +174,7 @@ class Executor:
         return self._held_up
 
     def _notice(self, event: str, flat_param: FlatParam) -> None:
-        """Move on to the first stage, from the current one, that has this event."""
+        """Move on to the first segment, from the current one, that uses this chunk or gives it a gradient."""
         assert self._pass is not None
         segments = self._pass.segments.get((event, flat_param.index), ())
         position = bisect.bisect_left(segments, self._segment)
@@ -171,10 +184,10 @@ class Executor:
             self._advance(segment)
 
     def use(self, flat_param: FlatParam) -> Allocation:
-        """The chunk's whole weights, ready for the current stream."""
+        """The chunk's full weights, ready for the current stream."""
         if self._pass is None or self._pass.is_out_of_module:
             self._begin_out_of_module(flat_param)
-        # A chunk that is merely left over in the cache says nothing about where the pass is.
+        # A chunk that is merely left over in the buffer pool says nothing about where the pass is.
         if self._pass and (
             flat_param.full is not None or flat_param.index in self._held or not self._weights.present(flat_param)
         ):
@@ -197,11 +210,12 @@ class Executor:
             self._negotiator.ask(Request(RequestKind.FORWARD, self._carry(number)))
 
     def leave_schedule(self) -> None:
-        """Before asking the other ranks for anything: they may be waiting in the rest of this pass."""
+        """Finish the pass before negotiating anything, since other ranks may be waiting in the rest of it."""
         if not self._alone:
             self.finish_pass()
 
     def accumulate_grad(self, slot: ParamSlot, grad: torch.Tensor, scale: float) -> None:
+        """Take one parameter's local gradient, which carries the loss scale `scale`."""
         if self._pass is not None:
             self._notice("grad", slot.flat_param)
         self._gradients.accumulate_grad(slot, grad, scale)

@@ -1,11 +1,16 @@
-"""Collects each chunk's gradient in a whole buffer, and averages it into the shards.
+"""Collects each chunk's gradient in a full buffer on the device, and averages it into the shards.
+
+A chunk's buffer is opened, takes the gradients of its parameters as autograd makes them, and is then reduced. A
+gradient that comes while the buffer is closed waits for it to be opened again.
 
 Note [Additive reduction]: a buffer opens holding this rank's shard of the sum so far, and zeros elsewhere. Local
-gradients are added at 1/nproc, and the buffers are summed over the ranks. A chunk can so be reduced any number of
-times, complete or not: accumulation, late gradients and ranks that skip a branch all come out right.
+gradients are divided by the number of ranks as they are added, and the buffers are then summed over the ranks. So a
+chunk can be reduced any number of times, complete or not: accumulation, late gradients and ranks that skip a branch
+all come out right.
 
-Note [Lazy clipping]: an update applies the factor of `max_norm` on its way, and leaves the shards as they were. Until
-a gradient is cleared, which is what usually comes next, reads apply the factor too, and so does whatever adds to it.
+Note [Lazy clipping]: an update multiplies the gradient by the factor of `max_norm` as it reads it, and leaves the
+shards as they were. Usually the gradient is cleared next, and that has saved a pass over it. Until then, the factor
+is kept in `clipping`, and is applied by whatever reads the gradient or adds to it.
 """
 
 from collections import defaultdict
@@ -37,13 +42,13 @@ class GradReducer:
         self.waiting_bytes = 0
         self.wants_norms = False
         self.norms: dict[int, torch.Tensor] = {}  # Of the pieces that went to the host, taken on the way.
-        self.clipping: dict[
-            ParamSlot, torch.Tensor
-        ] = {}  # Factors that the shards still lack. See Note [Lazy clipping].
+        # Factors that the shards still lack. See Note [Lazy clipping].
+        self.clipping: dict[ParamSlot, torch.Tensor] = {}
         self.downloaded_bytes = 0
 
     @outside_modes
     def open(self, flat_param: FlatParam, offset_bytes: int) -> None:
+        """Get a chunk's buffer ready, at this offset in the pool if it has no lasting one, and add what was waiting."""
         if flat_param.index not in self.open_buffers:
             live, owned, summed = flat_param.index in self._live, flat_param.owned, flat_param.grad
             if flat_param.full_grad is None:
@@ -73,7 +78,7 @@ class GradReducer:
             self.accumulate_grad(slot, grad, scale)
 
     def _shard(self, flat_param: FlatParam) -> slice:
-        """This rank's share, even of a gradient that every rank keeps whole."""
+        """The elements whose sum so far this rank contributes, even of a gradient that every rank keeps in full."""
         numel = flat_param.chunk.numel // self._comm.size
         return slice(self._comm.rank * numel, (self._comm.rank + 1) * numel)
 
@@ -125,7 +130,8 @@ class GradReducer:
         self.norms.pop(flat_param.index, None)
         if flat_param.full_grad is None:
             to_host = flat_param.placement.grads == "host"
-            self.downloaded_bytes += summed.nbytes * to_host
+            if to_host:
+                self.downloaded_bytes += summed.nbytes
 
             def put_away() -> None:
                 if to_host and self.wants_norms:
@@ -145,8 +151,12 @@ class GradReducer:
             self.reduce(self._flat_params[index])
 
     def rescale(self, scale: float) -> None:
-        """Gradients that are never cleared must not pin the loss scale."""
-        for flat_param in self._flat_params if scale != self.scale else ():
+        """Convert the gradients that are held to another loss scale, which can so change even if they are never
+        cleared.
+        """
+        if scale == self.scale:
+            return
+        for flat_param in self._flat_params:
             if flat_param.index in self._live or flat_param.index in self.open_buffers:
                 flat_param.wait()
                 (flat_param.grad if flat_param.full_grad is None else flat_param.full_grad).mul_(scale / self.scale)
@@ -170,6 +180,7 @@ class GradReducer:
             flat_param.updated = [self._streams.last_compute]
 
     def clear(self, slots: list[ParamSlot]) -> None:
+        """Drop these parameters' gradients. Memory is zeroed only where others in the same chunk keep theirs."""
         for slot in slots:
             slot.has_grad = False
             self.clipping.pop(slot, None)

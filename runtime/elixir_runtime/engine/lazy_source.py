@@ -35,17 +35,19 @@ class ParamProvider(Protocol):
 
 
 class Source:
-    """The weight or the gradient of one parameter. It plays the part of a storage: all views share it.
+    """The weight or the gradient of one parameter. To lazy tensors it is what a storage is: all views share it.
 
-    Note [Retired sources]: `p.data = x` and `p.grad = None` leave the old storage to whoever still holds it, as in
-    `backup = p.data`. Here the parameter gets a new source, and the old one, if it is still held, keeps a copy.
+    Note [Retired sources]: on a plain model, `p.data = x` and `p.grad = None` leave the old storage to whoever still
+    holds it, as after `backup = p.data`. Here there is only one place for the values, in the shards. So the
+    parameter gets a new source, and the old one, if anything still refers to it, is retired: it takes a copy of the
+    values before they are overwritten.
     """
 
     def __init__(self, provider: ParamProvider, slot: ParamSlot, what: int) -> None:
         self._provider, self.index, self.name, self.what = weakref.ref(provider), slot.index, slot.name, what
         self.device, self.dtype = provider.device, slot.meta.dtype
         self.kept: torch.Tensor | None = None  # Flat and on the CPU. For weights, the masters.
-        self.is_fetched = what == WEIGHT  # Operators can read it in the cache.
+        self.is_fetched = what == WEIGHT  # Operators can read it in the buffer pool.
 
     @property
     def provider(self) -> ParamProvider:
@@ -81,7 +83,10 @@ class Source:
             return flat
 
     def write_back(self, old: torch.Tensor, new: torch.Tensor) -> None:
-        """Elements that an edit left alone keep their masters, or the precision that the loss scale gives them."""
+        """Store `new`, an edited version of `old`, which came from `copy`.
+
+        Elements that the edit left alone keep their master weights, or the precision that the loss scale gives them.
+        """
         if self.kept is not None:
             self.kept = torch.where((new == old).cpu(), self.kept, new.cpu())
             return

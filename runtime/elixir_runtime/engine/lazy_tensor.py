@@ -1,7 +1,12 @@
-"""Stand-ins for tensors that are not always on the device. They hold a shape, and get their data when used.
+"""Tensors that have a shape but no memory, and get their data from the engine when an operator uses them.
 
-Every operator reaches `__torch_dispatch__`, wherever it is called from: a layer, a loss, autograd or the user's
-loop. Views stay stand-ins, so what autograd saves for backward holds no memory either.
+They take the place of weights that are not always on the device, of gradients, and of the optimizer's state. Every
+operator reaches `__torch_dispatch__`, wherever it is called from: a layer, a loss, autograd or the user's loop.
+There are three main cases:
+
+- A view is another lazy tensor, so what autograd saves for backward holds no memory either.
+- An operator that only reads weights runs on them where they lie on the device. Training uses only these two cases.
+- Any other operator runs on full copies, and what it changed is written back to the shards.
 """
 
 import weakref
@@ -45,7 +50,7 @@ class LazyTensor(torch.Tensor):
         return self
 
     def over(self, flat: torch.Tensor) -> torch.Tensor:
-        """This view of the parameter's elements."""
+        """The real tensor that views `flat`, all of the parameter's elements, as this one views the parameter."""
         geometry = self.geometry
         flat = flat if flat.dtype == geometry.dtype else _reinterpret(flat, geometry.dtype)
         return flat.as_strided(geometry.shape, geometry.stride(), flat.storage_offset() + geometry.storage_offset())
@@ -117,7 +122,7 @@ class LazyTensor(torch.Tensor):
         return self._values().__dlpack__(*args, **kwargs)
 
     def data_ptr(self) -> int:
-        """For kernels that read through a pointer. It is valid until a later stage's weights are used."""
+        """For kernels that read through a pointer. It is valid until a later segment's weights are used."""
         source = self.source
         if not source.is_fetched:
             raise ElixirError(f"this tensor of {source.name} has no address of its own. Use a .clone() of it")
@@ -155,7 +160,7 @@ class LazyTensor(torch.Tensor):
             self.data.copy_(value.detach())
 
     def renew(self) -> None:
-        """See Note [Retired sources]."""
+        """Take a new source, and retire the old one if it is still held. See Note [Retired sources]."""
         old, self.source = weakref.ref(self.source), self.source.successor()
         if (held := old()) is not None:
             held.retire()
@@ -170,7 +175,10 @@ def _one_by_one(args: Any) -> list[list[Any]]:
 
 
 def _scale_gradient(func: Any, args: Any, lazy_tensors: list[LazyTensor]) -> bool:
-    """Clipping and zeroing need no whole gradient: each rank changes its shard. Returns whether this was such."""
+    """Multiply, divide or zero a gradient in its shards, as clipping does, without gathering it.
+
+    Returns False, and does nothing, unless the target is all of one gradient and the factor is a single number.
+    """
     target, *factor = args
     if (
         len(lazy_tensors) > 1
@@ -215,7 +223,7 @@ def _run_in_place(func: Any, args: Any, kwargs: Any, lazy_tensors: list[LazyTens
         if len(allocations) > 1 and any(
             not provider.holds(flat_param, allocation) for flat_param, allocation in allocations.items()
         ):
-            return run_on_copies(func, args, kwargs, lazy_tensors, [])  # They do not fit the cache together.
+            return run_on_copies(func, args, kwargs, lazy_tensors, [])  # They do not fit the buffer pool together.
         real = {
             id(t): t.over(allocations[s.flat_param].tensor[s.span]) for t, s in zip(lazy_tensors, slots, strict=True)
         }
@@ -235,12 +243,12 @@ def _substitute(value: Any, real: dict[int, torch.Tensor]) -> Any:
 
 
 def call(func: Any, args: Any, kwargs: Any, real: dict[int, torch.Tensor]) -> Any:
-    """`real` has a tensor for the id of each stand-in."""
+    """Run an operator with each lazy tensor replaced by the tensor that `real` has for its id."""
     return func(*(_substitute(a, real) for a in args), **{key: _substitute(a, real) for key, a in kwargs.items()})
 
 
 def run_on_copies(func: Any, args: Any, kwargs: Any, lazy_tensors: list[LazyTensor], written: list[LazyTensor]) -> Any:
-    """Run the operator on whole copies, and write back those that it changed."""
+    """Run the operator on full copies, and write back those that it changed."""
     copies = {source: source.copy() for source in dict.fromkeys(tensor.source for tensor in lazy_tensors)}
     before = {tensor.source: copies[tensor.source].clone() for tensor in written}
     real = {id(tensor): tensor.over(copies[tensor.source]) for tensor in lazy_tensors}

@@ -1,4 +1,4 @@
-"""Reads and writes one parameter's whole weight, gradient or optimizer state, wherever its pieces are."""
+"""Reads and writes one parameter's full weight, gradient or optimizer state, wherever its pieces are."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ from .unshard import Unsharder
 
 # What to read or write. The numbers from STATE on are the optimizer's tensors.
 WEIGHT, GRAD, STATE = 0, 1, 2
-_FULL_CHUNK = 1  # In a wish to read: not only this parameter, but all that share its chunk.
+_FULL_CHUNK = 1  # In a request to read: not only this parameter, but all that share its chunk.
 _TILE_NUMEL = 2**22  # Bounds the temporaries of converting masters.
 
 
@@ -34,6 +34,11 @@ def _checksum(flat: torch.Tensor) -> int:
 
 
 class ParamIO:
+    """`read` and `write` take full tensors, and negotiate with the other ranks. The `_piece` methods do neither.
+
+    Their `what` is WEIGHT, GRAD, or STATE plus the number of one of the optimizer's tensors.
+    """
+
     def __init__(
         self,
         slots: list[ParamSlot],
@@ -48,6 +53,7 @@ class ParamIO:
         negotiator.handlers[RequestKind.READ] = self._on_read
 
     def dtype(self, slot: ParamSlot, what: int) -> torch.dtype:
+        """The dtype that holds this tensor without loss."""
         flat_param = slot.flat_param
         scaled = what == GRAD and self._gradients.scale != 1
         wide = what >= STATE or scaled or (what == WEIGHT and flat_param.remainder is not None)
@@ -110,7 +116,7 @@ class ParamIO:
         slot.clamped = torch.cat(clamped_parts) if clamped_parts else None
 
     def read(self, slot: ParamSlot, what: int, device: torch.device | str = "cpu") -> torch.Tensor:
-        """A copy of the whole tensor. One rank may call this alone."""
+        """A copy of the full tensor. One rank may call this alone."""
         with self._negotiator.lock, torch.no_grad():
             flat: torch.Tensor
             if self._comm.size > 1 and (slot.flat_param.is_sharded or what == GRAD):
@@ -138,6 +144,7 @@ class ParamIO:
         return found
 
     def _finish_gradient(self, slot: ParamSlot, what: int) -> None:
+        """Reduce whatever local gradients this parameter's chunk still has, so that the shards hold the sum."""
         index = slot.flat_param.index
         if what == GRAD and (index in self._gradients.open_buffers or index in self._gradients.waiting):
             self._executor.finish_pass()
@@ -146,7 +153,7 @@ class ParamIO:
             self._gradients.reduce(slot.flat_param)
 
     def _finish_gradient_together(self, slot: ParamSlot) -> None:
-        """Whether gradients are waiting differs between ranks, and all must join the reduction."""
+        """`_finish_gradient` on all ranks, which must all join the reduction if any has a gradient waiting."""
         waiting = torch.tensor([slot.flat_param.index in self._gradients.waiting], dtype=torch.uint8, device="cpu")
         if self._comm.all_gather_cpu(waiting, f"reading the gradient of {slot.name}").any():
             self._executor.finish_pass()
@@ -164,14 +171,14 @@ class ParamIO:
             return self._comm.all_gather_cpu(shard.view(torch.uint8), f"reading {slot.name}").view(-1).view(shard.dtype)
         flat = torch.empty(slot.meta.numel(), dtype=self.dtype(slot, what), device="cpu")
         self.read_piece(slot, what, flat[slot.part])
-        for rank in range(self._comm.size) if slot.flat_param.is_sharded else ():
-            self._comm.broadcast_cpu(
-                flat[slot.overlap(slot.flat_param.owned_by(rank))[1]], rank, f"reading {slot.name}"
-            )
+        if slot.flat_param.is_sharded:
+            for rank in range(self._comm.size):
+                _, part = slot.overlap(slot.flat_param.owned_by(rank))
+                self._comm.broadcast_cpu(flat[part], rank, f"reading {slot.name}")
         return flat
 
     def write(self, slot: ParamSlot, what: int, value: torch.Tensor) -> None:
-        """Replace the whole tensor. Every rank must pass the same value."""
+        """Replace the full tensor. Every rank must pass the same value."""
         with self._negotiator.lock, torch.no_grad():
             flat = slot.flattened(value.detach())
             if self._comm.size > 1:
@@ -202,7 +209,7 @@ class ParamIO:
             flat_param.updated = [self._streams.compute.record_event()]
 
     def put(self, slot: ParamSlot, what: int, flat: torch.Tensor) -> None:
-        """`write`, for a caller that has already met the other ranks."""
+        """`write` without the negotiation, for a caller that knows that all ranks are making the same call."""
         self.write_piece(slot, what, flat[slot.part])
         full = slot.flat_param.full
         if what == WEIGHT and slot.flat_param.is_persistent and slot.flat_param.is_sharded and full is not None:

@@ -1,4 +1,4 @@
-"""Maps the model's whole parameters to what each rank holds of them, and back."""
+"""Maps the model's full parameters to what each rank holds of them, and back."""
 
 import itertools
 from collections import defaultdict
@@ -29,8 +29,8 @@ class ParamInfo:
     """One parameter. `chunk` and `member` are those of the first of its `stages`."""
 
     name: str
-    parameter: torch.Tensor  # The user's own object, with the whole shape.
-    meta: torch.Tensor  # Whole too, in the plan's dtype.
+    parameter: torch.Tensor  # The user's own object, with the full shape.
+    meta: torch.Tensor  # Full too, in the plan's dtype.
     cuts: Cuts
     stages: list[int]
     chunk: Chunk
@@ -49,7 +49,11 @@ class ParamInfo:
 
 
 class ParamMap:
-    """With no mesh, every share is the whole parameter, and nothing here communicates."""
+    """Knows every parameter of the model, including those that other ranks of a mesh hold.
+
+    The engine knows only this rank's: its stage's parameters, and of a split one its tensor shard. With no mesh that
+    is all of every parameter, and nothing here communicates.
+    """
 
     engine: Engine
 
@@ -103,7 +107,10 @@ class ParamMap:
         return self.view(info, full, self.ranks.place).reshape(shape)
 
     def is_first_copy(self, key: str, place: Coordinate | None = None) -> bool:
-        """Whether a rank's elements count, in a norm or a file: of those in a replica that hold them, one does."""
+        """Whether a rank's elements of this tensor count in a norm or a file.
+
+        Where several ranks of a replica hold the same elements, only the first one's do.
+        """
         place, info = place or self.ranks.place, self.by_name.get(key)
         stage, cuts = (info.stages[0], info.cuts) if info else (self._stage_of_buffer(key), UNCUT)
         return place.stage == stage and all(
@@ -116,7 +123,10 @@ class ParamMap:
         return max(units, key=lambda unit: len(unit.name)).stage if units else self.ranks.grid.stages - 1
 
     def compare_copies(self) -> None:
-        """Ranks with different seeds may have added different noise to what they should hold alike."""
+        """Raise if ranks differ in a weight that they should hold alike.
+
+        Ranks with different seeds may have added different noise to it.
+        """
         ranks, own = self.ranks, {}
         for info in self.held:
             axes = list(zip(info.cuts, ranks.grid.tensor, (ranks.place.row, ranks.place.column), strict=True))
@@ -139,7 +149,7 @@ class ParamMap:
         return {key: v for key, v in self.model.state_dict(keep_vars=True).items() if id(v) not in self.by_id}
 
     def gather(self, own: dict[str, torch.Tensor], doing: str) -> dict[str, torch.Tensor]:
-        """Whole tensors from the replica's parts of them, which go by the names of parameters or buffers."""
+        """Full tensors from the replica's parts of them, which go by the names of parameters or buffers."""
         ranks, replica = self.ranks, self.ranks.replica
         if replica.size == 1:
             return own

@@ -1,4 +1,4 @@
-"""Brings whole, current weights to the device."""
+"""Brings full, current weights to the device."""
 
 import torch
 
@@ -19,19 +19,20 @@ class Unsharder:
         self.uploaded_bytes = 0
 
     def present(self, flat_param: FlatParam) -> Allocation | None:
-        """Weights whose update has not reached the device yet count as absent."""
+        """The chunk's full weights, if they are on the device or on their way there, and have had the last update."""
         if flat_param.stale:
             return None
         return self._resident.get(flat_param.index) or self.pool.allocations.get(flat_param.index)
 
     def would_block(self, flat_param: FlatParam) -> bool:
+        """Whether a fetch would hold up the caller, because the CPU is still updating the chunk."""
         return self._streams.upload.blocks_on(flat_param.updated)
 
     @outside_modes
     def fetch(self, flat_param: FlatParam, offset_bytes: int) -> bool:
         """Queue the upload and the all-gather that the chunk needs. Returns whether it needed any."""
         comm, held = self._comm, self.present(flat_param)
-        # What a cache holds may differ between ranks, so it spares a transfer only when there is one rank.
+        # What a buffer pool holds may differ between ranks, so it spares a transfer only when there is one rank.
         if held and (flat_param.full is not None or (comm.size == 1 and held.span.start == offset_bytes)):
             return False
         with profiled("unshard", flat_param.name):
@@ -59,7 +60,7 @@ class Unsharder:
         allocation.awaited = flat_param.stale = False
 
     def invalidate(self, flat_param: FlatParam) -> None:
-        """The owned weights have changed."""
+        """The owned weights have changed, so the full ones must be fetched again."""
         self.pool.allocations.pop(flat_param.index, None)
         flat_param.stale = not flat_param.is_persistent
 

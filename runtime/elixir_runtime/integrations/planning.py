@@ -41,7 +41,7 @@ class Planning:
                 f"{owner} has no option {unknown[0]}=. Its search options are {', '.join(sorted(SEARCH_OPTIONS))}; "
                 "the optimizer and the accumulation are the training loop's own"
             )
-        if plan is not None and (unused := [*options, *["sample"] * (sample is not None)]):
+        if plan is not None and (unused := list(options) if sample is None else [*options, "sample"]):
             raise ElixirError(f"{owner} got a ready plan, so {unused[0]}= would have no effect. Pass only one of them")
         self._owner, self._weights, self._sample, self._options = owner, weights, sample, options
         self.search_seconds = 0.0

@@ -1,4 +1,7 @@
-"""Allocates and counts the two tiers. Without a GPU both are in RAM, and data is still copied between them."""
+"""Allocates and counts the memory of the two tiers, the device and the host.
+
+Without a GPU both tiers are in RAM. Data is still copied between them, so the same code runs either way.
+"""
 
 import contextlib
 import ctypes
@@ -15,7 +18,7 @@ from elixir_runtime.utils.torch_compat import use_expandable_segments
 
 
 def register(address: int, size_bytes: int) -> bool:
-    """Pin a range of host memory."""
+    """Pin a range of host memory, so that the GPU can copy it without the CPU. Returns whether that worked."""
     if int(torch.cuda.cudart().cudaHostRegister(address, size_bytes, 0)) == 0:
         return True
     with contextlib.suppress(RuntimeError):  # CUDA reports the failure again at the next launch, which clears it.
@@ -31,7 +34,7 @@ def _unpin(device: torch.device, pinned: list[torch.Tensor]) -> None:
 
 
 def trim_heap() -> None:
-    """glibc keeps freed memory for itself unless asked."""
+    """Give freed memory back to the system. glibc keeps it for itself unless asked."""
     with contextlib.suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
 

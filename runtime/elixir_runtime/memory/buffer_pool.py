@@ -1,4 +1,8 @@
-"""A preallocated stretch of device memory that whole chunks take turns in."""
+"""Device memory that is allocated once, and that chunks take turns in.
+
+The engine has one pool for full weights and one for full gradients. The plan gives each chunk's offset, so a step
+allocates nothing and cannot fragment.
+"""
 
 from dataclasses import dataclass
 
@@ -14,10 +18,11 @@ from .streams import Event, Stream
 
 @dataclass(eq=False)
 class Allocation:
-    """A whole chunk on the device.
+    """One stay of a full chunk on the device.
 
-    Note [Cache hazards]: compute must wait for `filled` before it touches the tensor, and whoever takes the memory
-    next must wait for `filled` and `used`. A lease outlives its release, until something overwrites it.
+    Note [Buffer pool hazards]: streams run in parallel, so two events guard the memory. The compute stream must wait
+    for `filled` before it touches the tensor. Whoever takes the memory next must wait for both `filled` and `used`.
+    An allocation stays valid after the schedule has released it, until another one overwrites it.
     """
 
     tensor: torch.Tensor
@@ -28,6 +33,7 @@ class Allocation:
     exposed: bool = False  # Its address was handed out, so there may be uses that `used` does not cover.
 
     def ready(self, compute: Stream) -> torch.Tensor:
+        """The tensor, once `compute` has been told to wait for its contents."""
         if not self.awaited:
             compute.wait([self.filled])
             self.awaited = True
@@ -38,7 +44,7 @@ class BufferPool:
     def __init__(self, compute: Stream) -> None:
         self._memory, self._compute = torch.empty(0, dtype=torch.uint8, device=compute.device), compute
         self.allocations: dict[int, Allocation] = {}  # By chunk, least recently taken first.
-        self._earlier: list[Allocation] = []  # Every lease of which some byte has not been taken over.
+        self._earlier: list[Allocation] = []  # Every allocation of which some byte has not been taken over.
         self.evictions = 0
 
     def allocate(self, memory: Allocator, size_bytes: int) -> None:
@@ -48,7 +54,9 @@ class BufferPool:
         self._memory, self.allocations, self._earlier = self._memory.new_empty(0), {}, []
 
     def take(self, flat_param: FlatParam, offset_bytes: int) -> tuple[Allocation, list[Event]]:
-        """A new lease, and what must finish before it is written."""
+        """Evict whatever lies at the offset. Returns the new allocation, and the events to wait for before writing
+        it.
+        """
         span = range(offset_bytes, offset_bytes + flat_param.chunk.size_bytes)
         hit = [old for old in self._earlier if old.span.start < span.stop and span.start < old.span.stop]
         after = [
@@ -70,7 +78,10 @@ class BufferPool:
         return allocation, after
 
     def find_room(self, flat_param: FlatParam, avoid: set[int]) -> int:
-        """An offset for a fetch outside the schedule: it spares the chunks in `avoid`, and then the newest."""
+        """An offset for a fetch outside the schedule.
+
+        It evicts as few as it can of the chunks in `avoid`, and after that spares those that were fetched last.
+        """
         size = flat_param.chunk.size_bytes
         starts = {0} | {round_up(allocation.span.stop, ALIGN_BYTES) for allocation in self.allocations.values()}
 

@@ -23,11 +23,20 @@ def changed_in_kind(name: str) -> ElixirError:
 
 
 class FlatParam:
-    """This rank owns the elements `owned` of the chunk: all of them at ZeRO level 0, else its shard.
+    """One rank's tensors for one chunk, which is a run of parameters that lie in one flat buffer.
 
-    `weights` is the owned copy that updates write. `device_weights` is the owned copy on the device, if one stays
-    there; the two are one tensor unless the CPU updates it. `full` and `full_grad` are None where they live in
-    the caches instead.
+    The rank owns the elements `owned` of the chunk: all of them at ZeRO stage 0, and otherwise its shard.
+
+    - `weights` has the owned elements, and is what an update writes. `remainder` has the rest of their master
+      weights, if they have 16 bits. See `master_weights`.
+    - `device_weights` has the owned elements on the device, if the plan keeps them there. It is the same tensor as
+      `weights`, unless the CPU does the update.
+    - `grad` has the owned elements of the averaged gradient, and `state` those of the optimizer's tensors.
+    - `full` and `full_grad` are the unsharded weights and gradient, if they stay on the device. They are None if
+      they only pass through the buffer pools.
+
+    A chunk is persistent if `full` is always up to date. Its parameters are then ordinary tensors that view it, and
+    cost nothing extra to use. Those of all other chunks are lazy tensors.
     """
 
     def __init__(self, index: int, chunk: Chunk, rank: int, nproc: int, memory: Allocator) -> None:
@@ -57,7 +66,7 @@ class FlatParam:
         self.state: list[torch.Tensor] = []  # Room for optimizer state. `ShardedState` knows what lies in it.
 
         self.updated: list[Event] = []  # The last write of the weights and state.
-        self.fetched: Event = None  # The last read of them by a lane.
+        self.fetched: Event = None  # The last read of them by a stream.
         self.reduced: Event = None  # The last write of `grad`.
         self.stale = False  # `weights` is newer than the copies on the device. Alike on every rank.
 
@@ -100,13 +109,17 @@ class FlatParam:
         self.updated = []
 
     def wait(self) -> None:
-        """Wait until no lane touches this chunk's shards."""
+        """Wait until no stream touches this chunk's shards."""
         wait_on_host([*self.updated, self.fetched, self.reduced])
 
 
 @dataclass(eq=False)
 class ParamSlot:
-    """One parameter. Its elements lie in memory order, so a channels-last weight stays so."""
+    """Where one parameter lies in its chunk. Its elements are in memory order, so a channels-last weight stays so.
+
+    `span` is all of the parameter, counted from the start of the chunk. The elements that this rank owns are `piece`
+    when counted from the start of its shard, and `part` when counted from the start of the parameter.
+    """
 
     index: int
     name: str
@@ -117,7 +130,9 @@ class ParamSlot:
     is_bound: bool = False
     has_grad: bool = False
     state_owner: object = None  # A token of the optimizer whose state lies in this piece of `flat_param.state`.
-    clamped: torch.Tensor | None = None  # See `masters.split`: kept until the first update, for exact round trips.
+    # The places in `piece` whose remainder `master_weights.split` had to clamp. They are kept until the first update,
+    # so that weights that are loaded and saved again have the same bits.
+    clamped: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
         self.span = slice(self.offset, self.offset + self.meta.numel())
@@ -134,6 +149,7 @@ class ParamSlot:
         return slice(here, here + length), slice(there, there + length)
 
     def within(self, full: torch.Tensor) -> torch.Tensor:
+        """This parameter as a view of a full chunk."""
         return full.as_strided(self.meta.shape, self.meta.stride(), full.storage_offset() + self.offset)
 
     def alias(self) -> torch.Tensor:
@@ -142,7 +158,9 @@ class ParamSlot:
         return self.within(self.flat_param.full).data
 
     def is_repointed(self) -> bool:
-        """Whether this is a plain parameter that was pointed elsewhere, as `p.data = x` and cuDNN's RNNs do."""
+        """Whether this is a persistent parameter that was pointed at other memory, as by `p.data = x` or cuDNN's
+        RNNs.
+        """
         flat_param, parameter = self.flat_param, self.parameter
         if (
             not (self.is_bound and flat_param.is_persistent)
@@ -161,7 +179,10 @@ class ParamSlot:
         return True
 
     def write_back(self) -> None:
-        """Done as late as possible, since it overwrites what `backup = p.data` still shows."""
+        """Copy a repointed parameter's values into the chunk, and point it there again.
+
+        This is done as late as possible, since it overwrites what `backup = p.data` still shows.
+        """
         if self.is_repointed():
             home, values = self.alias(), self.parameter.data
             if self.flat_param.remainder is not None:
@@ -169,6 +190,7 @@ class ParamSlot:
             self.parameter.data = home.copy_(values)
 
     def shaped(self, flat: torch.Tensor) -> torch.Tensor:
+        """The parameter's elements, given in memory order, in its shape. `flattened` is the reverse."""
         return flat.as_strided(self.meta.shape, self.meta.stride())
 
     def flattened(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,9 +1,10 @@
-"""fp32 masters of 16-bit weights.
+"""fp32 master weights for 16-bit weights, each kept as the weight itself and a remainder.
 
-A bf16 weight is the upper half of an fp32 number, rounded. Its master is stored as the signed difference between
-the two bit patterns, which takes 2 bytes instead of 4. An fp16 weight has an ordinary fp32 master beside it.
+A bf16 weight is the upper half of an fp32 number, rounded. So its remainder is the signed difference between the two
+bit patterns, which takes 2 bytes where a separate master would take 4. An fp16 weight has no such relation to fp32,
+so its remainder is simply all of the master.
 
-The weight is the authority: if the user has edited it in place, the master follows. The kernels in `update`
+The weight is the authority: if the user has edited it in place, the master follows. The kernels in `optim.kernels`
 apply these same rules.
 """
 
@@ -11,7 +12,7 @@ import torch
 
 
 def join(weights: torch.Tensor, remainder: torch.Tensor | None) -> torch.Tensor:
-    """The master. Weights that need none are returned themselves."""
+    """The master weights. Without a remainder, those are the weights themselves."""
     if remainder is None:
         return weights
     if weights.dtype == torch.float16:
@@ -23,9 +24,10 @@ def join(weights: torch.Tensor, remainder: torch.Tensor | None) -> torch.Tensor:
 
 
 def split(master: torch.Tensor, weights: torch.Tensor, remainder: torch.Tensor) -> torch.Tensor | None:
-    """Store an fp32 master. Returns a mask of the bf16 masters that are now one unit in the last place short.
+    """Store fp32 master weights in `weights` and `remainder`. For bf16, returns a mask of the clamped remainders.
 
-    Rounding to even leaves a difference from -32768 to 32768, and the last of those does not fit.
+    Rounding to even leaves a difference from -32768 to 32768. The last of those does not fit 16 bits, and is stored
+    as 32767, which makes that master smaller by one unit in its last place.
     """
     weights.copy_(master)
     if weights.dtype == torch.float16:

@@ -1,6 +1,7 @@
 """Queues of work that run beside the computation: CUDA streams on a GPU, threads on a CPU.
 
-This module and `memory` are the only ones that tell the two apart, so the same executor runs on both.
+Queuing work returns an event, which other work can be made to wait for. Both kinds have this one interface, so the
+same executor runs on both.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -25,13 +26,14 @@ def wait_on_host(after: Iterable[Event]) -> None:
 
 
 class Stream:
-    """Runs work at once, in the caller's own order: on a GPU that is the current stream."""
+    """The compute stream. It runs work at once, in the caller's own order: on a GPU, that is the current stream."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.tail: Event = None
 
     def wait(self, after: Iterable[Event]) -> None:
+        """Make what is queued here next wait for these events. On a GPU that does not block the host."""
         for done in after:
             if isinstance(done, Future):
                 done.result()
@@ -46,6 +48,7 @@ class Stream:
         return any(isinstance(done, Future) and not done.done() for done in after)
 
     def run(self, work: Work, after: Iterable[Event] = ()) -> Event:
+        """Queue `work` to start after these events, and return the event of its end."""
         self.wait(after)
         with torch.no_grad():
             work()
@@ -96,7 +99,11 @@ class ThreadStream(Stream):
 
 
 class Streams:
-    """Without `overlap`, every transfer and update is finished before the computation goes on."""
+    """All of one engine's streams, named for what they carry. `cpu` runs the updates that the plan gives to the
+    host.
+
+    Without `overlap`, every transfer and update is finished before the computation goes on.
+    """
 
     def __init__(self, device: torch.device, overlap: bool, cpu_threads: int) -> None:
         def stream(name: str) -> Stream:
@@ -118,7 +125,10 @@ class Streams:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """For another thread: work here must not queue behind a collective that the user's code is waiting in."""
+        """Switch the progress thread to a stream of its own.
+
+        Its work must not queue behind a collective that the user's code is waiting in.
+        """
         with torch.cuda.stream(self._aside):
             self.compute.wait([self.last_compute])
             yield

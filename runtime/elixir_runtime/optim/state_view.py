@@ -1,7 +1,7 @@
-"""`optimizer.state`: ordinary dicts, as torch.optim has them, whose tensors stand in for the sharded ones.
+"""`optimizer.state`: ordinary dicts, as torch.optim has them, with lazy tensors for the sharded ones.
 
 The dicts are made when they are asked for, and followed for as long as anyone holds them, so a loop that never looks
-pays nothing. Edits of the dicts take effect when the ranks next meet in the optimizer, as those of `.grad` do.
+pays nothing. Edits of the dicts take effect in the optimizer's next step, save or load.
 """
 
 import copy
@@ -130,9 +130,10 @@ class StateView:
     def _fill_all(self) -> None:
         """Entries that are already shown stay as they are."""
         assert self._all is not None
-        for slot, layout in self.state.layouts.items() if not self._param_map.engine.closed else ():
-            if slot not in self._entries and layout and self.state.owns(slot):
-                self._entries[slot] = self._fill(slot, _Entry())
+        if not self._param_map.engine.closed:
+            for slot, layout in self.state.layouts.items():
+                if slot not in self._entries and layout and self.state.owns(slot):
+                    self._entries[slot] = self._fill(slot, _Entry())
         self._all.update({self._param_map.by_name[slot.name].parameter: entry for slot, entry in self._entries.items()})
 
     def _fill(self, slot: ParamSlot, entry: MutableMapping[str, Any]) -> MutableMapping[str, Any]:

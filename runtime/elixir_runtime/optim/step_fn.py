@@ -1,4 +1,4 @@
-"""One step of the user's optimizer, applied to flat pieces of parameters that share their options and their past."""
+"""One step of the user's optimizer, applied to flat pieces of parameters that have the same options and history."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""Turns a model into one rank's local model, and gives the user's parameters back their whole shapes."""
+"""Turns a model into one rank's local model, and gives the user's parameters back their full shapes."""
 
 import weakref
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _DOING = "wrapping the model"
 
 
 class LocalModel(nn.Module):
-    """The model as the engine sees it. `local` maps a parameter's id to this rank's share of it, or to None."""
+    """The model as the engine sees it. `local` maps a parameter's id to this rank's shard of it, or to None."""
 
     def __init__(self, model: nn.Module, local: dict[int, nn.Parameter | None]) -> None:
         super().__init__()
@@ -63,7 +63,7 @@ def check_match(model: nn.Module, plan: Plan) -> None:
 
 
 def localise(param_map: ParamMap) -> LocalModel:
-    """The first replica takes rank 0's values, and the engine copies them to the others. Whole weights are freed."""
+    """The first replica takes rank 0's values, and the engine copies them to the others. Full weights are freed."""
     ranks, model = param_map.ranks, param_map.model
     tensors = [*model.parameters(), *model.buffers()]
     is_meta = torch.tensor([tensor.is_meta for tensor in tensors], dtype=torch.uint8, device="cpu")
@@ -94,7 +94,7 @@ def _is_replaced(param_map: ParamMap, info: ParamInfo) -> bool:
 
 
 def show_full_shapes(param_map: ParamMap) -> None:
-    """Each parameter that the engine has not taken over becomes a split weight, or a ghost of another stage's."""
+    """Each parameter that the engine has not taken over becomes a split tensor, or a remote one if not held here."""
     from .tp_collectives import MeshCollectives  # DTensor is slow to import.
 
     assert param_map.plan.mesh is not None

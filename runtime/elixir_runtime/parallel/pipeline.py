@@ -148,8 +148,9 @@ class Pipeline:
             runner.output_specs, sent, left = self._ranks.pipeline.broadcast_value(
                 (runner.output_specs, runner.sent, left), stage, _DOING
             )
-            for name, key, meta in left if stage < self._index else ():  # A loss that reads these must not miss them.
-                vars(model.get_submodule(name))[key] = RemoteTensor(meta, self._device, f"{name}.{key}")
+            if stage < self._index:  # A loss that reads these must not miss them.
+                for name, key, meta in left:
+                    vars(model.get_submodule(name))[key] = RemoteTensor(meta, self._device, f"{name}.{key}")
             messages.append([(meta, needs_grad) for meta, needs_grad in sent])
         return runner.output_specs, messages
 

@@ -50,7 +50,7 @@ class Outcome:
 
 
 def _precision(dtype: torch.dtype) -> float:
-    """The share of a sum's largest term by which another order of summing may change it."""
+    """The fraction of a sum's largest term by which another order of summing may change it."""
     if not (dtype.is_floating_point or dtype.is_complex):
         return 0.0
     return torch.finfo(dtype).eps * (2 if dtype.itemsize < 4 else 64)
@@ -112,7 +112,7 @@ class Judge:
             weight = self._reference.weights[name]
             edited = weight.detach().cpu() != master.to(weight.dtype)
             expected = torch.where(edited, widened(weight), master)
-            allowed = self._allowed[name] + edited * _precision(weight.dtype) * _size(expected)
+            allowed = self._allowed[name] + torch.where(edited, _precision(weight.dtype) * _size(expected), 0.0)
             self._compare("weight", name, step, weights[name], expected, allowed)
             self._allowed[name] = 0.0
             for model in (self._reference, self._twin):

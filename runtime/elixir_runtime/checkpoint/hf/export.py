@@ -46,7 +46,7 @@ def save_pretrained(
     comm, doing = param_map.ranks.world, f"exporting to {folder}"
     with profiled("save_pretrained", type(param_map.model).__name__), param_map.engine.quiesced(_DOING, among="world"):
         gatherer = _Gatherer(param_map, cast)
-        # The draft is published on leaving the stack, by when every rank has said that it sent good tiles.
+        # The staging directory is published on leaving the stack, by when every rank has said that it sent good tiles.
         with errors_on_all_ranks(comm, doing), ExitStack() as stack, errors_on_all_ranks(comm, doing):
             if comm.rank > 0:
                 gatherer.serve()
@@ -117,7 +117,7 @@ class _Gatherer:
         return [rank for rank in ranks if self._param_map.is_first_copy(info.name, grid.place(rank))]
 
     def stream(self, info: ParamInfo, holder: int | None = None) -> Iterator[torch.Tensor]:
-        """A holder's share in memory order. Rank 0's own tiles are announced too, as a sign of life."""
+        """A holder's shard in memory order. Rank 0's own tiles are announced too, as a sign of life."""
         owners = self._param_map.ranks.grid.along(self._holders(info)[0] if holder is None else holder, "data")
         owners, member = owners if info.chunk.placement.zero else owners[:1], info.member
         edges = [number * info.chunk.numel // len(owners) - member.offset for number in range(len(owners) + 1)]

@@ -158,8 +158,9 @@ class Pretrained:
                 self._adopt_settings()
         trim_heap()
         logger.info("Loaded the weights of %s", self._source)
-        for note in self._notes if comm.rank == 0 else ():
-            warnings.warn(note, stacklevel=3)
+        if comm.rank == 0:
+            for note in self._notes:
+                warnings.warn(note, stacklevel=3)
         return [info for info in unfilled if id(info.parameter) not in filled]
 
     def _full(self, group: Group, key: str, made: conversions.Tensors) -> torch.Tensor:

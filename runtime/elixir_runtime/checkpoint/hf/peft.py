@@ -85,7 +85,7 @@ def saved_state(
 ) -> Iterator[dict[str, torch.Tensor]]:
     """A state dict for PEFT to save from: real tensors for what it saves, and meta ones for the rest of the base.
 
-    `values` gives the whole tensor for a key. Inside, the adapters hold those too, since some methods read their
+    `values` gives the full tensor for a key. Inside, the adapters hold those too, since some methods read their
     parameters or run them in order to save.
     """
     from peft import get_peft_model_state_dict

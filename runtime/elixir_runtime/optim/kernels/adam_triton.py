@@ -1,4 +1,4 @@
-"""The GPU's one-pass Adam: unscale, clip, update and round. See `core.masters` for the masters."""
+"""The GPU's one-pass Adam: unscale, clip, update and round. See `master_weights` for the masters."""
 
 import torch
 import triton

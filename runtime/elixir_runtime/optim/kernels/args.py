@@ -33,7 +33,7 @@ def _dtypes_beside(dtype: torch.dtype) -> tuple[torch.dtype | None, torch.dtype]
 
 class Operands(NamedTuple):
     weights: torch.Tensor
-    remainder: torch.Tensor | None  # See `masters`.
+    remainder: torch.Tensor | None  # See `master_weights`.
     grad: torch.Tensor
     state: tuple[torch.Tensor, ...]
 
