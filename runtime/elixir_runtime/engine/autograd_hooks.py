@@ -188,24 +188,24 @@ class AutogradHooks:
         assigned = [(s, s.parameter.grad.detach().clone()) for s in edited if s.parameter.grad is not None]
         for slot, _ in assigned:
             slot.parameter.grad = None
-        for slot in edited:
-            if slot.has_grad:
-                self._cleared.add(slot)
-                self._replace_lazy_tensor(slot)
+        cleared = [slot for slot in edited if slot.has_grad]
+        self._cleared.update(cleared)
+        self._replace_lazy_tensors(cleared)
         for slot, grad in assigned:
             self._executor.leave_schedule()
             self._gradients.hold(slot, grad, 1.0)
 
-    def _replace_lazy_tensor(self, slot: ParamSlot) -> None:
-        """The next gradient gets a new tensor. Whoever still holds the old one, or a view of it, keeps its values.
+    def _replace_lazy_tensors(self, slots: list[ParamSlot]) -> None:
+        """The next gradients get new tensors. Whoever still holds an old one, or a view of it, keeps its values.
 
-        See Note [Retired sources]. The old source outlives our own reference exactly if there is such a holder.
+        See Note [Retired sources]. An old source outlives our own reference exactly if there is such a holder.
         """
-        source = self.lazy_tensors[slot].source
-        old, self.lazy_tensors[slot] = weakref.ref(source), LazyTensor(source.successor(), slot.meta)
-        del source
-        if (held := old()) is not None:
-            held.retire()
+        lazy_tensors = self.lazy_tensors
+        for slot in slots:
+            old = weakref.ref(lazy_tensors[slot].source)
+            lazy_tensors[slot] = LazyTensor(lazy_tensors[slot].source.successor(), slot.meta)
+            if (held := old()) is not None:
+                held.retire()
 
     def _apply_edits(self, loss_scale: float) -> None:
         self._gradients.clear(list(self._cleared))

@@ -138,6 +138,9 @@ class ParamSlot:
         self.span = slice(self.offset, self.offset + self.meta.numel())
         self.piece, self.part = self.overlap(self.flat_param.owned)
         self.padded_stop = min(round_up(self.piece.stop, ALIGN_NUMEL), self.flat_param.owned_numel)
+        self._address: int | None = None  # Where a persistent parameter's data should be. Every step checks that.
+        if self.flat_param.is_persistent and (full := self.flat_param.full) is not None and self.meta.numel():
+            self._address = full.data_ptr() + self.offset * full.itemsize
 
     def overlap(self, owned: slice) -> tuple[slice, slice]:
         """The elements that lie in `owned`: counted from its start, and from the parameter's."""
@@ -162,19 +165,12 @@ class ParamSlot:
         RNNs.
         """
         flat_param, parameter = self.flat_param, self.parameter
-        if (
-            not (self.is_bound and flat_param.is_persistent)
-            or flat_param.full is None
-            or self.span.stop == self.span.start
-        ):
+        if self._address is None or not self.is_bound or flat_param.full is None:
             return False
-        if parameter.data_ptr() == flat_param.full.data_ptr() + self.offset * flat_param.dtype.itemsize:
+        if parameter.data_ptr() == self._address:
             return False
-        if (parameter.shape, parameter.dtype, parameter.device) != (
-            self.meta.shape,
-            flat_param.dtype,
-            flat_param.full.device,
-        ):
+        planned = self.meta.shape, flat_param.dtype, flat_param.full.device
+        if (parameter.shape, parameter.dtype, parameter.device) != planned:
             raise changed_in_kind(self.name)
         return True
 
