@@ -38,9 +38,18 @@ def test_the_peaks_that_the_constants_were_fitted_to_are_still_predicted(kind, p
         assert measured <= max(plan.predicted.activation_bytes) / MIB - _CUBLAS_MIB <= 1.1 * measured
 
 
+@pytest.mark.parametrize(("kind", "measured_mib"), [(nn.LSTM, 825), (nn.GRU, 838), (nn.RNN, 714)])
+def test_the_workspace_for_an_input_that_is_wider_than_the_hidden_state_is_counted(kind, measured_mib):
+    model = kind(2048, 256, 2, bidirectional=True, device="meta")
+    plan = search(model, torch.zeros(512, 16, 2048), step_fn=mean_output, hardware="h100")
+    assert measured_mib <= max(plan.predicted.activation_bytes) / MIB - _CUBLAS_MIB
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-@pytest.mark.parametrize("case", [((96, 128, 384), 768, 1, True), ((200, 48, 640), 1280, 4, False)])
+@pytest.mark.parametrize(
+    "case", [((64, 192, 1536), 640, 1, True), ((160, 40, 320), 896, 3, False), ((256, 32, 700), 384, 2, True)]
+)
 def test_the_predicted_peak_covers_the_measured_one_for_shapes_that_were_not_fitted(kind, case):
     shape, hidden, layers, bidirectional = case
     gc.collect()  # What earlier tests left would be taken off the peak.

@@ -1,6 +1,7 @@
 """Stands in for cuDNN's recurrent kernels in a trace: it allocates what they do, and does as much arithmetic.
 
-Only a GPU can ask cuDNN for its sizes. These are fitted to two shapes of each cell, under torch 2.11 on an H100.
+Only a GPU can ask cuDNN for its sizes. These are fitted to cover 12 shapes of each cell in fp32 and bf16,
+measured under torch 2.11 on an H100.
 """
 
 import math
@@ -11,18 +12,37 @@ import torch
 
 from elixir_planner.utils.units import MIB
 
-_WORKSPACE_BYTES = 8 * MIB  # For each layer and direction.
+_WORKSPACE_BYTES = 9 * MIB  # For each layer and direction.
 
 
 class _Cell(NamedTuple):
-    """Memory is counted in hidden states of the whole sequence, for each layer and direction."""
+    """Each field is a factor. Those of the first four count hidden states of the whole sequence, in all directions."""
 
-    gates: int
-    kept: int  # From forward to backward.
+    kept: int  # From forward to backward, for each layer.
     workspace: float
+    bidirectional: float  # More workspace for two directions...
+    stacked: float  # ...and more again if there are several layers too.
+    wide_input: float  # Workspace for the part of the input that is wider than the hidden state, in each direction.
+    states: float  # Workspace for the final states.
 
 
-_CELLS = {"lstm": _Cell(4, 5, 3.3), "gru": _Cell(3, 6, 2.7), "rnn_tanh": _Cell(1, 1, 2.7), "rnn_relu": _Cell(1, 1, 2.7)}
+_PLAIN = _Cell(1, 5.0, 0.6, 1.8, 6.4, 6.0)
+_CELLS = {
+    "lstm": _Cell(5, 5.5, 1.8, 0.0, 3.2, 17.6),
+    "gru": _Cell(6, 5.0, 1.3, 0.3, 3.4, 9.8),
+    "rnn_tanh": _PLAIN,
+    "rnn_relu": _PLAIN,
+}
+
+
+def _workspace_bytes(cell: _Cell, x: torch.Tensor, state: torch.Tensor, directions: int, itemsize: int) -> int:
+    """`state` has a row for each layer and direction. It does not count the weights' copy."""
+    positions, hidden = math.prod(x.shape[:-1]) * directions, state.shape[-1]
+    factor = cell.workspace
+    if directions == 2:
+        factor += cell.bidirectional + (cell.stacked if len(state) > 2 else 0.0)
+    numel = positions * (factor * hidden + cell.wide_input * max(x.shape[-1] - hidden, 0)) + cell.states * state.numel()
+    return int(numel * itemsize) + len(state) * _WORKSPACE_BYTES
 
 
 def _multiply(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
@@ -65,8 +85,7 @@ def _kernel(cell: _Cell, packed: bool) -> Callable[..., Any]:
         weights = torch.cat([parameter.flatten() for parameter in parameters]).to(dtype)
         hidden_bytes = math.prod(x.shape[:-1]) * states[-1].shape[-1] * directions * dtype.itemsize
         between = (layers - 1) * (3 if train and dropout > 0 else 1)  # Each layer's output. Dropout's part is a guess.
-        workspace_bytes = int(hidden_bytes * max(layers * cell.workspace, cell.gates + 1))
-        workspace_bytes += weights.nbytes + layers * directions * _WORKSPACE_BYTES
+        workspace_bytes = weights.nbytes + _workspace_bytes(cell, x, states[-1], directions, dtype.itemsize)
         sizes = states[0].shape[-1] * directions, hidden_bytes * (layers * cell.kept + between), workspace_bytes
         return _Run.apply(sizes, x.to(dtype), weights, *(each.to(dtype) for each in states))
 
