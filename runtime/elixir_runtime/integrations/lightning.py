@@ -137,6 +137,7 @@ class ElixirStrategy(DDPStrategy):
             self.elixir = self._wrap(trainer, model, fitting)
             if restored:
                 self.elixir.load_state_dict(*restored)
+        _move_properties(model, self.root_device, None)  # Lightning moves logged metrics to the CPU after each run.
         self.model = self.precision_plugin.elixir = self.elixir
         if fitting:
             # With a norm from the start, each gradient is measured on the device as it arrives.
@@ -199,7 +200,6 @@ class ElixirStrategy(DDPStrategy):
             optimizer=self.optimizers[0] if fitting else "adamw",
             accumulation=trainer.accumulate_grad_batches,
         )
-        _move_properties(model, self.root_device, None)
         Handle(wrapped).call_when_moved(partial(_follow_the_weights, model))
         return wrapped
 
