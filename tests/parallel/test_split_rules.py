@@ -5,7 +5,7 @@ import random
 import torch
 from torch.nn import functional
 
-from elixir_planner.parallel.tp.tensor import RULES, SplitTensor, full_tensor, share, wrap
+from elixir_planner.parallel.tp.tensor import RULES, SplitTensor, full_tensor, local_shard, wrap
 from elixir_planner.plan.mesh import UNCUT, Cut, Grid
 from elixir_runtime import gpu_device
 from elixir_runtime.comm.groups import Communicator
@@ -69,7 +69,7 @@ def run_chain(seed, collectives):
 
     expected = leaf((4, 12, 6)) * 1
     cuts = draw.choice([(Cut(1), None), (Cut(1, 3), None), (Cut(0), Cut(1, 2)), (Cut(2, 3), Cut(0))])
-    ours, kept = wrap(share(expected, collectives, cuts), cuts, collectives), 0
+    ours, kept = wrap(local_shard(expected, collectives, cuts), cuts, collectives), 0
     for _ in range(4):
         if expected.dim():
             function = operator(draw, list(expected.shape), leaf)
