@@ -105,6 +105,48 @@ def test_features_are_cast_however_the_model_treats_them(kind):
     assert model(models.features()).dtype == torch.bfloat16
 
 
+class Pooling(nn.Linear):
+    def forward(self, x, mask):
+        return super().forward(x) * mask
+
+
+def test_an_input_that_would_widen_a_prediction_is_cast_with_a_note():
+    batch = (models.features(), torch.ones(8, 1))
+    model = ElixirModule(inner := Pooling(32, 4), plan := search(inner, batch, precision="bf16", solver="greedy"))
+    assert model(*batch).dtype == torch.bfloat16
+    assert any("input mask is cast to bf16" in note for note in plan.notes)
+
+
+class Forcing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(32, 32)
+
+    def forward(self, x, targets, forces=False):
+        self.arrived = [target.dtype for target in targets]
+        return sum(functional.mse_loss(self.layer(target if forces else x), target) for target in targets)
+
+
+def test_targets_of_a_longer_list_keep_their_values_and_may_meet_a_layer_on_another_branch():
+    x = models.features()
+    model = ElixirModule(inner := Forcing(), search(inner, (x, [x + 1, x + 2]), precision="bf16", solver="greedy"))
+    model(x, [x + 1, x + 2, x + 3], forces=True).backward()
+    assert inner.arrived == [torch.float32] * 3 and model.gradients()["layer.weight"].any()
+    assert not model.unwrap().layer._forward_pre_hooks
+
+
+class Towers(nn.ModuleList):
+    def forward(self, target, **features):
+        return functional.mse_loss(sum(layer(x) for layer, x in zip(self, features.values(), strict=True)), target)
+
+
+def test_many_inputs_are_decided_in_one_more_trace(caplog):
+    batch = {"target": torch.ones(2, 4), **{f"x{number}": torch.ones(2, 4) for number in range(20)}}
+    with caplog.at_level("DEBUG", "elixir_planner"):
+        plan = search(Towers(nn.Linear(4, 4) for _ in range(20)), batch, precision="bf16", solver="greedy")
+    assert plan.uncast_inputs == ("target",) and caplog.text.count("tracing again") == 1
+
+
 @pytest.mark.parametrize("mesh", [{"tensor": 2}, {"pipeline": 2, "microbatches": 2}], ids=["tensor", "pipeline"])
 @on_ranks(2)
 def test_targets_keep_their_values_on_a_mesh_and_in_a_check(mesh):

@@ -6,6 +6,7 @@ tensors only in operators that promote, and in loss functions. The tracer and th
 
 import dataclasses
 import inspect
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -21,6 +22,7 @@ from .step import cast_dtype
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _OTHER_LOSSES = {"binary_cross_entropy", "binary_cross_entropy_with_logits", "kl_div"}
+_STRICT_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.RNN, nn.GRU, nn.LSTM, nn.GRUCell, nn.LSTMCell)
 
 
 def positional_names(model: nn.Module) -> list[str]:
@@ -41,6 +43,11 @@ def _named_tensors(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
             yield from _named_tensors(item, f"{name}[{'' if isinstance(item, Mapping) else index}]")
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         yield from _named_tensors({f.name: getattr(value, f.name, None) for f in dataclasses.fields(value)}, name)
+
+
+def any_position(name: str) -> str:
+    """`targets[]` for `targets[3]`: the name of all the tensors in that list."""
+    return re.sub(r"\[\d+\]$", "[]", name)
 
 
 def map_inputs(
@@ -93,7 +100,15 @@ class InputCasts:
         return cls(plan.precision, frozenset(plan.uncast_inputs), plan.widens_losses)
 
     def dtype(self, tensor: torch.Tensor, names: frozenset[str]) -> torch.dtype:
-        return tensor.dtype if names <= self.uncast else cast_dtype(tensor, self.precision)
+        is_uncast = all(name in self.uncast or any_position(name) in self.uncast for name in names)
+        return tensor.dtype if is_uncast else cast_dtype(tensor, self.precision)
+
+
+def _cast_to_the_weights(layer: nn.Module, args: tuple[Any, ...]) -> Any:
+    """A forward pre-hook for a layer that would raise if it were given another dtype than its weights'."""
+    if not (args and isinstance(args[0], torch.Tensor) and args[0].dtype in (torch.float32, torch.float64)):
+        return None
+    return args[0].to(next(layer.parameters(), args[0]).dtype), *args[1:]
 
 
 class InputCaster:
@@ -102,6 +117,9 @@ class InputCaster:
     def __init__(self, model: nn.Module, casts: InputCasts) -> None:
         self._casts, self._positional = casts, positional_names(model)
         self._modes: list[WideLosses] = []
+        # A branch that was not traced may feed an uncast input to a layer, as teacher forcing does with a target.
+        layers = [layer for layer in model.modules() if casts.uncast and type(layer) in _STRICT_LAYERS]
+        self._hooks = [layer.register_forward_pre_hook(_cast_to_the_weights) for layer in layers]
 
     def enter(self, arguments: Arguments) -> Arguments:
         if self._casts.widens_losses:
@@ -113,3 +131,7 @@ class InputCaster:
     def leave(self) -> None:
         if self._modes:
             self._modes.pop().__exit__(None, None, None)
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

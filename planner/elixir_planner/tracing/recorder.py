@@ -147,7 +147,7 @@ class Recorder(TorchDispatchMode):
                 self.trace.reset_weights.add(self.trace.weights[index].name)
         if is_idle_set(func, args):
             return args[0]
-        uncast_inputs = frozenset[str]() if in_backward() else self.inputs.check(func, inputs)
+        args, uncast_inputs = (args, frozenset[str]()) if in_backward() else self.inputs.check(func, args, inputs)
         args = self.buffer_dtypes.align(func, args, inputs)
         result = self.fake_runner.run(func, args, kwargs)
         outputs = tensors_of(result)

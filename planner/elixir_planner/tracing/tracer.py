@@ -106,7 +106,7 @@ def _trace_with(draw: float, setup: TraceSetup) -> tuple[Trace, ValueGuesser]:
     model, precision = setup.model, setup.precision
     cast_buffers, cast_inputs, uncast, warm = set[str](), set[str](), set[str](), False
     shapes = tuple(tuple(tensor.shape) for tensor in tensors_in(setup.inp))
-    outcomes = CheckOutcomes()
+    outcomes, returned = CheckOutcomes(), set[str]()
     while True:
         trace = Trace(weights_of(model, precision, uncast), input_shapes=shapes, cast_buffers=cast_buffers)
         inputs = InputDtypes(precision, cast_inputs, setup.input_casts)
@@ -118,9 +118,10 @@ def _trace_with(draw: float, setup: TraceSetup) -> tuple[Trace, ValueGuesser]:
             uncast |= kept.names
             clear_fake_caches(recorder)
             continue
-        except MustBeCast as needed:
-            logger.debug("tracing again: the inputs %s must be cast", sorted(needed.names))
-            cast_inputs |= needed.names
+        except MustBeCast:
+            logger.debug("tracing again: the inputs %s must be cast", sorted(inputs.needing_cast))
+            cast_inputs |= inputs.needing_cast
+            returned |= inputs.returned
             clear_fake_caches(recorder)
             continue
         except ElixirError as error:
@@ -128,7 +129,7 @@ def _trace_with(draw: float, setup: TraceSetup) -> tuple[Trace, ValueGuesser]:
                 clear_fake_caches(recorder)
                 if inputs.offered:  # The model may check an input's dtype itself. Suspect first those not yet read.
                     logger.debug("tracing again: the step failed with the inputs %s uncast", sorted(inputs.offered))
-                    cast_inputs |= inputs.offered - inputs.used or inputs.offered
+                    cast_inputs |= inputs.needing_cast or inputs.offered - inputs.used or inputs.offered
                     continue
                 if outcomes.revise(error.__cause__):
                     logger.debug("tracing again: the model refused a made-up value")
@@ -139,6 +140,11 @@ def _trace_with(draw: float, setup: TraceSetup) -> tuple[Trace, ValueGuesser]:
         unused = inputs.offered - inputs.used  # They are cast, since nothing is known of the branch that uses them.
         if recorder.buffer_dtypes.clashing <= cast_buffers and not unused and (warm or not filled):
             trace.input_casts = inputs.casts
+            if returned:
+                trace.notes.append(
+                    f"The input {min(returned)} is cast to {precision}, since it would widen a tensor that the model "
+                    "returns. If that is a loss for each sample, return its mean, and the input keeps its values."
+                )
             trace.notes += recorder.fake_runner.guesser.notes()
             trace.libraries = libraries_of(model)
             return trace, recorder.fake_runner.guesser

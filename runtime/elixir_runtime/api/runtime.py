@@ -52,6 +52,7 @@ class ModelRuntime:
         self._caster = InputCaster(model, InputCasts.of(plan))
         self.on_moved: Callable[[], None] = lambda: None  # For a trainer that keeps track of the weights' device.
         self.hooks: list[Removable] = [
+            self._caster,
             *override_all(model, "save_pretrained", partial(plain_save.save_pretrained, param_map)),
             model.register_load_state_dict_post_hook(Hook(self.edits.forget)),
             model.register_forward_pre_hook(Hook(self._before_forward), prepend=True, with_kwargs=True),
