@@ -19,8 +19,7 @@ import models
 from elixir_planner import ElixirError, simple_search
 from elixir_planner.utils import system
 from elixir_runtime import ElixirModule, ElixirOptimizer, load_checkpoint, save_checkpoint
-from elixir_runtime.checkpoint import dcp as backend
-from elixir_runtime.checkpoint import shard_io
+from elixir_runtime.checkpoint import dcp, shard_io
 from parity import placed
 from ranks import on_ranks
 from resumable import PLACEMENTS, TracedWorkload, assert_same
@@ -119,9 +118,9 @@ def test_extras_keep_their_types_and_may_belong_to_one_rank(tmp_path):
 
 @on_ranks(1, 2)
 def test_a_background_save_holds_the_state_at_its_call(tmp_path):
-    job, release, write = TracedWorkload().train(range(2)), threading.Event(), backend.write_file
+    job, release, write = TracedWorkload().train(range(2)), threading.Event(), dcp.write_file
     expected, counter = job.state(), torch.zeros(1)
-    with mock.patch.object(backend, "write_file", lambda *args: release.wait(60) and write(*args)):
+    with mock.patch.object(dcp, "write_file", lambda *args: release.wait(60) and write(*args)):
         handle = job.save(tmp_path, background=True, counter=counter)
         job.train(range(2, 4))
         counter += 1
@@ -137,7 +136,7 @@ def test_a_background_save_holds_the_state_at_its_call(tmp_path):
 
 @on_ranks(1)
 def test_files_are_json_and_safetensors_and_loading_unpickles_nothing(tmp_path):
-    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint import load
 
     job = TracedWorkload().train([0])
     job.save(tmp_path)
@@ -148,7 +147,7 @@ def test_files_are_json_and_safetensors_and_loading_unpickles_nothing(tmp_path):
     job.load(tmp_path)
     assert not events
     plain = {f"model/{name}": torch.empty(p.shape) for name, p in job.model.named_parameters()}
-    dcp.load(plain, storage_reader=backend.CheckpointReader(tmp_path))
+    load(plain, storage_reader=dcp.CheckpointReader(tmp_path))
     assert_same(plain, {key: job.model.state_dict()[key.removeprefix("model/")] for key in plain})
 
 

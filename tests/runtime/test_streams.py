@@ -1,4 +1,4 @@
-"""Overlap changes no bits, however slow a lane is, and a long run holds no more memory than a short one."""
+"""Overlap changes no bits, however slow a stream is, and a long run holds no more memory than a short one."""
 
 import gc
 import time
@@ -57,7 +57,7 @@ def _train(plan, precision, prefetch, slow=None):
 
 @pytest.mark.parametrize("layout", ["alternating", thorough("offloaded"), thorough("streamed")])
 @on_ranks(1, 2)
-def test_a_slow_lane_changes_no_bits(layout):
+def test_a_slow_stream_changes_no_bits(layout):
     placement = ROUTES.get(layout) or by_turns(*ROUTES.values())
     mode, precision = ("offload", "bf16") if layout == "alternating" else ("keep", None)
     plan = placed(placement, mode)(models.Stack(6, dropout=0.1), models.features(rows=256), precision=precision)

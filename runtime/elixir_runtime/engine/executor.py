@@ -33,8 +33,8 @@ _STALL_SECONDS = 5.0
 class _IndexedPass:
     """A pass of the plan, indexed for lookups.
 
-    `carried` has the offsets of the chunks that it expects the pass before it to leave in the buffer pool. An out-
-    of-module pass uses weights outside a call of the model, as a penalty in the loss does.
+    `carried` has the offsets of the chunks that it expects the pass before it to leave in the buffer pool. An
+    out-of-module pass uses weights outside a call of the model, as a penalty in the loss does.
     """
 
     def __init__(self, planned: Pass, carried: dict[int, int]) -> None:
