@@ -108,7 +108,8 @@ class AutogradHooks:
 
     def _after(self, slot: ParamSlot) -> None:
         with self._negotiator.lock:
-            grad, shown = slot.parameter.grad, self._shown.pop(slot, None)
+            parameter = slot.parameter
+            grad, shown = parameter.grad, self._shown.pop(slot, None)
             if grad is not None:
                 if shown is not None:
                     grad = grad - shown
@@ -119,7 +120,7 @@ class AutogradHooks:
                 if grad.requires_grad and torch.is_grad_enabled():
                     self.lazy_tensors[slot] = _Sum.apply(self.lazy_tensors[slot], grad)
             if slot.has_grad and (grad is not None or shown is None):  # Else a hook has cleared it.
-                slot.parameter.grad = self.lazy_tensors[slot]
+                parameter.grad = self.lazy_tensors[slot]
 
     def enter(self) -> None:
         """Called by whatever happens inside a backward pass. The first call starts it."""

@@ -74,6 +74,7 @@ class Executor:
         self._expected = 0  # The pass that the trace had next.
         self._cursor = self._segment = 0
         self._held_up = False  # The next action waits only for an update, and is worth trying again.
+        self._graded: FlatParam | None = None  # Its next gradients cannot move the pass on from this segment.
         self._held: set[int] = set()
         self._syncing = True
         self._active_at = 0.0
@@ -141,7 +142,7 @@ class Executor:
         """Carry out the actions up to this segment, and then those after it until one has to wait."""
         current = self._pass
         assert current is not None
-        self._segment, self._held_up = segment, False
+        self._segment, self._held_up, self._graded = segment, False, None
         if segment < 0:
             required = -1
         else:
@@ -217,7 +218,11 @@ class Executor:
     def accumulate_grad(self, slot: ParamSlot, grad: torch.Tensor, scale: float) -> None:
         """Take one parameter's local gradient, which carries the loss scale `scale`."""
         if self._pass is not None:
-            self._notice("grad", slot.flat_param)
+            if slot.flat_param is not self._graded or self._held_up:
+                self._notice("grad", slot.flat_param)
+                self._graded = slot.flat_param
+            else:
+                self._active_at = time.monotonic()
         self._gradients.accumulate_grad(slot, grad, scale)
         if self._gradients.waiting_bytes > self._waiting_limit_bytes:
             self.reduce_waiting()

@@ -84,15 +84,18 @@ class GradReducer:
 
     def accumulate_grad(self, slot: ParamSlot, grad: torch.Tensor, scale: float) -> None:
         """Add a local gradient that carries the loss scale `scale`."""
-        allocation = self.open_buffers.get(slot.flat_param.index)
+        flat_param = slot.flat_param
+        allocation = self.open_buffers.get(flat_param.index)
         if allocation is None:
             self.hold(slot, grad, scale)
             return
-        full, targets = allocation.ready(self._streams.compute), slot.flat_param.grad_targets
-        target = targets[slot] if targets else slot.within(full)
+        full = allocation.tensor if allocation.awaited else allocation.ready(self._streams.compute)
+        target = flat_param.grad_targets.get(slot)
+        if target is None:
+            target = slot.within(full)
         if grad.requires_grad or grad.layout != torch.strided:
             grad = grad.detach().to_dense()
-        fraction, unwritten = self.scale / scale / self._comm.size, self._unwritten[slot.flat_param.index]
+        fraction, unwritten = self.scale / scale / self._comm.size, self._unwritten[flat_param.index]
         if slot not in unwritten:
             target.add_(grad, alpha=fraction)
         elif fraction == 1:
@@ -183,7 +186,9 @@ class GradReducer:
         """Drop these parameters' gradients. Memory is zeroed only where others in the same chunk keep theirs."""
         for slot in slots:
             slot.has_grad = False
-            self.clipping.pop(slot, None)
+        if self.clipping:
+            for slot in slots:
+                self.clipping.pop(slot, None)
         for flat_param in {slot.flat_param for slot in slots}:
             if not any(slot.has_grad for slot in flat_param.slots):
                 self._live.discard(flat_param.index)
