@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -142,25 +143,39 @@ def test_a_large_data_set_does_not_slow_the_search():
     assert seconds[2] < seconds[1] + 1
 
 
-def test_what_another_thread_does_meanwhile_stays():
-    class Worker:
-        def __init__(self):
-            self.done, self.asked, self.answered = [], threading.Event(), threading.Event()
-
-        def work(self):
-            self.asked.wait()
-            self.done.append(1)
-            self.answered.set()
+@pytest.mark.parametrize("start", stateful_blocks.THREADS)
+def test_what_another_thread_does_meanwhile_stays(start):
+    log, model = stateful_blocks.Log(), nn.Linear(32, 1)
+    model.log, log.losses = log, []
 
     def step(model, inp):
-        worker.asked.set()
-        worker.answered.wait()
+        log.ask()
+        log.last = model(inp)
+        log.losses.append(log.last)
+        return log.last
+
+    with log.served(start):
+        _search(model, models.features(), step=step)
+    assert log.asked and log.is_whole()
+    assert not log.losses and not hasattr(log, "last")
+
+
+def test_the_search_warns_of_a_list_that_the_step_shares_with_a_thread():
+    log = stateful_blocks.Log()
+
+    def step(model, inp):
+        log.entries.append(None)
         return model(inp)
 
-    worker = Worker()
-    threading.Thread(target=worker.work, daemon=True).start()
-    _search(nn.Linear(32, 1), models.features(), step=step)
-    assert worker.done == [1]
+    with log.served(stateful_blocks.by_closure), pytest.warns(UserWarning, match="did not restore a list"):
+        _search(nn.Linear(32, 1), models.features(), step=step)
+
+
+def test_a_search_in_a_thread_restores_what_the_waiting_thread_can_name():
+    model, untouched = _stateful(), _stateful()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: _search(model, models.features())).result()
+    assert torch.equal(model(models.features()), untouched(models.features()))
 
 
 REGISTRY = {}

@@ -3,6 +3,7 @@
 import contextvars
 import os
 import threading
+import weakref
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -318,3 +319,116 @@ def test_a_compiled_block_is_replayed_and_checked():
     model, _ = wrap(partial(build, _LargeTable), _edited_to_recompute, _batch())
     with pytest.raises(ElixirError, match="its second run"):
         model(_batch()).backward()
+
+
+class _Nested(_Model):
+    """It calls a part of its first block itself too, as a diffusion transformer does its timestep embedding."""
+
+    def __init__(self):
+        super().__init__(lambda: nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.GELU(), nn.Linear(256, 64)))
+
+    def forward(self, x):
+        return super().forward(x) + self.blocks[0].scaler(x.repeat(1, 4)).square().mean()
+
+
+@on_ranks(1)
+def test_a_block_inside_another_takes_the_outer_ones_mode():
+    plan = placed(ROUTES["resident"], "offload")(_Nested(), _batch())
+    assert {"blocks.0", "blocks.0.scaler"} <= {block.name for block in plan.blocks}
+    for outer, inner, runs in [("recompute", "recompute", 4), ("recompute", "offload", 3), ("keep", "recompute", 3)]:
+        modes = {"blocks.0": outer, "blocks.0.scaler": inner}
+        blocks = tuple(replace(block, mode=modes.get(block.name, "keep")) for block in plan.blocks)
+
+        def edited(*_, blocks=blocks, **__):
+            return replace(plan, blocks=blocks)
+
+        _compare(_Nested, [edited], steps=1)
+        model, calls = wrap(_Nested, edited, _batch())[0], mock.Mock(return_value=None)
+        model.module.blocks[0].scaler[0].register_forward_pre_hook(calls)
+        model(_batch()).backward()
+        assert calls.call_count == runs
+
+
+@on_ranks(1)
+def test_what_another_thread_writes_during_a_second_run_stays():
+    for start in stateful_blocks.THREADS:
+        log = stateful_blocks.Log()
+        model, _ = wrap(partial(_Model, nn.Identity), _RECOMPUTING, _batch(rows=64))
+        for block in model.module.blocks:
+            block.up.register_forward_hook(lambda *_, log=log: log.ask())
+        with log.served(start):
+            for _ in range(3):
+                model(_batch(rows=64)).backward()
+        assert log.asked == 3 * (4 + len(_recomputed(model.plan))) > 12 and log.is_whole()
+
+
+@on_ranks(1)
+def test_a_block_that_reads_what_another_thread_writes_is_checked_at_every_call():
+    log = stateful_blocks.Log()
+    scaler = partial(_Apply, lambda x: (x * wave(log.count)).tanh())
+    model, _ = wrap(partial(_Model, scaler), _RECOMPUTING, _batch(rows=64))
+    with log.served(stateful_blocks.by_closure):
+        for _ in range(5):
+            model(_batch(rows=64)).backward()
+        loss = model(_batch(rows=64))
+        log.ask()
+        with pytest.raises(ElixirError, match="another thread"):
+            loss.backward()
+
+
+class _Monitor:
+    def __init__(self):
+        self.batches = iter(torch.utils.data.DataLoader(range(9)))
+        self.files = [(f"{number}.jpg", number) for number in range(5000)]
+        self.images = list(torch.zeros(200, 3, 64, 64))
+        self.state = SimpleNamespace(calls=0)
+
+    def scale(self, module, inputs, output):
+        self.state.calls += 1
+        return output * wave(self.state.calls)
+
+
+class _Monitored(_Model):
+    def __init__(self, has_data=True):
+        super().__init__(nn.Identity)
+        self.monitor = _Monitor()
+        if not has_data:
+            del self.monitor.batches, self.monitor.files, self.monitor.images
+        proxy = weakref.proxy(self.monitor)
+        for block in self.blocks:
+            block.up.register_forward_hook(lambda *call: proxy.scale(*call))
+
+
+@on_ranks(1)
+def test_a_proxy_is_followed_and_data_that_a_block_never_reads_costs_nothing():
+    plan = _compare(_Monitored)
+    assert _recomputed(plan)
+    assert plan.predicted.device_bytes == tightest(_Monitored(has_data=False), _batch()).predicted.device_bytes
+
+
+@on_ranks(1)
+def test_activations_that_a_hook_collects_are_not_copied():
+    model, _ = wrap(partial(_Model, stateful_blocks.TensorAttribute), _RECOMPUTING, _batch(rows=64))
+    collected = []
+    for block in model.module.blocks:
+        block.up.register_forward_hook(lambda *call: collected.append(call[2].detach()))
+    for _ in range(4):
+        clone = mock.Mock(wraps=torch.clone)
+        with mock.patch.object(torch.Tensor, "clone", lambda tensor, clone=clone: clone(tensor)):
+            model(_batch(rows=64)).backward()
+        assert {call.args[0].numel() for call in clone.call_args_list} == {1}  # The blocks' own counts.
+    assert len(collected) == 16
+
+
+@on_ranks(1)
+def test_a_late_edit_to_a_tensor_that_is_not_copied_brings_the_next_check_forward():
+    tables = [torch.ones(2048)]
+    scaler = partial(_Apply, lambda x: (x * tables[0][:64].clone().to(x.device)).tanh())
+    model, _ = wrap(partial(_Model, scaler), _RECOMPUTING, _batch(rows=64))
+    for _ in range(4):
+        model(_batch(rows=64)).backward()
+    with pytest.raises(ElixirError, match="its second run"):
+        for _ in range(2):
+            loss = model(_batch(rows=64))
+            tables[0] += 1
+            loss.backward()

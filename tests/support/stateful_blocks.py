@@ -1,9 +1,11 @@
 """Modules that scale their input by a factor that changes with every call, each with another holder of that state."""
 
 import itertools
+import queue
 import random
 import threading
 from collections import Counter, defaultdict, deque
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -141,3 +143,72 @@ REPLAYED += (NestedObjects, Closure)
 def draw_scaler(draw: random.Random) -> nn.Module:
     """Not for use inside the model's own checkpoint, which advances the state twice in the reference too."""
     return nn.Identity() if draw.random() < 0.3 else draw.choice([*REPLAYED, Iterator])()
+
+
+class Log:
+    """Another thread writes to it, in several ways, whenever it is asked to."""
+
+    def __init__(self):
+        self.entries, self.count, self.total = [], 0, torch.zeros(())
+        self.requests, self.answers = queue.Queue(), queue.Queue()
+
+    def serve(self):
+        while self.requests.get():
+            self.entries.append(None)
+            self.count += 1
+            self.total.add_(1)
+            self.answers.put(None)
+
+    def ask(self):
+        self.requests.put(True)
+        self.answers.get()
+
+    @property
+    def asked(self):
+        return self.answers.unfinished_tasks
+
+    def is_whole(self):
+        return len(self.entries) == self.count == self.total.item() == self.asked
+
+    @contextmanager
+    def served(self, start):
+        thread = start(self)
+        thread.start()
+        try:
+            yield
+        finally:
+            self.requests.put(False)
+            thread.join()
+
+
+def by_method(log):
+    return threading.Thread(target=log.serve)
+
+
+def by_closure(log):
+    return threading.Thread(target=lambda: log.serve())
+
+
+def by_argument(log):
+    return threading.Thread(target=Log.serve, args=(log,))
+
+
+def by_subclass(log):
+    class Server(threading.Thread):
+        def run(self):
+            self.log.serve()
+
+    thread = Server()
+    thread.log = log
+    return thread
+
+
+_LOGS = []
+
+
+def by_global(log):
+    _LOGS[:] = [log]
+    return threading.Timer(0, lambda: _LOGS[0].serve())
+
+
+THREADS = (by_method, by_closure, by_argument, by_subclass, by_global)

@@ -16,7 +16,9 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from elixir_planner.utils.state.record import Limits, Record, RecordContext
+from elixir_planner.utils.state.kinds import Limits, RecordContext
+from elixir_planner.utils.state.record import Record
+from elixir_planner.utils.state.replay import reach_of_block
 from elixir_planner.utils.torch_compat import set_version, storage_id, without_dispatch_modes
 
 _LIMITS = Limits(objects=50_000, length=2**20, mapping_length=2**18, enters_other_modules=True)
@@ -124,6 +126,18 @@ def _registrations(record: Record, imported: set[str]) -> list[tuple[dict[Any, A
     return [(each, key, value) for each in registries for key, value in list(each.items()) if is_imported(value)]
 
 
+def _warn_of_shared_state(record: Record, model: nn.Module, others: list[Any]) -> None:
+    """Where both the step and another thread use an object, there is no telling which of them changed it."""
+    left = record.left_to_threads()
+    named = reach_of_block(RecordContext(_LIMITS), list(model.modules()), others).objects if left else {}
+    if kinds := sorted({type(value).__name__ for value in left if id(value) in named}):
+        warnings.warn(
+            f"search() did not restore a {kinds[0]} object that both the step and another thread use, so it may hold "
+            "made-up values from the trace. Start that thread after the search, or reset the object",
+            stacklevel=1,
+        )
+
+
 @contextmanager
 def left_as_found(model: nn.Module, others: list[Any], edits: TensorEditLog) -> Iterator[None]:
     """`edits` must be told of the step's writes to tensors."""
@@ -139,6 +153,7 @@ def left_as_found(model: nn.Module, others: list[Any], edits: TensorEditLog) -> 
         for registry, key, value in registrations:
             registry[key] = value
         edits.undo()
+    _warn_of_shared_state(record, model, others)
 
 
 @contextmanager

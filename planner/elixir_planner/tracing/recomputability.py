@@ -1,8 +1,8 @@
 """Finds the module calls that recomputation could not repeat, and says why.
 
 Recomputation runs a block's forward a second time, and must get the same result. The runtime rewinds the block's own
-state for that. It cannot rewind an iterator, a generator that the block does not hold, or a large tensor that has
-been edited since.
+state for that. It cannot rewind an iterator that the block's code names, a generator that the block does not hold, or
+an edit to a tensor that it does not copy.
 """
 
 from typing import Any
@@ -13,8 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from elixir_planner.plan.placement import ALIGN_BYTES
 from elixir_planner.utils.pytree import shared_parts
-from elixir_planner.utils.state.record import Record, RecordContext
-from elixir_planner.utils.state.replay import REPLAY_LIMITS, copied_tensors
+from elixir_planner.utils.state.kinds import RecordContext
+from elixir_planner.utils.state.replay import REPLAY_LIMITS, BlockRecord, reach_of_block
 from elixir_planner.utils.torch_compat import FakeTensor, generator_id
 from elixir_planner.utils.units import round_up
 
@@ -42,15 +42,16 @@ class RecomputeChecker:
     def enter(self, index: int, module: nn.Module, arguments: Any) -> list[torch.Tensor]:
         """Record what the runtime would. Returns the tensors that such a record keeps alive."""
         call, modules = self._trace.calls[index], list(module.modules())
-        record = Record(self._context, modules, shared_parts(arguments))
-        for tensor in filter(_has_storage, copied_tensors(record, modules)):
+        others = shared_parts(arguments)
+        reach = reach_of_block(self._context, modules, others)
+        record = BlockRecord(self._context, modules, others, reach.names)
+        for tensor in filter(_has_storage, record.copied_tensors()):
             self._restorers.setdefault(tensor.untyped_storage(), set()).add(index)
             call.buffer_bytes += round_up(tensor.numel() * tensor.element_size(), ALIGN_BYTES)
         self._generators[index] = {generator_id(each) for each in record.objects if type(each) is torch.Generator}
-        if record.unrecorded:
-            call.forbid_replay(f"it holds a {type(record.unrecorded[0]).__name__} object, which cannot be rewound")
-        elif not record.is_complete:
-            call.forbid_replay(f"it can reach more than {REPLAY_LIMITS.objects} objects, too many to record each time")
+        for kind in map(type, reach.objects.values()):
+            if self._context.kind_of(kind).cannot_rewind:
+                call.forbid_replay(f"it holds a {kind.__name__} object, which cannot be rewound")
         return [tensor for tensor in record.tensors if _has_storage(tensor)]
 
     def on_made(self, tensor: torch.Tensor) -> None:

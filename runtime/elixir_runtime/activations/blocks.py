@@ -1,4 +1,7 @@
-"""Gives each planned block a `forward` that applies its mode."""
+"""Gives each planned block a `forward` that applies its mode.
+
+Blocks do not nest. A block that is called from inside another is a part of that one, as the plan assumes.
+"""
 
 import contextlib
 from typing import Any
@@ -25,16 +28,17 @@ class _Forward(ForwardOverride):
     @torch.compiler.disable(recursive=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         blocks = self._blocks
-        if not torch.is_grad_enabled() or in_backward():
+        if not torch.is_grad_enabled() or in_backward() or blocks.is_in_block:
             return self.__wrapped__(*args, **kwargs)
         previous = blocks.last_context
         context = OffloadContext(self.host_buffer, previous) if self.host_buffer else None
-        with (
-            torch.autograd.graph.saved_tensors_hooks(context.pack, context.unpack)
-            if context
-            else contextlib.nullcontext()
-        ):
-            output = self._run(*args, **kwargs)
+        hooks = torch.autograd.graph.saved_tensors_hooks(context.pack, context.unpack) if context else None
+        blocks.is_in_block = True
+        try:
+            with hooks or contextlib.nullcontext():
+                output = self._run(*args, **kwargs)
+        finally:
+            blocks.is_in_block = False
         blocks.release()  # The previous block's downloads had this block's time to finish.
         blocks.last_context = context
         if previous and not context:
@@ -46,11 +50,15 @@ class _Forward(ForwardOverride):
 class Blocks:
     def __init__(self, engine: Engine) -> None:
         self.last_context: OffloadContext | None = None
+        self.is_in_block = False
         self._forwards: list[_Forward] = []
         offloads = any("offload" in block.mode for block in engine.plan.blocks)
+        modules = {block.name: engine.module.get_submodule(block.name) for block in engine.plan.blocks}
+        not_kept = {id(modules[block.name]) for block in engine.plan.blocks if block.mode != "keep"}
         for block in engine.plan.blocks:
-            if block.mode != "keep" or offloads:  # Offloading is paced by the blocks in between.
-                module = engine.module.get_submodule(block.name)
+            module = modules[block.name]
+            # A kept block matters too if it contains another block, or paces the offloading of its neighbours.
+            if offloads or not not_kept.isdisjoint(map(id, module.modules())):
                 host_buffer = HostBuffer(engine, block.name, block.host_bytes) if "offload" in block.mode else None
                 self._forwards.append(_Forward(self, module, block, host_buffer))
 

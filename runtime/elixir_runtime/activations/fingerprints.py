@@ -138,9 +138,9 @@ class Check:
         return ElixirError(
             f"the plan recomputes {self._block}, but its second run gave other values than its first, so its gradients "
             "would be wrong. It depends on something that changed in between and cannot be put back, such as an "
-            "iterator, a large tensor edited in place, a clock or an extension's state. Search again, which keeps such "
-            "a block if the trace shows the cause; or pass that value to the block as an argument; or search with "
-            "recompute=False. Call zero_grad() before going on"
+            "iterator, a large tensor edited in place, an object that another thread uses, a clock or an extension's "
+            "state. Search again, which keeps such a block if the trace shows the cause; or pass that value to the "
+            "block as an argument; or search with recompute=False. Call zero_grad() before going on"
         )
 
 
@@ -148,7 +148,7 @@ class Schedule:
     """Which of a block's calls are checked: the 1st, 2nd, 4th and so on, and the first in a new mode or shape."""
 
     def __init__(self) -> None:
-        self._replays = self._next = 0
+        self._replays = self._next = self._most_edits = 0
         self._modes: set[bool] = set()
         self._shapes: set[object] = set()
 
@@ -165,3 +165,8 @@ class Schedule:
                 self._shapes.add(shapes)
             if self._replays > self._next:
                 self._next = min(2 * self._replays - 1, self._replays + _MAX_INTERVAL)
+
+    def note_edits(self, count: int) -> None:
+        """`count` tensors were edited and could not be put back. If that is news, the next call is checked."""
+        if count > self._most_edits:
+            self._most_edits, self._next = count, self._replays

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -11,8 +12,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from elixir_planner.utils.pytree import map_tensors, snapshot, tensors_in
-from elixir_planner.utils.state.record import Record, Survey
-from elixir_planner.utils.state.replay import REPLAY_LIMITS, copied_tensors
+from elixir_planner.utils.state.kinds import RecordContext
+from elixir_planner.utils.state.replay import REPLAY_LIMITS, BlockRecord, reach_of_block
+from elixir_planner.utils.state.threads import OtherThreads
 from elixir_runtime.utils.observability import profiled
 from elixir_runtime.utils.rng import HostGenerators
 from elixir_runtime.utils.torch_compat import early_stop_error, versions_kept
@@ -22,17 +24,35 @@ from .fingerprints import Check, Schedule
 _HOLE = torch.empty(0, device="meta")
 
 
+class _Dependencies:
+    """What a block's code names, and whether other threads can change any of it. It is too slow for every call."""
+
+    def __init__(self, context: RecordContext, modules: list[nn.Module], others: list[Any]) -> None:
+        self.threads = threading.enumerate()
+        reach, threads = reach_of_block(context, modules, others), OtherThreads(context, threading.get_ident())
+        self.names = reach.names
+        self.is_shared = threads.may_change_what_is_read(reach)
+        self.shared_tensors = threads.tensor_ids()
+
+
 class _Moment:
     """What a block can read besides its arguments and weights.
 
     torch's checkpoint takes care of torch's default generators and of autocast.
     """
 
-    def __init__(self, survey: Survey, modules: list[nn.Module], others: list[Any]) -> None:
-        self._record = Record(survey, modules, others)
-        self._tensors = [t for t in copied_tensors(self._record, modules) if type(t) is torch.Tensor]
+    def __init__(self, record: BlockRecord, shared_tensors: set[int]) -> None:
+        self._record = record
+        self._tensors = [t for t in record.copied_tensors(shared_tensors) if type(t) is torch.Tensor]
+        copied = set(map(id, self._tensors))
+        self._uncopied = [t for t in record.constants() if id(t) not in copied and not t.is_inference()]
+        self._versions = [tensor._version for tensor in self._uncopied]
         self._values = [tensor.clone() for tensor in self._tensors]
         self._generators = HostGenerators()
+
+    def count_lasting_edits(self) -> int:
+        """Of the tensors that were not copied, how many have been edited in place since."""
+        return sum(t._version != version for t, version in zip(self._uncopied, self._versions, strict=True))
 
     @contextmanager
     def again(self) -> Iterator[None]:
@@ -59,7 +79,8 @@ class Recomputed:
 
     def __init__(self, name: str, module: nn.Module, forward: Callable[..., Any]) -> None:
         self._name, self._modules, self._forward = name, list(module.modules()), forward
-        self._survey, self._schedule = Survey(REPLAY_LIMITS), Schedule()
+        self._context, self._schedule = RecordContext(REPLAY_LIMITS), Schedule()
+        self._dependencies: _Dependencies | None = None
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -67,9 +88,14 @@ class Recomputed:
         # The block may change its arguments, as it does when it appends to a key-value cache.
         template = snapshot(map_tensors((args, kwargs), lambda _: _HOLE), memo)
         shared = [value for key, value in memo.items() if id(value) == key]
-        moment = _Moment(self._survey, self._modules, shared)
         case = self._modules[0].training, tuple(None if tensor.is_nested else tensor.shape for tensor in inputs)
-        check = Check(self._name) if self._schedule.is_due(*case) else None
+        is_due, dependencies = self._schedule.is_due(*case), self._dependencies
+        if is_due or dependencies is None or dependencies.threads != threading.enumerate():
+            dependencies = self._dependencies = _Dependencies(self._context, self._modules, shared)
+        record = BlockRecord(self._context, self._modules, shared, dependencies.names)
+        moment = _Moment(record, dependencies.shared_tensors)
+        # What another thread may write is not rewound, and can change at any step.
+        check = Check(self._name) if is_due or dependencies.is_shared else None
         first = [functools.partial(self._forward, *args, **kwargs)]
 
         def run_again(*tensors: torch.Tensor) -> None:
@@ -82,6 +108,7 @@ class Recomputed:
                 else:
                     forward()
             self._schedule.count(*case, was_checked=check is not None)
+            self._schedule.note_edits(moment.count_lasting_edits())
 
         def run(*tensors: torch.Tensor) -> Any:
             if not first:

@@ -8,7 +8,7 @@ import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 _FRAMEWORKS = {"torch", "numpy", "elixir_planner", "elixir_runtime", *sys.stdlib_module_names}
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -26,13 +26,13 @@ def _package_of(module_name: str | None) -> str:
     return str(module_name).partition(".")[0]
 
 
-def _is_followed(module_name: str | None, home: str | None) -> bool:
+def is_followed(module_name: str | None, home: str | None) -> bool:
     """Whether code in the module `home` leads on to the code of this one."""
     is_beside = _package_of(module_name) == _package_of(home)
-    return not _is_framework(module_name) and (is_beside or not _is_installed(module_name))
+    return not is_framework(module_name) and (is_beside or not _is_installed(module_name))
 
 
-def _is_framework(module_name: str | None) -> bool:
+def is_framework(module_name: str | None) -> bool:
     return _package_of(module_name) in _FRAMEWORKS
 
 
@@ -45,30 +45,49 @@ def _is_installed(module_name: str | None) -> bool:
     return "site-packages" in path or "dist-packages" in path or path.startswith(_STANDARD_LIBRARY)
 
 
+class Names(NamedTuple):
+    """What a piece of code mentions, the functions inside it included."""
+
+    global_names: set[str]
+    attributes: set[str]
+    strings: set[str]  # Any of them may be given to `getattr`.
+    assigned_attributes: set[str]
+    assigned_globals: set[str]
+
+
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str], frozenset[str]]:
-    """The globals that the code uses, the attributes that it uses, and those of the attributes that it assigns."""
+def names_in(code: CodeType) -> Names:
     instructions = list(dis.get_instructions(code))
-    global_names = {each.argval for each in instructions if each.opname.endswith("_GLOBAL")}
-    attributes = {each.argval for each in instructions if each.opname.endswith(("_ATTR", "_METHOD"))}
-    assigned = {each.argval for each in instructions if each.opname == "STORE_ATTR"}
-    for inner in filter(inspect.iscode, code.co_consts):
-        for names, more in zip((global_names, attributes, assigned), _names_in(inner), strict=True):
-            names.update(more)
-    return frozenset(global_names), frozenset(attributes), frozenset(assigned)
+
+    def operands(*suffixes: str) -> set[str]:
+        return {each.argval for each in instructions if each.opname.endswith(suffixes)}
+
+    names = Names(
+        global_names=operands("_GLOBAL", "LOAD_NAME"),
+        attributes=operands("_ATTR", "_METHOD"),
+        strings={each for each in code.co_consts if type(each) is str and each.isidentifier()},
+        assigned_attributes=operands("STORE_ATTR", "DELETE_ATTR"),
+        assigned_globals=operands("STORE_GLOBAL", "STORE_NAME"),
+    )
+    # A script's top level only defines its functions.
+    if code.co_name != "<module>":
+        for inner in filter(inspect.iscode, code.co_consts):
+            for found, more in zip(names, names_in(inner), strict=True):
+                found.update(more)
+    return names
 
 
-def _functions_in(member: Any) -> Iterator[FunctionType]:
+def functions_in(member: Any) -> Iterator[FunctionType]:
     """The functions behind a method, a property or a decorator."""
     kind = type(member)
     if kind is property:
         for accessor in (member.fget, member.fset):
-            yield from _functions_in(accessor)
+            yield from functions_in(accessor)
     elif kind in (staticmethod, classmethod):
-        yield from _functions_in(member.__func__)
+        yield from functions_in(member.__func__)
     elif kind is FunctionType:
         yield member
-        yield from _functions_in(vars(member).get("__wrapped__"))
+        yield from functions_in(vars(member).get("__wrapped__"))
 
 
 def _is_definition(name: str, value: Any) -> bool:
@@ -108,7 +127,7 @@ class Scanner:
     def scan_class(self, kind: type) -> None:
         if not self._is_new(kind):
             return
-        bases = [base for base in kind.__mro__ if not _is_framework(base.__module__)]
+        bases = [base for base in kind.__mro__ if not is_framework(base.__module__)]
         own = (name for base in bases if not _is_installed(base.__module__) for name in vars(base))
         pending, done = {"forward", *own}, {"__init__"}
         while pending := pending - done:
@@ -117,35 +136,35 @@ class Scanner:
                 member = vars(base)[name]
                 if not (hasattr(type(member), "__get__") or name.startswith(("__", "_abc_"))):
                     self._add(base, name)
-                for function in _functions_in(member):
+                for function in functions_in(member):
                     self.scan_function(function)
-                    _, attributes, assigned = _names_in(function.__code__)
-                    pending |= attributes
-                    for attribute in assigned - {"__class__", "__dict__"}:
+                    names = names_in(function.__code__)
+                    pending |= names.attributes
+                    for attribute in names.assigned_attributes - {"__class__", "__dict__"}:
                         self._add(base, attribute)
 
     def scan_function(self, function: FunctionType) -> None:
         namespace = function.__globals__
         home = namespace.get("__name__")
-        if _is_framework(home) or not self._is_new(function):
+        if is_framework(home) or not self._is_new(function):
             return
-        global_names, attributes, _ = _names_in(function.__code__)
-        for name in global_names:
+        names = names_in(function.__code__)
+        for name in names.global_names:
             if name in namespace or name not in function.__builtins__:  # type: ignore[attr-defined]
-                self._scan_global(namespace, name, home, attributes)
+                self._scan_global(namespace, name, home, names.attributes)
         if not _is_installed(home) and _has_state(function):
             self._functions.append(function)
 
-    def _scan_global(self, namespace: dict[str, Any], name: str, home: str | None, attributes: frozenset[str]) -> None:
+    def _scan_global(self, namespace: dict[str, Any], name: str, home: str | None, attributes: set[str]) -> None:
         value: Any = namespace.get(name)
         if not _is_definition(name, value):
             self._add(namespace, name)
         elif issubclass(type(value), ModuleType):
-            if _is_followed(value.__name__, home):
+            if is_followed(value.__name__, home):
                 for attribute in attributes & vars(value).keys():
                     self._scan_global(vars(value), attribute, home, attributes - {attribute})
-        elif _is_followed(value.__module__, home):
+        elif is_followed(value.__module__, home):
             if isinstance(value, type):
                 self.scan_class(value)
-            for function in _functions_in(value):
+            for function in functions_in(value):
                 self.scan_function(function)

@@ -7,10 +7,10 @@ import sys
 import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from enum import Enum
-from types import CellType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, FunctionType, MappingProxyType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +22,8 @@ from elixir_planner.utils.torch_compat import is_data_loader_iterator
 from .code import Variables
 
 MISSING = object()
+ATOMS = {NoneType, bool, int, float, complex, str, bytes, type, object, torch.dtype, torch.device, torch.Size}
+BULK_LENGTH = 256  # A longer container is taken for data or for a table, such as of class names.
 # Objects of these packages mirror something outside Python, or serve threads of their own, or do the recording.
 _MACHINERY = (
     *("torch._", "torch.distributed.", "torch.fx.", "torch.jit.", "torch.cuda.", "torch.profiler.", "numpy."),
@@ -45,11 +47,15 @@ def _nothing(contents: Sequence[Any]) -> Sequence[Any]:
 
 
 class Holder(NamedTuple):
-    """`read` gives the contents, which `write` puts back. `leads_to` picks those that may hold further state."""
+    """`read` gives the contents, which `write` puts back. `leads_to` picks those that may hold further state.
+
+    Where the contents have names, `write_except` puts back all but those given, and never touches these.
+    """
 
     read: Callable[[Any], Sequence[Any]]
     write: Callable[[Any, Sequence[Any]], None] | None = None
     leads_to: Callable[[Sequence[Any]], Sequence[Any]] = _everything
+    write_except: Callable[[Any, Sequence[Any], set[str]], None] | None = None
 
 
 def _mapping(base: Any) -> Holder:
@@ -68,7 +74,11 @@ def _collection(base: Any, fill: Callable[[Any, Any], None]) -> Holder:
         base.clear(collection)
         fill(collection, contents)
 
-    return Holder(lambda collection: [*base.__iter__(collection)], write)
+    def read(collection: Any) -> list[Any]:
+        # In a single call where possible, so that no other thread can change it under the iterator.
+        return list(collection if type(collection) is base else base.__iter__(collection))
+
+    return Holder(read, write)
 
 
 def _generator(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> Holder:
@@ -79,14 +89,32 @@ def attributes_of(value: Any) -> dict[str, Any]:
     return object.__getattribute__(value, "__dict__")  # type: ignore[no-any-return]
 
 
+def _write_class(value: Any, kind: type) -> None:
+    if type(value) is not kind:  # A parametrization changes a module's class.
+        object.__setattr__(value, "__class__", kind)
+
+
 def _write_attributes(value: Any, contents: Sequence[Any]) -> None:
-    if type(value) is not contents[0]:  # A parametrization changes a module's class.
-        object.__setattr__(value, "__class__", contents[0])
+    _write_class(value, contents[0])
     DICT.write(attributes_of(value), contents[1:])  # type: ignore[misc]
 
 
+def named_attributes(contents: Sequence[Any]) -> dict[str, Any]:
+    """From the contents that `ATTRIBUTES` reads: the class, the names, then the values."""
+    middle = (len(contents) + 1) // 2
+    return dict(zip(contents[1:middle], contents[middle:], strict=True))
+
+
+def _write_attributes_except(value: Any, contents: Sequence[Any], spared: set[str]) -> None:
+    _write_class(value, contents[0])
+    attributes, wanted = attributes_of(value), named_attributes(contents)
+    for name in attributes.copy().keys() - wanted.keys() - spared:
+        del attributes[name]
+    attributes.update({name: item for name, item in wanted.items() if name not in spared})
+
+
 def _read_attributes(value: Any) -> list[Any]:
-    attributes = attributes_of(value)
+    attributes = dict.copy(attributes_of(value))  # Another thread may add one meanwhile.
     return [type(value), *attributes, *attributes.values()]
 
 
@@ -112,10 +140,10 @@ def _read_variables(variables: Variables) -> list[Any]:
     return [namespace.get(name, MISSING) for name in variables.names]
 
 
-def _write_variables(variables: Variables, contents: Sequence[Any]) -> None:
+def _write_variables(variables: Variables, contents: Sequence[Any], spared: Collection[str] = ()) -> None:
     owner = variables.owner
     for name, current, wanted in zip(variables.names, _read_variables(variables), contents, strict=True):
-        if current is wanted:
+        if current is wanted or name in spared:
             continue
         if isinstance(owner, type):
             type.__delattr__(owner, name) if wanted is MISSING else type.__setattr__(owner, name, wanted)
@@ -151,6 +179,14 @@ def _write_array(array: np.ndarray, contents: Sequence[Any]) -> None:
         array[...] = contents[0]
 
 
+def _read_proxy(proxy: Any) -> list[Any]:
+    """A proxy forwards every attribute, so a method that it gives is bound to the object itself."""
+    try:
+        return [proxy.__getattribute__.__self__]
+    except (ReferenceError, AttributeError):  # The object is gone, or is a class.
+        return []
+
+
 def _wrapped(value: Any) -> list[Any]:
     return [attributes_of(value).get("__wrapped__")]
 
@@ -162,7 +198,7 @@ def _read_function(function: FunctionType) -> list[Any]:
 
 
 DICT = _mapping(dict)
-ATTRIBUTES = Holder(_read_attributes, _write_attributes, _values)
+ATTRIBUTES = Holder(_read_attributes, _write_attributes, _values, _write_attributes_except)
 _THREAD_LOCAL = Holder(lambda local: DICT.read(vars(local)), lambda local, items: DICT.write(vars(local), items))  # type: ignore[misc]
 CONTAINERS: dict[type, Holder] = {
     OrderedDict: _mapping(OrderedDict),
@@ -189,7 +225,8 @@ _OTHERS: dict[type, Holder] = {
     weakref.ref: Holder(lambda reference: [weakref.ref.__call__(reference)]),
 }
 _EXACT: dict[type, Holder] = {
-    Variables: Holder(_read_variables, _write_variables),
+    Variables: Holder(_read_variables, _write_variables, write_except=_write_variables),
+    **dict.fromkeys(weakref.ProxyTypes, Holder(_read_proxy)),
     FunctionType: Holder(_read_function),
     np.ndarray: Holder(lambda array: [array.copy()], _write_array, _nothing),
 }
@@ -229,5 +266,6 @@ def holders_of(kind: type) -> tuple[Holder, ...]:
 
 def cannot_rewind(kind: type, holders: tuple[Holder, ...]) -> bool:
     """Whether every use of an instance changes a state that no holder reads."""
-    is_iterator = issubclass(kind, Iterator) and not issubclass(kind, io.IOBase)
+    # The class of a proxy has `__next__`, whatever it stands for.
+    is_iterator = issubclass(kind, Iterator) and not issubclass(kind, (io.IOBase, *weakref.ProxyTypes))
     return issubclass(kind, random.SystemRandom) or (is_iterator and not any(holder.write for holder in holders))

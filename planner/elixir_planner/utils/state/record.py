@@ -8,92 +8,36 @@ import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from operator import is_
-from types import FunctionType, NoneType
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from .code import Scanner
-from .holders import CONTAINERS, Holder, cannot_rewind, holders_of
+from .holders import ATOMS, CONTAINERS, Holder
+from .kinds import RecordContext
+from .threads import OtherThreads
 
-_ATOMS = {NoneType, bool, int, float, complex, str, bytes, type, object, torch.dtype, torch.device, torch.Size}
+__all__ = ["Record", "RecordContext"]
+
 _OFTEN_EMPTY = {OrderedDict, dict, set, list}
-_MAX_KINDS = 4096
 _DATA_LENGTH = 1024  # The items of a longer container are likely to be data, and are visited last.
 
 
-@dataclass(frozen=True)
-class Limits:
-    """How far a record goes beyond the modules and their own containers, so that a data set cannot make it slow."""
-
-    objects: int
-    length: int  # Of a sequence, or of an array in elements.
-    mapping_length: int
-    enters_other_modules: bool  # Whether the submodules of a module that it comes across count too.
-
-
-class _Kind(NamedTuple):
-    holders: tuple[Holder, ...]
-    container: Any  # The built-in container that it derives from, if any.
-    is_tensor: bool
-    is_module: bool
-    cannot_rewind: bool
-    variables: Sequence[Any]
-
-
-class RecordContext:
-    """What a series of records share: their limits, and a cache of what is known about classes and functions."""
-
-    def __init__(self, limits: Limits) -> None:
-        self.limits = limits
-        self._kinds: dict[type, _Kind] = {}
-        self._variables: dict[object, Sequence[Any]] = {}
-
-    def kind_of(self, kind: type) -> _Kind:
-        if kind not in self._kinds:
-            if len(self._kinds) > _MAX_KINDS:  # Registering a parametrization makes a new class each time.
-                self._kinds.clear()
-            holders, scanner = holders_of(kind), Scanner()
-            if holders:
-                scanner.scan_class(kind)
-            container = next((base for base in CONTAINERS if issubclass(kind, base)), None)
-            flags = issubclass(kind, torch.Tensor), issubclass(kind, nn.Module), cannot_rewind(kind, holders)
-            self._kinds[kind] = _Kind(holders, container, *flags, scanner.holders())
-        return self._kinds[kind]
-
-    def is_too_long(self, value: Any) -> bool:
-        if type(value) is np.ndarray:
-            return value.size > self.limits.length
-        container = self.kind_of(type(value)).container
-        most = self.limits.mapping_length if container in (dict, OrderedDict) else self.limits.length
-        return container is not None and container.__len__(value) > most
-
-    def variables_of(self, function: FunctionType) -> Sequence[Any]:
-        key = function.__code__, id(function.__globals__)
-        if key not in self._variables:
-            scanner = Scanner()
-            scanner.scan_function(function)
-            self._variables[key] = [holder for holder in scanner.holders() if holder is not function]
-        return self._variables[key]
-
-
-Survey = RecordContext  # The name that the runtime imports.
-
-
-def _served_by_threads() -> set[int]:
-    """The objects whose methods other threads run. What those change meanwhile must stay."""
-    targets: list[Any] = [getattr(thread, "_target", None) for thread in threading.enumerate()]
-    return {id(target.__self__) for target in targets if hasattr(target, "__self__")}
+class _Change(NamedTuple):
+    holder: Holder
+    value: Any
+    recorded: Sequence[Any]
+    present: Sequence[Any]
 
 
 class Record:
     """Containers, attributes, slots, closures, generators, arrays, and the variables that the objects' code names.
 
-    Tensors are listed, and their values are left to the caller. Nothing is written to an object that is as it was.
+    Tensors are listed, and their values are left to the caller. Nothing is written to an object that is as it was,
+    nor where another thread may write.
     """
 
     def __init__(
@@ -105,13 +49,14 @@ class Record:
     ) -> None:
         self.tensors: list[torch.Tensor] = []
         self.unrecorded: list[Any] = []  # Iterators and the like, whose state cannot be read.
-        self.is_complete = True
         # Few new containers: many that lived until backward would set off a full garbage collection, which stalls a
         # process that has imported Transformers for half a second. A module alone has a dozen empty ones.
         self._empty: list[Any] = []
         self.objects: list[Any] = []
         self._holders: list[Holder] = []
         self._contents: list[Sequence[Any]] = []
+        self._context, self._owner = context, threading.get_ident()
+        self._threads = OtherThreads(context, self._owner)
         self._walk(context, modules, others, skipped)
 
     def _walk(
@@ -119,7 +64,7 @@ class Record:
     ) -> None:
         """Breadth first, so that the limit cuts off what is furthest away."""
         limits, held, pending, data = context.limits, deque[Any](), deque(others), deque[Any]()
-        seen = _served_by_threads() | set(map(id, (*modules, *skipped)))
+        seen = set(map(id, (*modules, *skipped)))
         for module in modules:
             self._add(context, module, held, data)
         for value in held:
@@ -133,7 +78,6 @@ class Record:
             if not issubclass(type(value), nn.Parameter):
                 left -= 1 + value.size // _DATA_LENGTH if type(value) is np.ndarray else 1
             if left < 0:
-                self.is_complete = False
                 return
             self._visit(context, value, seen, pending, data)
 
@@ -160,60 +104,83 @@ class Record:
                 self.objects.append(value)
                 self._holders.append(holder)
                 self._contents.append(contents)
-            items = holder.leads_to(contents)
-            queue = data if len(items) > _DATA_LENGTH else pending
-            for item in items:
-                if (item_type := type(item)) in _ATOMS:
-                    continue
-                if item_type in _OFTEN_EMPTY and not item:
-                    self._empty.append(item)
-                else:
-                    queue.append(item)
+            self._queue(value, holder, contents, pending, data)
+
+    def _queue(
+        self, value: Any, holder: Holder, contents: Sequence[Any], pending: deque[Any], data: deque[Any]
+    ) -> None:
+        """`data` is visited after all that is `pending`."""
+        items = holder.leads_to(contents)
+        (data if len(items) > _DATA_LENGTH else pending).extend(self._worth_visiting(items))
+
+    def _worth_visiting(self, items: Iterable[Any]) -> list[Any]:
+        """Empty containers are recorded on the way."""
+        found = []
+        for item in items:
+            if (item_type := type(item)) in ATOMS:
+                continue
+            if item_type in _OFTEN_EMPTY and not item:
+                self._empty.append(item)
+            else:
+                found.append(item)
+        return found
 
     def containers(self) -> list[Any]:
         return [*self.objects, *self._empty]
 
     def substitute(self, replacements: dict[int, Any]) -> None:
         """Put other objects in the place of those with these ids, until `restore`."""
-        contents: list[Sequence[Any]] = [
-            [replacements.get(id(item), item) for item in items] for items in self._contents
-        ]
-        _write(self._holders, self.objects, contents, self._contents)
+        for holder, value, contents in zip(self._holders, self.objects, self._contents, strict=True):
+            wanted = [replacements.get(id(item), item) for item in contents]
+            if _differ(wanted, contents):
+                _write(holder, value, wanted, self._threads)
+
+    def _changes(self) -> list[_Change]:
+        changes = []
+        for container in filter(None, self._empty):
+            holder = CONTAINERS[type(container)]
+            changes.append(_Change(holder, container, (), holder.read(container)))
+        for holder, value, contents in zip(self._holders, self.objects, self._contents, strict=True):
+            if _differ(present := holder.read(value), contents):
+                changes.append(_Change(holder, value, contents, present))
+        return changes
+
+    def left_to_threads(self) -> list[Any]:
+        """After `restore`: the containers and the like that still differ, since another thread may have written."""
+        changes = (change for change in self._changes() if self._threads.reaches(change.value))
+        return [change.value for change in changes if self._threads.may_replace_all(change.value, change.holder)]
 
     def restore(self, is_spared: Callable[[Any], bool] = lambda _: False) -> None:
         """`is_spared` is asked of each object that has changed."""
-        for container in filter(None, self._empty):
-            if not is_spared(container):
-                container.clear()
-        for holder, value, contents in zip(self._holders, self.objects, self._contents, strict=True):
-            if _differ(holder.read(value), contents) and not is_spared(value):
-                holder.write(value, contents)  # type: ignore[misc]
+        self._threads.look()
+        for change in self._changes():
+            if not is_spared(change.value):
+                _write(change.holder, change.value, change.recorded, self._threads)
 
     @contextmanager
     def revisited(self) -> Iterator[None]:
         """Go back to the recorded state for a while. What is changed meanwhile is dropped."""
-        filled = list(filter(None, self._empty))
-        holders, objects = [*self._holders, *(CONTAINERS[type(each)] for each in filled)], [*self.objects, *filled]
-        present = [holder.read(value) for holder, value in zip(holders, objects, strict=True)]
+        threads, changes = OtherThreads(self._context, self._owner), self._changes()
         try:
-            for container in filled:
-                container.clear()
-            _write(self._holders, self.objects, self._contents, present)
+            for change in changes:
+                _write(change.holder, change.value, change.recorded, threads)
             yield
         finally:
-            for container in filter(None, self._empty):
-                container.clear()
-            _write(holders, objects, present)
+            rewound = {(id(change.holder), id(change.value)) for change in changes}
+            for change in self._changes():
+                if (id(change.holder), id(change.value)) not in rewound:
+                    _write(change.holder, change.value, change.recorded, threads)
+            for change in changes:
+                _write(change.holder, change.value, change.present, threads)
 
 
 def _differ(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) != len(second) or not all(map(is_, first, second))
 
 
-def _write(
-    holders: list[Holder], objects: list[Any], wanted: list[Sequence[Any]], present: list[Sequence[Any]] | None = None
-) -> None:
-    for index, (holder, value, contents) in enumerate(zip(holders, objects, wanted, strict=True)):
-        current = present[index] if present else holder.read(value)
-        if _differ(current, contents):
-            holder.write(value, contents)  # type: ignore[misc]
+def _write(holder: Holder, value: Any, contents: Sequence[Any], threads: OtherThreads) -> None:
+    """What another thread may write stays as it is."""
+    if not threads.reaches(value):
+        holder.write(value, contents)  # type: ignore[misc]
+    elif not threads.may_replace_all(value, holder):
+        holder.write_except(value, contents, threads.assigned)  # type: ignore[misc]
