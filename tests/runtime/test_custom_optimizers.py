@@ -4,7 +4,7 @@ import copy
 import itertools
 import random
 import threading
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -12,9 +12,10 @@ from torch import nn, optim
 
 import models
 from elixir_planner import ElixirError, search
+from elixir_planner.modeling.optimizer_probe import dry_runs
 from elixir_planner.modeling.optimizer_probe.describe import describe
-from elixir_runtime import ElixirModule, ElixirOptimizer
-from parity import compare, mixed, plain_loop, roomiest
+from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, save_checkpoint
+from parity import compare, mixed, plain_loop, roomiest, wrap
 from ranks import on_ranks
 
 
@@ -88,7 +89,19 @@ class Tabulates(Descent):
         super().__init__(parameters, lr, table=[None] * 3)
 
 
+def _latches_late(self, p, state, group):
+    if state["step"] == 3:
+        self.stopped = True
+    return p.grad * (state["step"] == 3 or not getattr(self, "stopped", False))
+
+
+def _copies_data(self, p, state, group):
+    return p.grad + p.data - state.setdefault("start", copy.deepcopy(p.data))
+
+
 _WORKING = {
+    "latch": descent("Latches", _latches_late),
+    "deep copy": descent("CopiesData", _copies_data),
     "lion": descent("Lion", _lion, move=_with_lists),
     "moved state": descent("PreviousTwo", _previous_two, move=_assign_data),
     "late state": descent("AveragesLate", _averages_late),
@@ -131,6 +144,29 @@ def _counts_in_a_list(self, p, state, group):
     return p.grad * (group["count"][0] < 1000)
 
 
+_COUNTS = {"steps": 0}
+_TENSOR_COUNT = torch.zeros(())
+
+
+def _counts_globally(self, p, state, group):
+    _COUNTS["steps"] += 1
+    return p.grad * (_COUNTS["steps"] < 1000)
+
+
+def _counts_in_a_tensor(self, p, state, group):
+    return p.grad / _TENSOR_COUNT.add_(1)
+
+
+def _counts_on_its_class(self, p, state, group):
+    type(self).count += 1
+    return p.grad
+
+
+def _skips_once(self, p, state, group):
+    is_first, _COUNTS["seen"] = "seen" not in _COUNTS, True
+    return p.grad * (not is_first)
+
+
 def _keeps_state_on_parameters(self, p, state, group):
     p.seen = True
     return p.grad
@@ -156,6 +192,13 @@ def _exempting_the_first(parameters):
     return descent("Exempts", lambda self, p, state, group: p.grad * (id(p) not in exempt))(parameters)
 
 
+def _with_own_step(parameters):
+    optimizer = optim.SGD(parameters)
+    optim.lr_scheduler.StepLR(optimizer, 1)
+    optimizer.step = wraps(step := optimizer.step)(lambda: step())
+    return optimizer
+
+
 def _bitsandbytes(parameters):
     return pytest.importorskip("bitsandbytes").optim.AdamW8bit(parameters)
 
@@ -176,7 +219,13 @@ _REFUSED = {
     "Counts": (descent("Counts", _counts_on_itself), "'count'"),
     "CountsInAList": (partial(descent("CountsInAList", _counts_in_a_list), count=[0]), "'count'"),
     "Marks": (descent("Marks", _keeps_state_on_parameters), "'seen' on each parameter"),
-    "AdamW8bit": (_bitsandbytes, ""),
+    "CountsGlobally": (descent("CountsGlobally", _counts_globally), "a global"),
+    "CountsInATensor": (descent("CountsInATensor", _counts_in_a_tensor), "a global"),
+    "CountsOnItsClass": (descent("CountsOnItsClass", _counts_on_its_class, count=0), "a class attribute"),
+    "SkipsOnce": (descent("SkipsOnce", _skips_once), "a global"),
+    "Scaled": (descent("Scaled", lambda self, p, *_: p.grad * self.state.get("scale", 1)), "no single parameter"),
+    "SGD": (_with_own_step, "replaced on the instance"),
+    "AdamW8bit": (_bitsandbytes, "8-bit state"),
 }
 
 
@@ -201,6 +250,7 @@ def test_an_optimizer_that_a_slice_would_mislead_is_refused_by_name():
             ElixirOptimizer(model, build(model.parameters()))
     torch.testing.assert_close(plain.state_dict(), before, rtol=0, atol=0)
     assert all(parameter.grad is None for parameter in plain.parameters())
+    assert _COUNTS == {"steps": 0} and _TENSOR_COUNT == 0
 
 
 def _normalises_every_fifth(self, p, state, group):
@@ -211,10 +261,16 @@ def _decays_matrices_late(self, p, state, group):
     return p.grad + p if state["step"] >= 5 and p.dim() > 1 else p.grad
 
 
-def _latches_late(self, p, state, group):
-    if state["step"] == 5:
-        self.stopped = True
-    return p.grad * (state["step"] == 5 or not getattr(self, "stopped", False))
+def _counts_parameters_late(self, p, state, group):
+    if state["step"] >= 5:
+        self.count = getattr(self, "count", 0) + 1
+    return p.grad
+
+
+def _counts_globally_late(self, p, state, group):
+    if state["step"] >= 5:
+        _COUNTS["steps"] += 1
+    return p.grad
 
 
 def _multiplies_late(self, p, state, group):
@@ -222,7 +278,15 @@ def _multiplies_late(self, p, state, group):
 
 
 @pytest.mark.parametrize(
-    "direction", [_normalises_every_fifth, _decays_matrices_late, _multiplies_late, _latches_late, _decays_matrices]
+    "direction",
+    [
+        _normalises_every_fifth,
+        _decays_matrices_late,
+        _multiplies_late,
+        _counts_parameters_late,
+        _counts_globally_late,
+        _decays_matrices,
+    ],
 )
 @on_ranks(2)
 def test_a_later_step_that_cannot_be_sharded_is_refused_and_changes_nothing(direction):
@@ -237,6 +301,88 @@ def test_a_later_step_that_cannot_be_sharded_is_refused_and_changes_nothing(dire
         run.see(run.optimizer.state_dict()["state"])
 
     compare(Wide, loop, plans=[roomiest], optimizer=partial(descent("Late", direction), decay=0.0))
+
+
+class Counting(Descent):
+    """Counts on itself and in each group, keeps `foreach` twice, and has its own standard methods."""
+
+    def __init__(self, parameters, lr=0.05, foreach=None, power=1.0):
+        super().__init__(parameters, lr, foreach=foreach)
+        self.foreach, self.power, self.count = foreach, power, 0
+
+    def step(self):
+        self.count += 1
+        for group in self.param_groups:
+            group["count"] = group.get("count", 0) + 1
+        super().step()
+
+    def direction(self, p, state, group):
+        return p.grad / (self.count + group["count"]) ** self.power
+
+    def zero_grad(self, set_to_none=False):
+        assert not set_to_none
+        self.param_groups[0]["params"][0].grad.mul_(0.5)
+
+    def state_dict(self):
+        return {"inherited": super().state_dict(), "count": self.count}
+
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict["inherited"])
+        self.count = state_dict["count"]
+
+    def eval(self):
+        return self.count
+
+
+def _counting(parameters):
+    return Counting([{"params": [parameter]} for parameter in parameters], power=0.5)
+
+
+@on_ranks(2)
+def test_counts_advance_once_a_step_and_overridden_methods_run():
+    def loop(run):
+        plain_loop(steps=2)(run)
+        saved = copy.deepcopy(run.optimizer.state_dict())
+        plain_loop(steps=1)(run)
+        run.optimizer.load_state_dict(saved)
+        plain_loop(steps=2)(run)
+        assert [run.optimizer.eval(), *(group["count"] for group in run.optimizer.param_groups)] == [4] * 5
+
+    compare(Wide, loop, plans=[mixed], optimizer=_counting)
+
+
+def test_a_checkpoint_warns_that_it_lacks_what_an_own_state_dict_adds(tmp_path):
+    model, optimizer = wrap(Wide, roomiest, optimizer=_counting)
+    with pytest.warns(UserWarning, match="its own state_dict"):
+        save_checkpoint(tmp_path, model, optimizer)
+
+
+def test_a_step_that_is_replaced_after_wrapping_is_refused():
+    _, optimizer = wrap(Wide, roomiest)
+    optim.lr_scheduler.StepLR(optimizer.optimizer, 1)
+    optimizer.step()
+    optimizer.optimizer.step = lambda: None
+    with pytest.raises(ElixirError, match="replaced on the instance"):
+        optimizer.step()
+
+
+def test_only_a_step_that_makes_new_calls_is_checked_in_full(monkeypatch):
+    def direction(self, p, state, group):
+        return p.grad / p.grad.norm() if group["lr"] < 1e-3 else p.grad + p.data
+
+    kind, checks, dry_run = descent("SmallRates", direction), [], dry_runs.dry_run
+    model, optimizer = wrap(Wide, roomiest, optimizer=lambda parameters: kind([{"params": [p]} for p in parameters]))
+    monkeypatch.setattr(dry_runs, "dry_run", lambda *args: checks.append(args) or dry_run(*args))
+    monkeypatch.setattr(dry_runs, "check_next_step", lambda *args: checks.append(args))
+    model(models.features().to(gpu_device())).backward()
+    for step in range(4):
+        for number, group in enumerate(optimizer.param_groups):
+            group["lr"] = 0.01 * (1 + step + number)
+        optimizer.step()
+    assert len(checks) == len(optimizer.param_groups)
+    optimizer.param_groups[-1]["lr"] = 1e-4
+    with pytest.raises(ElixirError, match="SmallRates cannot be sharded: .*norm"):
+        optimizer.step()
 
 
 def test_checking_an_optimizer_allocates_nothing_the_size_of_a_weight():
@@ -269,5 +415,5 @@ def test_the_trainers_8_bit_optimizer_is_refused(tmp_path):
 
     arguments = TrainingArguments(tmp_path, max_steps=1, optim="adamw_bnb_8bit", report_to=[], save_strategy="no")
     trainer = ElixirTrainer(Regression(), arguments, train_dataset=[{"x": row} for row in models.features()])
-    with pytest.raises(ElixirError, match="AdamW cannot be sharded"):
+    with pytest.raises(ElixirError, match=r"bitsandbytes\S*AdamW cannot be sharded: it keeps 8-bit state"):
         trainer.train()

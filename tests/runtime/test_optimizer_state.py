@@ -1,6 +1,7 @@
 """`state`, `param_groups`, hooks, late options and clipping, as torch.optim has them."""
 
 import copy
+import pickle
 import random
 from collections import defaultdict
 from functools import partial
@@ -253,6 +254,85 @@ def test_gradients_stay_clipped_after_the_step():
     compare(small, loop, plans=PLANS, max_norm=0.05)
 
 
+def _look_ahead(run):
+    """As a wrapper around an optimizer does, which keeps slow weights in that optimizer's state."""
+    train(run)
+    run.optimizer.state["rounds"] = run.optimizer.state.get("rounds", 0) + 1
+    with torch.no_grad():
+        for parameter in run.inner.parameters():
+            slow = run.optimizer.state[parameter].setdefault("slow", torch.zeros_like(parameter))
+            parameter.copy_(slow.lerp_(parameter, 0.9))
+    run.see_weights()
+
+
+class Watched(optim.AdamW):
+    pass
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, Watched])
+@on_ranks(2)
+def test_entries_that_the_step_does_not_own_need_no_room(kind, tmp_path):
+    def loop(run):
+        _look_ahead(run)
+        saved = copy.deepcopy(run.optimizer.state_dict())
+        run.see(saved["state"])
+        _look_ahead(run)
+        run.optimizer.load_state_dict(copy.deepcopy(saved))
+        assert run.optimizer.state["rounds"] == 1
+        if run.is_elixir:
+            assert run.model.plan.optimizer.state_slots == 2
+            save_checkpoint(tmp_path, run.model, run.optimizer)
+            run.optimizer.state[run.inner.head.weight]["slow"].zero_()
+            load_checkpoint(tmp_path, run.model, run.optimizer)
+        _look_ahead(run)
+        run.see(run.optimizer.state_dict()["state"])
+
+    compare(small, loop, plans=[mixed], optimizer=partial(kind, lr=1e-2, eps=1e-3))
+
+
+def test_an_entry_that_the_step_uses_needs_room():
+    class Masked(optim.AdamW):
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.grad.mul_(self.state[parameter].get("mask", 1))
+            super().step()
+
+    model, optimizer = wrap(small, mixed, optimizer=Masked)
+    model(models.features().to(gpu_device())).backward()
+    optimizer.step()
+    optimizer.state[model.head.weight]["mask"] = torch.zeros_like(model.head.weight)
+    with pytest.raises(ElixirError, match="room for 2 state tensors.*mask"):
+        optimizer.step()
+    with pytest.raises(ElixirError, match="'exp_avg' in the optimizer's state of head.weight .*copy_"):
+        optimizer.state[model.head.weight]["exp_avg"].data = torch.zeros_like(model.head.weight)
+
+
+@on_ranks(2)
+def test_setstate_resets_the_state():
+    def loop(run):
+        train(run)
+        run.optimizer.__setstate__({"state": defaultdict(dict)})
+        train(run)
+        _see_state(run)
+
+    compare(small, loop, plans=PLANS[1:])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_a_copy_has_the_options_and_refuses_to_step(duplicate):
+    model, optimizer = wrap(small, mixed)
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5)
+    model(models.features().to(gpu_device())).backward()
+    optimizer.step()
+    rate, copied = optimizer.param_groups[0]["lr"], duplicate(duplicate(scheduler))
+    assert len(pickle.dumps(scheduler)) < 2000
+    copied.optimizer.param_groups[0]["lr"] /= 2
+    assert (optimizer.param_groups[0]["lr"], copied.optimizer.param_groups[0]["lr"]) == (rate, rate / 2)
+    for use in (copied.optimizer.step, copied.optimizer.state_dict, lambda: copied.optimizer.state):
+        with pytest.raises(ElixirError, match="a copy of an ElixirOptimizer"):
+            use()
+
+
 @on_ranks(2)
 def test_edits_that_cannot_work_are_refused_and_change_nothing():
     model, optimizer = wrap(small, mixed)
@@ -263,8 +343,7 @@ def test_edits_that_cannot_work_are_refused_and_change_nothing():
     stranger = torch.zeros(3, requires_grad=True)
     for holder, key, value, message in [
         (entry, "exp_avg", torch.zeros(3), "must be a tensor of shape"),
-        (entry, "average", torch.zeros(weight.shape), "room for 2 state tensors"),
-        (optimizer.state, "count", {"a": 1}, "no parameter of the model"),
+        (optimizer.state, stranger, {"a": 1}, "no parameter of the model"),
         (group, "params", [*group["params"], weight], "head.weight is in .* twice"),
         (group, "params", [stranger], "not a parameter of the wrapped model"),
         (vars(optimizer.optimizer), "param_groups", [{"params": [weight], "lr": 0.1}], "lacks 'amsgrad'"),

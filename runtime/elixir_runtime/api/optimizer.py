@@ -1,9 +1,11 @@
 """`ElixirOptimizer`: the user's optimizer, applied to each shard where it lives."""
 
-import copy
+import functools
+import inspect
 import math
 import numbers
-from collections import Counter, defaultdict
+import warnings
+from collections import Counter
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
@@ -12,12 +14,13 @@ from torch.optim import Optimizer
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.optimizer_probe import dry_runs
-from elixir_planner.modeling.optimizer_probe.copies import StateLayout, options_of
 from elixir_runtime.checkpoint import optimizer_state_dict
 from elixir_runtime.checkpoint.train_state import OptimizerState
 from elixir_runtime.memory.flat_param import ParamSlot
-from elixir_runtime.optim import hooks
+from elixir_runtime.optim import hooks, overrides
+from elixir_runtime.optim.detached import DetachedOptimizer, detached_state
 from elixir_runtime.optim.kernels import adam
+from elixir_runtime.optim.rules import RuleMaker
 from elixir_runtime.optim.state_view import StateView
 from elixir_runtime.optim.step_fn import Rule
 from elixir_runtime.optim.updater import Updater
@@ -62,6 +65,7 @@ class ElixirOptimizer(Optimizer):
         with runtime.diagnosis.explaining(), self._engine.quiesced("wrapping the optimizer"):
             self._view = StateView.of(optimizer, self._param_map)
             self._sharded = self._view.state
+            self._rule_maker = RuleMaker(optimizer, self._sharded)
             self._members()
             self._view.take_over(optimizer)
             self._engine.synchronize()
@@ -87,8 +91,23 @@ class ElixirOptimizer(Optimizer):
         self.optimizer.state = entries  # type: ignore[assignment]
         self._view.follow(self.optimizer)
 
+    def __getattr__(self, name: str) -> Any:
+        """The wrapped optimizer's further methods, such as `train` and `eval`, which training loops look for."""
+        if not name.startswith("_") and inspect.ismethod(method := getattr(vars(self).get("optimizer"), name, None)):
+            return method
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A scheduler or a model that refers to this can be copied and saved, without the weights or the state."""
+        return DetachedOptimizer, (), detached_state(self)
+
     def __getstate__(self) -> dict[str, Any]:
-        raise ElixirError("an ElixirOptimizer cannot be copied or pickled. Use its state_dict(), or save_checkpoint()")
+        return {"defaults": self.defaults, "state": self.state, "param_groups": self.param_groups}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.optimizer.__setstate__(state)
+        self.defaults = self.optimizer.defaults
+        self._view.follow(self.optimizer)
 
     def _members(self) -> list[list[ParamSlot]]:
         """This rank's trainable parameters in each group. The groups may have been edited in any way."""
@@ -139,6 +158,16 @@ class ElixirOptimizer(Optimizer):
         return members
 
     def _current_state(self) -> OptimizerState:
+        """For a checkpoint."""
+        if overrides.is_overridden(self.optimizer, "state_dict"):
+            warnings.warn(
+                f"a checkpoint has the state and the groups of this {type(self.optimizer).__name__}, but nothing that "
+                "its own state_dict() adds. Pass that in extra=, or save optimizer.state_dict()",
+                stacklevel=2,
+            )
+        return self._edited_state()
+
+    def _edited_state(self) -> OptimizerState:
         """With the user's edits taken in, before all of it is read or replaced. The engine must be quiesced."""
         state = OptimizerState(self.optimizer, self._view, self._apply_edits())
         self._sharded.check_owned(state.slots)
@@ -156,6 +185,7 @@ class ElixirOptimizer(Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
         """Queue the update and return. Each weight's next use waits for its own part only."""
+        dry_runs.refuse_patched_step(self.optimizer)
         closure = hooks.before_step(self.optimizer, closure)
         loss = None
         if closure is not None:
@@ -166,35 +196,13 @@ class ElixirOptimizer(Optimizer):
             members = self._apply_edits()
             self._engine.prepare_update()
             self._runtime.diagnosis.see_update()
-            self._update(self._rules(members))
+            rules, outcome = self._rule_maker.for_next_step(members)
+            self._update(rules)
+            if outcome is not None and not self.step_was_skipped:
+                outcome.apply_to(self.optimizer)
             self._view.refresh()
         hooks.after_step(self.optimizer, closure)
         return loss
-
-    def _rules(self, members: list[list[ParamSlot]]) -> dict[ParamSlot, Rule]:
-        """What this step does to each parameter that has a gradient. Refuses a step that cannot be taken rightly."""
-        optimizer, sharded = self.optimizer, self._sharded
-        defaults, rules, needs_check = options_of(optimizer.defaults), {}, False
-        for group, slots in zip(self.param_groups, members, strict=True):
-            by_layout: dict[StateLayout, list[ParamSlot]] = defaultdict(list)
-            for slot in slots:
-                if slot.has_grad:
-                    by_layout[sharded.layouts[slot]].append(slot)
-            options, alike = copy.deepcopy(options_of(group)), dict[Any, Rule]()
-            for before, chosen in by_layout.items():
-                sharded.check_owned(chosen)
-                past = before.fingerprint if len(by_layout) > 1 else None  # Pasts that are equal are merged.
-                if (rule := alike.get(past)) is None:
-                    after, looked = sharded.next_layout(optimizer, options, before)
-                    rule = alike[past] = Rule(type(optimizer), defaults, options, before, after)
-                    needs_check |= looked
-                if len(rule.after.keys) > len(before.keys):
-                    sharded.make_room(chosen, rule.after)
-                rules.update(dict.fromkeys(chosen, rule))
-        if needs_check:
-            by_name = self._param_map.by_name
-            dry_runs.check_next_step(optimizer, {by_name[s.name].parameter: rule.before for s, rule in rules.items()})
-        return rules
 
     def _update(self, rules: dict[ParamSlot, Rule]) -> None:
         gradients, scale = self._engine.gradients, self._runtime.loss_scale
@@ -213,7 +221,9 @@ class ElixirOptimizer(Optimizer):
                 gradients.clipping.update(dict.fromkeys(rules, clipping))
         if not self.step_was_skipped:
             self._updater.update(rules, factor)
-            self._sharded.layouts.update({slot: rule.after for slot, rule in rules.items()})
+            layouts = self._sharded.layouts
+            for slot, rule in rules.items():
+                layouts[slot] = rule.after.with_unsharded_of(layouts[slot]) if layouts[slot].unsharded else rule.after
 
     def _grad_norm(self, slots: set[ParamSlot]) -> torch.Tensor:
         """Over the whole mesh, with each element counted once. It tells every rank of an overflow too."""
@@ -223,22 +233,29 @@ class ElixirOptimizer(Optimizer):
         own = self._updater.grad_norm({slot for slot in slots if param_map.is_first_copy(slot.name)})
         return param_map.ranks.all_reduce(own.square()).sqrt()
 
-    def zero_grad(self, set_to_none: bool = True) -> None:
+    @functools.wraps(Optimizer.zero_grad)
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._engine.recover()
-        super().zero_grad(set_to_none)
+        self.optimizer.zero_grad(*args, **kwargs)  # A subclass may have other arguments, or another default.
 
     def state_dict(self) -> dict[str, Any]:
-        """The state as the plain optimizer would give it, in full tensors on the CPU. Every rank calls this."""
+        """The state as the plain optimizer would give it, in whole tensors on the CPU. Every rank calls this."""
+        return overrides.call(self.optimizer, "state_dict", self._gather_state)  # type: ignore[no-any-return]
+
+    def _gather_state(self) -> dict[str, Any]:
         hooks.before_saving(self, self.optimizer)
         with self._engine.quiesced("in optimizer.state_dict()", among="world"):
-            slots = self._current_state().slots
+            slots = self._edited_state().slots
             state_dict = optimizer_state_dict.gather(self._sharded, self.optimizer, slots)
         return hooks.after_saving(state_dict, self.optimizer, self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Every rank calls this with the same state, from this class or from the plain optimizer."""
+        overrides.call(self.optimizer, "load_state_dict", self._load_state, state_dict)
+
+    def _load_state(self, state_dict: dict[str, Any]) -> None:
         state_dict = hooks.before_loading(dict(state_dict), self, self.optimizer)
         with self._engine.quiesced("in optimizer.load_state_dict()", among="world", writes=True):
-            self._current_state()
+            self._edited_state()
             optimizer_state_dict.load(self._view, self.optimizer, state_dict)
         hooks.after_loading(self.optimizer, self)

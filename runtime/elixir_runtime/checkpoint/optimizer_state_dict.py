@@ -32,9 +32,10 @@ def gather(state: ShardedState, optimizer: Optimizer, slots: list[ParamSlot]) ->
         groups.append({**{key: value for key, value in group.items() if key != "params"}, "params": list(numbers)})
         for number, parameter in zip(numbers, group["params"], strict=True):
             if layout := layouts.get(name := param_map.by_id[id(parameter)].name):
-                entries[number] = copy.deepcopy(layout.scalars)
+                entries[number] = copy.deepcopy(layout.for_step().scalars)
+                entries[number].update({k: layout.scalars[k].detach().to("cpu", copy=True) for k in layout.unsharded})
                 entries[number].update({key: tensors[n][name] for n, key in enumerate(layout.keys)})
-    return {"state": entries, "param_groups": groups}
+    return {"state": entries | copy.deepcopy(state.other_entries), "param_groups": groups}
 
 
 def _of_all_stages(param_map: ParamMap, own: dict[str, StateLayout], doing: str) -> dict[str, StateLayout]:
@@ -67,7 +68,10 @@ def load(view: StateView, optimizer: Optimizer, state_dict: dict[str, Any]) -> N
             if info.slot and info.chunk.trainable:
                 layouts[info.slot], entries[info.slot] = found[-1], entry
         check_loadable(state, optimizer, group | own, found)
+    numbers = {number for saved in saved_groups for number in saved["params"]}
+    others = copy.deepcopy({key: value for key, value in state_dict["state"].items() if key not in numbers})
     view.detach()
+    state.other_entries = others
     state.replace(layouts)
     for slot, layout in layouts.items():
         for key in layout.keys:

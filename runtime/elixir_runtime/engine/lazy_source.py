@@ -60,6 +60,10 @@ class Source:
     def slot(self) -> ParamSlot:
         return self.provider.slots[self.index]
 
+    def cannot_repoint(self) -> ElixirError:
+        """For `tensor.data = x` on anything but the parameter itself or its gradient."""
+        return ElixirError(f"a view of {self.name} cannot be pointed at other data. Use a .clone() of it")
+
     def successor(self) -> "Source":
         """A new source for the same tensor. Each step makes one for each gradient, so it skips the constructor."""
         successor = object.__new__(Source)

@@ -150,7 +150,7 @@ class LazyTensor(torch.Tensor):
             return
         slot = self.source.slot
         if self.source.kept is not None or not (self is slot.parameter or self is slot.parameter.grad):
-            raise ElixirError(f"a view of {slot.name} cannot be pointed at other data. Use a .clone() of it")
+            raise self.source.cannot_repoint()
         self.renew()
         if isinstance(value, LazyTensor) and (kept := value.source.kept) is not None and value._is_full():
             self.source.provider.access.write(

@@ -1,7 +1,8 @@
 """The one owner of an optimizer's state: which parameters have any, what it is called, and where its elements lie."""
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from torch.optim import Optimizer
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.modeling.optimizer_probe import dry_runs
-from elixir_planner.modeling.optimizer_probe.copies import NO_STATE, Options, StateLayout, options_of
+from elixir_planner.modeling.optimizer_probe.copies import NO_STATE, Options, Placeholder, StateLayout, options_of
+from elixir_runtime.engine.lazy_tensor import LazyTensor
 from elixir_runtime.engine.param_io import STATE
 from elixir_runtime.engine.param_map import ParamInfo, ParamMap
 from elixir_runtime.memory.flat_param import ParamSlot
@@ -27,6 +29,7 @@ class ShardedState:
     def __init__(self, param_map: ParamMap, name: str) -> None:
         self.param_map, self._engine, self._name = param_map, param_map.engine, name
         self.layouts: dict[ParamSlot, StateLayout] = {}
+        self.other_entries: dict[Hashable, Any] = {}  # Those of `optimizer.state` whose keys are not tensors.
         self._token = object()
         self._tensor_keys: set[str] = set()  # What the optimizer has been seen to call its tensors.
         self._scalar_examples: dict[str, Any] = {}
@@ -68,25 +71,38 @@ class ShardedState:
         for flat_param in dict.fromkeys(slot.flat_param for slot in slots):
             flat_param.grow_state(len(layout.keys))
 
-    def _learn(self, layout: StateLayout) -> StateLayout:
+    def learn(self, layout: StateLayout, earlier: StateLayout = NO_STATE) -> StateLayout:
+        """Note what a step has made of `earlier`, and check that there is room for it."""
         self._tensor_keys.update(layout.keys)
-        self._scalar_examples.update(layout.scalars)
+        self._scalar_examples.update({key: v for key, v in layout.scalars.items() if key not in earlier.scalars})
         self.check_room(layout)
         return layout
 
     def usual_layout(self, optimizer: Optimizer, group: Mapping[str, Any]) -> StateLayout:
         """That of a parameter after its first steps in this group."""
         check_options(optimizer, group)
-        return self._learn(dry_runs.state_after_first_steps(optimizer, group))
+        return self.learn(dry_runs.state_after_first_steps(optimizer, group))
 
-    def next_layout(self, optimizer: Optimizer, options: Options, layout: StateLayout) -> tuple[StateLayout, bool]:
-        """See `dry_runs.dry_run`. Raises if the step cannot be taken."""
+    def next_layout(self, optimizer: Optimizer, options: Options, layout: StateLayout) -> StateLayout:
+        """The state after one more step. Raises if the step cannot be taken."""
         check_options(optimizer, options)
         if adam.covers(type(optimizer), options, layout):
-            following, needs_check = adam.next_layout(layout), False
-        else:
-            following, needs_check = dry_runs.dry_run(optimizer, options, layout)
-        return self._learn(following), needs_check
+            return self.learn(adam.next_layout(layout), layout)
+        with self.needing_room([layout]):
+            return self.learn(dry_runs.dry_run(optimizer, options, layout)[0], layout)
+
+    @contextmanager
+    def needing_room(self, layouts: Iterable[StateLayout]) -> Iterator[None]:
+        """Around a trial step. If that fails on an unsharded tensor's placeholder, the cause is lack of room."""
+        try:
+            yield
+        except Exception as error:
+            if Placeholder.__name__ not in str(error):
+                raise
+            for layout in layouts:
+                unsharded = (key for key, value in layout.scalars.items() if value is Placeholder.UNSHARDED)
+                self.check_room(StateLayout((*layout.keys, *unsharded)))
+            raise
 
     def layout_of(self, info: ParamInfo, entry: Mapping[str, Any]) -> StateLayout:
         """Checks the state of one parameter, as torch.optim would hold it, and sorts it into tensors and scalars."""
@@ -108,9 +124,18 @@ class ShardedState:
                 scalars[key] = example.new_tensor(value)  # Old releases of torch saved a number.
             else:
                 scalars[key] = copy.deepcopy(value)
+        if len(keys) > self._engine.plan.optimizer.state_slots:  # What the step does not know of can stay as it is.
+            for key in [key for key in keys if key not in self._tensor_keys]:
+                keys.remove(key)
+                scalars[key] = entry[key].clone() if isinstance(entry[key], LazyTensor) else entry[key]
         layout = StateLayout(tuple(keys), scalars)
         self.check_room(layout)
         return layout
+
+    def _unsharded_keys(self, slot: ParamSlot, layout: StateLayout) -> tuple[str, ...]:
+        shape = self.param_map.by_name[slot.name].meta.shape
+        shaped = (key for key, value in layout.scalars.items() if torch.is_tensor(value) and value.shape == shape)
+        return tuple(key for key in shaped if key not in self._scalar_examples)
 
     def assign(self, layouts: Mapping[ParamSlot, StateLayout]) -> None:
         """Give parameters other state, whose tensors must be written next."""
@@ -119,11 +144,17 @@ class ShardedState:
         for slot, layout in layouts.items():
             slot.flat_param.grow_state(len(layout.keys))
             self._zero(slot, range(len(layout.keys), len(self.layouts[slot].keys)))
-            self.layouts[slot] = alike.setdefault(layout.fingerprint, layout)
+            if unsharded := self._unsharded_keys(slot, layout):
+                self.layouts[slot] = StateLayout(layout.keys, dict(layout.scalars), unsharded)
+            else:
+                self.layouts[slot] = alike.setdefault(layout.fingerprint, layout)
 
     def replace(self, layouts: Mapping[ParamSlot, StateLayout]) -> None:
-        """Like `assign`, but every other parameter loses its state."""
+        """Like `assign`, for state that is loaded: every other parameter loses its own."""
         self.assign({slot: NO_STATE for slot in self.layouts if self.owns(slot)} | dict(layouts))
+        for layout in (self.layouts[slot] for slot in layouts):
+            for key in layout.unsharded:
+                layout.scalars[key] = layout.scalars[key].detach().to(self._engine.device, copy=True)
 
     def write(self, slot: ParamSlot, key: str, full: torch.Tensor) -> None:
         own = self.param_map.take(self.param_map.by_name[slot.name], full.detach())

@@ -56,6 +56,12 @@ class _StateSource(Source):
         self.what = self._state.place_of(self.slot, self._key)
         return self.slot.flattened(self.provider.access.read(self.slot, self.what, self.device))
 
+    def cannot_repoint(self) -> ElixirError:
+        return ElixirError(
+            f"{self._key!r} in the optimizer's state of {self.name} cannot be pointed at other data. "
+            f"Use .copy_(), or assign the new tensor to optimizer.state[parameter][{self._key!r}]"
+        )
+
     def retire(self) -> None:
         if not self._is_split and self._state.owns(self.slot):
             self.what = self._state.place_of(self.slot, self._key)
@@ -73,7 +79,7 @@ def _weakly(value: Any) -> Callable[[], Any]:
 class StateView:
     def __init__(self, state: ShardedState) -> None:
         self.state, self._param_map = state, state.param_map
-        self._all: MutableMapping[torch.Tensor, Any] | None = None
+        self._all: MutableMapping[Any, Any] | None = None
         self._entries: dict[ParamSlot, MutableMapping[str, Any]] = {}
         self._lazy_tensors = weakref.WeakValueDictionary[tuple[ParamSlot, str], LazyTensor]()
         self._sources = weakref.WeakValueDictionary[tuple[ParamSlot, str], _StateSource]()
@@ -91,7 +97,7 @@ class StateView:
         """Move whatever state the optimizer has into the shards."""
         given: MutableMapping[torch.Tensor, Any] = optimizer.state
         if not isinstance(given, ForwardedState):
-            self._all = {parameter: dict(entry) for parameter, entry in given.items()}
+            self._all = {key: dict(entry) if torch.is_tensor(key) else entry for key, entry in given.items()}
             self.apply_edits()
             self._all, self._entries = None, {}
             given.clear()
@@ -135,6 +141,7 @@ class StateView:
                 if slot not in self._entries and layout and self.state.owns(slot):
                     self._entries[slot] = self._fill(slot, _Entry())
         self._all.update({self._param_map.by_name[slot.name].parameter: entry for slot, entry in self._entries.items()})
+        self._all.update(self.state.other_entries)
 
     def _fill(self, slot: ParamSlot, entry: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
         layout = self.state.layouts[slot]
@@ -142,7 +149,12 @@ class StateView:
             del entry[key]
         for key, value in layout.scalars.items():
             shown = entry.get(key)
-            if type(shown) is type(value) is torch.Tensor and (shown.shape, shown.dtype) == (value.shape, value.dtype):
+            if key in layout.unsharded:
+                entry[key] = value
+            elif type(shown) is type(value) is torch.Tensor and (shown.shape, shown.dtype) == (
+                value.shape,
+                value.dtype,
+            ):
                 shown.detach().copy_(value)
             else:
                 entry[key] = value.clone() if isinstance(value, torch.Tensor) else copy.deepcopy(value)
@@ -170,6 +182,7 @@ class StateView:
             for slot, entry in self._entries.items()
             for key, value in entry.items()
             if type(value) is torch.Tensor and key in self.state.layouts[slot].scalars
+            if key not in self.state.layouts[slot].unsharded
         }
         self._all, self._entries = None, {}
         self._all = weak_all()
@@ -181,10 +194,10 @@ class StateView:
         if self._all is not None:
             self._fill_all()
 
-    def _slot_of(self, parameter: Any) -> ParamSlot | None:
+    def _slot_of(self, parameter: torch.Tensor) -> ParamSlot | None:
         """None for a parameter that is frozen in the plan, or that another stage holds."""
         if (info := self._param_map.by_id.get(id(parameter))) is None:
-            what = f"a tensor of shape {tuple(parameter.shape)}" if torch.is_tensor(parameter) else repr(parameter)
+            what = f"a tensor of shape {tuple(parameter.shape)}"
             raise ElixirError(f"optimizer.state has an entry for {what}, which is no parameter of the model. Delete it")
         return info.slot if info.chunk.trainable else None
 
@@ -192,13 +205,16 @@ class StateView:
         layout = self.state.layouts.get(slot)
         if layout is None or not isinstance(entry, Mapping) or entry.keys() != {*layout.keys, *layout.scalars}:
             return False
+        if any(entry[key] is not layout.scalars[key] for key in layout.unsharded):
+            return False
         same_tensors = all(entry[key] is self._lazy_tensors.get((slot, key), self) for key in layout.keys)
         return same_tensors and all(fingerprint(entry[key]) == fingerprint(v) for key, v in layout.scalars.items())
 
     def apply_edits(self) -> None:
         """Every rank must have made the same ones."""
         if self._all is not None:
-            found = ((self._slot_of(parameter), entry) for parameter, entry in self._all.items())
+            self.state.other_entries = {key: v for key, v in self._all.items() if not torch.is_tensor(key)}
+            found = ((self._slot_of(key), entry) for key, entry in self._all.items() if torch.is_tensor(key))
             self._entries = {s: entry for s, entry in found if s and (entry or s in self.state.layouts)}
             deleted = [slot for slot, layout in self.state.layouts.items() if layout and slot not in self._entries]
         elif self._entries:

@@ -1,7 +1,5 @@
 """One step of the user's optimizer, applied to flat pieces of parameters that have the same options and history."""
 
-import copy
-
 import torch
 
 from elixir_planner.errors import ElixirError
@@ -17,7 +15,7 @@ _FUSED = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 class Rule:
     """Takes the state from `before` to `after`.
 
-    The options must be a snapshot, since a scheduler may move on while the update is still under way.
+    The options and the attributes must be snapshots, since a scheduler may move on while the update is still under way.
     """
 
     def __init__(
@@ -27,8 +25,10 @@ class Rule:
         options: Options,
         before: StateLayout,
         after: StateLayout,
+        attributes: Options | None = None,
     ) -> None:
         self._kind, self._defaults, self._options, self.before, self.after = kind, defaults, options, before, after
+        self._attributes = attributes or {}
         self.state_count = max(len(before.keys), len(after.keys))
         self._hyper = None
         if adam.covers(kind, options, before):
@@ -50,11 +50,11 @@ class Rule:
         master = master_weights.join(tile.weights, tile.remainder).detach()
         master.grad = tile.grad.to(master.dtype, copy=True).mul_(factor)
         fused = self._kind in _FUSED and master.is_floating_point()
-        optimizer = build(self._kind, self._defaults, [{**self._options, "params": [master]}])
+        optimizer = build(self._kind, self._defaults, [{**self._options, "params": [master]}], self._attributes)
         if fused:
             optimizer.param_groups[0].update(fused=True, foreach=None)
         if self.before:  # On the first step the optimizer makes its own state, which need not be zeros.
-            optimizer.state[master] = state = copy.deepcopy(self.before.scalars)
+            optimizer.state[master] = state = self.before.copied_scalars()
             for key, value in state.items():
                 if fused and key == "step":
                     state[key] = torch.full((), float(value), dtype=torch.float32, device=master.device)

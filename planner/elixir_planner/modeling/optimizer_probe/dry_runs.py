@@ -5,7 +5,6 @@ is element-wise, and does to each parameter what it does to a slice. torch's own
 to. Any other is watched on the model's own parameters when it is given, and on a slice before each of its steps.
 """
 
-import copy
 import warnings
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,14 +12,14 @@ from typing import Any
 
 import torch
 from torch import optim
-from torch.optim import Optimizer
+from torch.optim import Optimizer, lr_scheduler
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.utils.dtypes import state_dtype
 
-from .copies import NO_STATE, Options, StateLayout, build, fingerprint, options_of, run_step
+from .copies import NO_STATE, Options, StateLayout, build, fingerprint, is_bitsandbytes, options_of, run_step
 from .sampled import NotShardable
-from .watched import Subject, WatchedRun
+from .watched import Subject, WatchedRun, same_results
 
 ELEMENT_WISE = frozenset(
     getattr(optim, name) for name in "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD".split()
@@ -34,6 +33,11 @@ _PLAIN_NUMEL = 7
 Layouts = Mapping[torch.Tensor, StateLayout]
 
 
+def _full_name(kind: type[Optimizer]) -> str:
+    """Many packages have an AdamW."""
+    return kind.__name__ if kind.__module__ == "__main__" else f"{kind.__module__}.{kind.__name__}"
+
+
 @contextmanager
 def refusing(kind: type[Optimizer]) -> Iterator[None]:
     try:
@@ -41,22 +45,46 @@ def refusing(kind: type[Optimizer]) -> Iterator[None]:
     except Exception as error:
         reason = error if isinstance(error, NotShardable) else f"it fails on a slice of a weight ({error!r})"
         raise ElixirError(
-            f"{kind.__name__} cannot be sharded: {reason}. "
-            "Use an element-wise optimizer, such as AdamW, Adam, SGD or RMSprop"
+            f"{_full_name(kind)} cannot be sharded: {reason}. "
+            "Use an element-wise optimizer, such as AdamW, Adam, SGD or RMSprop from torch.optim"
         ) from error
 
 
 @contextmanager
-def _watching(optimizer: Optimizer) -> Iterator[None]:
+def watching(optimizer: Optimizer) -> Iterator[None]:
     with refusing(type(optimizer)), torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         yield
 
 
+def refuse_patched_step(optimizer: Optimizer) -> None:
+    """Copies take the class's step. A scheduler's wrapper only notes that it was called."""
+    if (step := vars(optimizer).get("step")) is None:
+        return
+    is_schedulers = getattr(step, "__globals__", None) is vars(lr_scheduler)
+    if (step.__wrapped__ if is_schedulers else getattr(step, "__func__", None)) is not type(optimizer).step:
+        raise ElixirError(
+            f"{_full_name(type(optimizer))} cannot be sharded: its step has been replaced on the instance, and the "
+            "replacement would not run. Use register_step_pre_hook() and register_step_post_hook(), or replace the "
+            "step of the ElixirOptimizer"
+        )
+
+
+def _refuse_special_storage(optimizer: Optimizer) -> None:
+    """bitsandbytes picks it by arguments that a copy does not get, and would allocate it past the watch."""
+    if getattr(getattr(optimizer, "args", None), "optim_bits", 32) == 8:
+        raise NotShardable("it keeps 8-bit state, quantized in blocks of elements, and sharded state has 32 bits")
+    if getattr(optimizer, "is_paged", False):
+        raise NotShardable("it keeps its state in paged memory, and the plan decides where state lies")
+
+
 def check_optimizer(optimizer: Optimizer) -> None:
     """Refuse an optimizer whose first steps do anything to its parameters that they would not do to slices."""
+    refuse_patched_step(optimizer)
     if type(optimizer) not in ELEMENT_WISE:
         parameters = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
-        with _watching(optimizer), warnings.catch_warnings(action="ignore"):
+        with watching(optimizer), warnings.catch_warnings(action="ignore"):
+            if is_bitsandbytes(type(optimizer)):
+                _refuse_special_storage(optimizer)
             _compare(optimizer, dict.fromkeys(parameters, NO_STATE), _FIRST_STEPS, _MAX_ALIKE)
 
 
@@ -71,7 +99,7 @@ def dry_run(optimizer: Optimizer, options: Options, layout: StateLayout) -> tupl
     """The state after one more step, and whether that step needs `check_next_step` as well."""
     if type(optimizer) in ELEMENT_WISE:
         return _plain_step(optimizer, options, layout), False
-    with _watching(optimizer):
+    with watching(optimizer):
         run = _on_slice(optimizer, options, Subject((_SLICE_NUMELS[0],), torch.float32, layout))
         run.step()
         following = run.layout()
@@ -80,17 +108,17 @@ def dry_run(optimizer: Optimizer, options: Options, layout: StateLayout) -> tupl
 
 
 def check_next_step(optimizer: Optimizer, layouts: Layouts) -> None:
-    """For a step that asks for shapes or attributes: refuse it if the answers matter."""
-    with _watching(optimizer):
-        _compare(optimizer, layouts, steps=1, max_alike=1)
+    """For a step that asks for shapes or attributes, or that counts: refuse it if slices make a difference."""
+    with watching(optimizer):
+        _compare(optimizer, layouts, steps=1, max_alike=2)
 
 
 def _plain_step(optimizer: Optimizer, options: Options, layout: StateLayout) -> StateLayout:
     weight, grad, *tensors = torch.ones(2 + len(layout.keys), _PLAIN_NUMEL, dtype=torch.float32, device="cpu")
     weight.grad = grad
-    trial = build(type(optimizer), options_of(optimizer.defaults), [{**options, "params": [weight]}])
+    trial = build(type(optimizer), options_of(optimizer.defaults), [{**options, "params": [weight]}], {})
     if layout:
-        trial.state[weight] = copy.deepcopy(layout.scalars) | dict(zip(layout.keys, tensors, strict=True))
+        trial.state[weight] = layout.copied_scalars() | dict(zip(layout.keys, tensors, strict=True))
     try:
         run_step(trial)
     except KeyError as error:
@@ -99,7 +127,8 @@ def _plain_step(optimizer: Optimizer, options: Options, layout: StateLayout) -> 
             f"only {[*layout.scalars, *layout.keys]}. Set the options before the first step, or clear optimizer.state"
         ) from error
     state = trial.state[weight]
-    keys = tuple(key for key, value in state.items() if getattr(value, "shape", None) == weight.shape)
+    shaped = (key for key, value in state.items() if getattr(value, "shape", None) == weight.shape)
+    keys = tuple(key for key in shaped if not torch.is_tensor(layout.scalars.get(key)))
     return StateLayout(keys, {key: value for key, value in state.items() if key not in keys})
 
 
@@ -134,7 +163,7 @@ def _compare(optimizer: Optimizer, layouts: Layouts, steps: int, max_alike: int)
     """One optimizer takes `steps` steps on the parameters, and a new one for each step takes them on slices."""
     subjects = [_subjects(group, layouts, max_alike) for group in optimizer.param_groups]
     groups = list(zip(_with_visible_rates(optimizer), subjects, strict=True))
-    slices: dict[Hashable, list[WatchedRun]] = {}
+    slices: dict[tuple[int, torch.dtype, StateLayout, int], list[WatchedRun]] = {}
     expected = []
     for number, (options, members) in enumerate(groups):
         for subject in members:
@@ -151,11 +180,17 @@ def _compare(optimizer: Optimizer, layouts: Layouts, steps: int, max_alike: int)
     except RuntimeError:  # Some of torch's helpers go past it too, and find the dtype and device of the real ones.
         whole = _run_whole(optimizer, groups, steps, own_objects=False)
     for number, (subject, runs) in enumerate(zip(whole.subjects, expected, strict=True)):
-        if not all(_same_results(whole.results(number), run.results(0)) for run in runs):
+        if not all(same_results(whole.results(number), run.results(0)) for run in runs):
             raise NotShardable(
                 f"it updates a parameter of shape {subject.shape} otherwise than a flat slice of it, so it goes by "
                 "shapes, attributes, identity or order (use parameter groups for that), or by state outside "
                 "optimizer.state"
+            )
+    for (number, *_), runs in slices.items():
+        ours, theirs = whole.simple_values(number), runs[0].simple_values(0)
+        if names := [name for name in ours | theirs if fingerprint(ours.get(name)) != fingerprint(theirs.get(name))]:
+            raise NotShardable(
+                f"its step changes {names[0]} in a way that depends on the parameters, and not just once a step"
             )
 
 
@@ -176,15 +211,3 @@ def _run_slice(optimizer: Optimizer, options: Options, subject: Subject, numel: 
         run.step()
         run.layout()
     return run
-
-
-def _same_results(whole: dict[str, Any], sliced: dict[str, Any]) -> bool:
-    """A parameter of one element has only the first of the values."""
-
-    def same(ours: Any, theirs: Any) -> bool:
-        if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):
-            return fingerprint(ours) == fingerprint(theirs)
-        ours, theirs = ours.flatten(), theirs.flatten()[: ours.numel()]
-        return ours.dtype == theirs.dtype and torch.allclose(ours, theirs, rtol=1e-5, atol=0, equal_nan=True)
-
-    return whole.keys() == sliced.keys() and all(same(whole[key], sliced[key]) for key in whole)

@@ -38,6 +38,7 @@ class NotShardable(Exception):
 
 class Sampled(torch.Tensor):
     sample: torch.Tensor
+    _shape: Sequence[int]  # Reading `shape` would count as the optimizer's asking for it.
     was_asked_for_attribute = False  # One that tensors do not have.
     was_repointed = False  # By `tensor.data = other`.
     __torch_function__ = no_torch_function  # type: ignore[assignment]
@@ -45,7 +46,7 @@ class Sampled(torch.Tensor):
     @staticmethod
     def __new__(cls: Any, shape: Sequence[int], sample: torch.Tensor) -> "Sampled":
         self: Sampled = new_wrapper_tensor(cls, shape, sample.dtype, sample.device)
-        self.sample = sample
+        self.sample, self._shape = sample, shape
         return self
 
     @classmethod
@@ -60,9 +61,12 @@ class Sampled(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Sampled({tuple(self.shape)})"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.detach().clone()
+
     @property
     def data(self) -> torch.Tensor:
-        return Sampled(self.shape, self.sample)
+        return Sampled(self._shape, self.sample)
 
     @data.setter
     def data(self, value: Any) -> None:

@@ -3,7 +3,9 @@
 import copy
 import functools
 import random
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +14,24 @@ from torch.optim import Optimizer
 
 from elixir_planner.utils.torch_compat import tree_leaves
 
-from .copies import NO_STATE, Options, StateLayout, build, fingerprint, options_of, run_step
+from .copies import (
+    TORCHS_OWN,
+    Options,
+    StateLayout,
+    build,
+    fingerprint,
+    is_simple,
+    options_of,
+    run_step,
+    simple_attributes,
+)
+from .global_state import GlobalState
 from .sampled import DRAWS, SAMPLE_NUMEL, CallWatch, NotShardable, OperatorWatch, Sampled
 
 _REPEATS = 3
 _OUTSIDE = "which is state outside optimizer.state"
 _NOT_SETTINGS = ("state", "param_groups", "defaults", "step")
-_TORCHS_OWN = ("__", "_optimizer_", "_warned")
+_SHARED_STATE = "it keeps state that belongs to no single parameter"
 
 
 class Subject(NamedTuple):
@@ -39,12 +52,21 @@ def _values(seed: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.tensor([draw.gauss(0, scale) for scale in scales], dtype=dtype, device="cpu")
 
 
-def _tensor_for(subject: Subject, number: int, positive: bool = False) -> torch.Tensor:
-    """A tensor of one element is real, since nothing tells its state from a step count."""
+def values_for(subject: Subject, number: int, positive: bool) -> torch.Tensor:
     values = _values(100 * subject.seed + number, subject.dtype)
-    values = values.abs().to(subject.dtype) if positive else values.clone()
-    is_real = torch.Size(subject.shape).numel() == 1
-    return values[0].reshape(subject.shape) if is_real else Sampled(subject.shape, values)
+    return values.abs().to(subject.dtype) if positive else values.clone()
+
+
+class _ParameterStates(defaultdict[Any, Any]):
+    """A copy's state has no entries but those of parameters, so the step must not look for any."""
+
+    def __contains__(self, key: object) -> bool:
+        if not isinstance(key, torch.Tensor):
+            raise NotShardable(_SHARED_STATE)
+        return super().__contains__(key)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default
 
 
 @functools.cache
@@ -53,7 +75,7 @@ def _noting_reads(kind: type[Optimizer]) -> type[Optimizer]:
 
     def __getattribute__(self: Optimizer, name: str) -> Any:
         own = object.__getattribute__(self, "__dict__")
-        if name not in own["_reads"] and name not in _NOT_SETTINGS and not name.startswith(_TORCHS_OWN):
+        if name not in own["_reads"] and name not in _NOT_SETTINGS and not name.startswith(TORCHS_OWN):
             own["_reads"][name] = fingerprint(own.get(name))
         return kind.__getattribute__(self, name)
 
@@ -71,17 +93,34 @@ def _set_generators(states: tuple[Any, Any]) -> None:
     np.random.set_state(states[1])
 
 
+@contextmanager
+def _both(calls: CallWatch, operators: OperatorWatch) -> Iterator[None]:
+    with calls, operators:
+        yield
+
+
+def _assigned(before: Options, after: Options) -> Options:
+    simple = ((name, value) for name, value in after.items() if before.get(name, before) is not value)
+    return {name: v for name, v in simple if is_simple(v) and (name not in before or before[name] != v)}
+
+
 class WatchedRun:
-    """`groups` are pairs of options and subjects. With `own_objects`, the step sees the model's own parameters."""
+    """`groups` are pairs of options and subjects. With `own_objects`, the step sees the model's own parameters.
+
+    Attributes:
+        assigned: The simple values that the last step changed, in each group and among the optimizer's attributes.
+        changed_containers: The names of the other options and attributes that it changed.
+    """
 
     def __init__(
         self, optimizer: Optimizer, groups: Sequence[tuple[Options, Sequence[Subject]]], own_objects: bool = False
     ) -> None:
         self._original, self._steps = optimizer, 0
-        self._start_again = functools.partial(WatchedRun, optimizer, groups, own_objects)
-        self._changed: dict[str, Hashable] = {}  # The attributes and options that the last step changed.
+        self._start_again = functools.partial(type(self), optimizer, groups, own_objects)
+        self.assigned: tuple[list[Options], Options] = [], {}
+        self.changed_containers: list[str] = []
         self.subjects = [subject for _, subjects in groups for subject in subjects]
-        self.twins = [_tensor_for(subject, 0).requires_grad_() for subject in self.subjects]
+        self.twins = [self._weight_for(subject) for subject in self.subjects]
         self._shown = list(self.twins)
         for number, (subject, twin) in enumerate(zip(self.subjects, self.twins, strict=True)):
             if subject.parameter is not None:
@@ -95,25 +134,43 @@ class WatchedRun:
         self.rebuild()
         self._reset_state()
 
+    def _tensor_for(self, subject: Subject, number: int, positive: bool = False) -> torch.Tensor:
+        """A tensor of one element is real, since nothing tells its state from a step count."""
+        values = values_for(subject, number, positive)
+        is_real = torch.Size(subject.shape).numel() == 1
+        return values[0].reshape(subject.shape) if is_real else Sampled(subject.shape, values)
+
+    def _weight_for(self, subject: Subject) -> torch.Tensor:
+        return self._tensor_for(subject, 0).requires_grad_()
+
+    def _has_elements(self, value: Any) -> bool:
+        return isinstance(value, Sampled)
+
+    def _watching(self) -> AbstractContextManager[Any]:
+        return _both(self._calls, self._operators)
+
     def _reset_state(self) -> None:
         for subject, seen in zip(self.subjects, self._shown, strict=True):
             if subject.layout:
-                tensors = {key: _tensor_for(subject, 50 + n, True) for n, key in enumerate(subject.layout.keys)}
-                self._copy.state[seen] = copy.deepcopy(subject.layout.scalars) | tensors
+                tensors = {key: self._tensor_for(subject, 50 + n, True) for n, key in enumerate(subject.layout.keys)}
+                self._copy.state[seen] = subject.layout.copied_scalars() | tensors
 
     def rebuild(self) -> None:
-        """Go on with a new optimizer that has only the state of the last, as the runtime does in every step."""
+        """Go on with a new optimizer that has only the state and the simple values of the last, as the runtime does."""
         kind, last = type(self._original), getattr(self, "_copy", None)
         parameters = {id(p): p for group in self._original.param_groups for p in group["params"]}
-        groups = [{**copy.deepcopy(options, parameters), "params": shown} for options, shown in self._groups]
-        with self._calls, self._operators:
-            self._copy = build(kind, options_of(self._original.defaults), groups)
+        groups = [
+            {key: v if is_simple(v) else copy.deepcopy(v, parameters) for key, v in options.items()} | {"params": shown}
+            for options, shown in self._groups
+        ]
+        for group, earlier in zip(groups, last.param_groups if last else (), strict=False):
+            group.update({key: value for key, value in earlier.items() if is_simple(value)})
+        self._given = simple_attributes(last or self._original)
+        with self._watching():
+            self._copy: Optimizer = build(kind, options_of(self._original.defaults), groups, self._given)
+        self._copy.state = _ParameterStates(dict, self._copy.state)
         for seen, state in last.state.items() if last else ():
             self._copy.state[seen] = {key: v.clone() if isinstance(v, Sampled) else v for key, v in state.items()}
-        for name, value in vars(self._copy).items():
-            is_setting = isinstance(value, int | float | str | tuple | None) and not name.startswith(_TORCHS_OWN)
-            if is_setting and fingerprint(vars(self._original).get(name, value)) != fingerprint(value):
-                raise _attribute_refusal(name)
         self._reads: dict[str, Hashable] = {}
         vars(self._copy)["_reads"] = self._reads
         self._copy.__class__ = _noting_reads(kind)  # type: ignore[arg-type]
@@ -127,8 +184,8 @@ class WatchedRun:
     def _take_step(self) -> None:
         self._steps += 1
         for subject, twin in zip(self.subjects, self.twins, strict=True):
-            twin.grad = _tensor_for(subject, self._steps)
-        with self._calls, self._operators:
+            twin.grad = self._tensor_for(subject, self._steps)
+        with self._watching():
             run_step(self._copy)
 
     def _refuse_draws(self, before: tuple[Any, Any], after: tuple[Any, Any]) -> None:
@@ -144,57 +201,71 @@ class WatchedRun:
         _set_generators(before)
         raise NotShardable(DRAWS)
 
+    def _refuse_global_state(self) -> None:
+        """The real step runs once for each slice. That is harmless only if a repeat changes nothing."""
+        again, after = self._start_again(), GlobalState(type(self._copy))
+        for _ in range(self._steps):
+            again._take_step()
+        numbers = range(len(self.subjects))
+        if after.has_changed() or not all(same_results(self.results(n), again.results(n)) for n in numbers):
+            raise NotShardable(
+                f"its step changes a global, a closure or a class attribute, {_OUTSIDE} "
+                "(keep a count in an attribute of the optimizer, or log from a step hook)"
+            )
+
     def step(self) -> None:
-        before, generators = self._outside_state(), _generators()
-        self._take_step()
-        if (advanced := _generators()) != generators:
-            self._refuse_draws(generators, advanced)
+        containers, generators, variables = self._containers(), _generators(), GlobalState(type(self._copy))
+        groups, attributes = [dict(group) for group in self._copy.param_groups], simple_attributes(self._copy)
+        defaults = fingerprint(self._copy.defaults)
+        try:
+            self._take_step()
+            if (advanced := _generators()) != generators:
+                self._refuse_draws(generators, advanced)
+            if variables.has_changed():
+                self._refuse_global_state()
+        finally:
+            variables.restore()
         for name, value in self._reads.items():
-            if fingerprint(vars(self._original).get(name)) != value:
-                raise _attribute_refusal(name)
+            if name not in self._given and fingerprint(vars(self._original).get(name)) != value:
+                raise NotShardable(f"it keeps {name!r} as an attribute, and not in its parameter groups")
         for twin, known in zip(self.twins, self._attributes, strict=True):
             if added := vars(twin).keys() - known:
                 raise NotShardable(f"it keeps {min(added)!r} on each parameter, {_OUTSIDE}")
         if self._copy.state.keys() - set(self._shown):
-            raise NotShardable("it keeps state that belongs to no single parameter")
-        after = self._outside_state()
-        self._changed = {name: value for name, value in after.items() if before.get(name) != value}
+            raise NotShardable(_SHARED_STATE)
+        if fingerprint(self._copy.defaults) != defaults:
+            raise NotShardable(f"its step changes 'defaults', {_OUTSIDE}")
+        self.assigned = (
+            [_assigned(*pair) for pair in zip(groups, self._copy.param_groups, strict=True)],
+            _assigned(attributes, simple_attributes(self._copy)),
+        )
+        self.changed_containers = [key[1] for key, value in self._containers().items() if containers.get(key) != value]
 
-    def _outside_state(self) -> dict[str, Hashable]:
-        """The attributes and options of the copy."""
-        found = {name: value for name, value in vars(self._copy).items() if name not in (*_NOT_SETTINGS, "_reads")}
-        for group in (self._copy.defaults, *self._copy.param_groups):
-            found.update({key: value for key, value in group.items() if key != "params"})
-        return {name: fingerprint(value) for name, value in found.items() if not name.startswith(_TORCHS_OWN)}
+    def _containers(self) -> dict[tuple[int, str], Hashable]:
+        """The attributes and options of the copy that are not simple values."""
+        attributes = {name: v for name, v in vars(self._copy).items() if name not in (*_NOT_SETTINGS, "_reads")}
+        return {
+            (number, name): fingerprint(value)
+            for number, holder in enumerate((attributes, *self._copy.param_groups))
+            for name, value in holder.items()
+            if not (is_simple(value) or name == "params" or name.startswith(TORCHS_OWN))
+        }
 
     def refuse_outside_state(self) -> None:
-        """After one step on a slice. Two kinds of change do no harm, if repeating the step changes nothing more.
-
-        Those are a table of results that fills up, and a flag that is set by the very first step too.
-        """
-        flags = {name: value for name, value in self._changed.items() if not isinstance(value, tuple | frozenset)}
-        if flags and self.subjects[0].layout:
-            first = WatchedRun(self._original, [(self._groups[0][0], [self.subjects[0]._replace(layout=NO_STATE)])])
-            first.step()
-            self._refuse_changes([name for name, value in flags.items() if first._changed.get(name) != value])
-        self._refuse_changes([name for name, value in flags.items() if value not in ("True", "False")])
-        if self._changed:
+        """After one step on a slice. A table of results may fill up, if repeating the step changes nothing more."""
+        if self.changed_containers:
             self._copy.state.clear()
             self._reset_state()
             self.step()
-            self._refuse_changes(list(self._changed))
-
-    def _refuse_changes(self, names: list[str]) -> None:
-        if names:
-            raise NotShardable(f"its step changes {min(names)!r}, {_OUTSIDE}")
+        if self.changed_containers:
+            raise NotShardable(f"its step changes {min(self.changed_containers)!r}, {_OUTSIDE}")
 
     def state(self, number: int) -> dict[str, Any]:
         return dict(self._copy.state[self._shown[number]])
 
-    def layout(self) -> StateLayout:
-        """Of the first subject."""
-        twin, state = self.twins[0], self.state(0)
-        keys = tuple(key for key, value in state.items() if isinstance(value, Sampled))
+    def layout(self, number: int = 0) -> StateLayout:
+        twin, state = self.twins[number], self.state(number)
+        keys = tuple(key for key, value in state.items() if self._has_elements(value))
         for key in keys:
             if state[key].shape != twin.shape:
                 raise NotShardable(f"its state {key!r} is not shaped like the parameter")
@@ -202,9 +273,16 @@ class WatchedRun:
                 raise NotShardable(f"it keeps {key!r} in {state[key].dtype}, and sharded state is {twin.dtype}")
         scalars = {key: value for key, value in state.items() if key not in keys}
         for key, value in scalars.items():
-            if any(isinstance(leaf, Sampled) for leaf in tree_leaves(value)):
+            if any(map(self._has_elements, tree_leaves(value))):
                 raise NotShardable(f"its state {key!r} is a collection of tensors")
         return StateLayout(keys, scalars)
+
+    def simple_values(self, group: int) -> Options:
+        """The optimizer's attributes, and the options of one group."""
+        options = {key: value for key, value in self._copy.param_groups[group].items() if is_simple(value)}
+        return {f"the attribute {name!r}": value for name, value in simple_attributes(self._copy).items()} | {
+            f"the option {key!r}": value for key, value in options.items()
+        }
 
     def results(self, number: int) -> dict[str, Any]:
         """The values of a subject's weight and state."""
@@ -212,5 +290,13 @@ class WatchedRun:
         return {key: value.sample if isinstance(value, Sampled) else value for key, value in found.items()}
 
 
-def _attribute_refusal(name: str) -> NotShardable:
-    return NotShardable(f"it keeps {name!r} as an attribute, and not in its parameter groups")
+def same_results(whole: dict[str, Any], sliced: dict[str, Any]) -> bool:
+    """A parameter of one element has only the first of the values."""
+
+    def same(ours: Any, theirs: Any) -> bool:
+        if not (isinstance(ours, torch.Tensor) and isinstance(theirs, torch.Tensor)):
+            return fingerprint(ours) == fingerprint(theirs)
+        ours, theirs = ours.flatten(), theirs.flatten()[: ours.numel()]
+        return ours.dtype == theirs.dtype and torch.allclose(ours, theirs, rtol=1e-5, atol=0, equal_nan=True)
+
+    return whole.keys() == sliced.keys() and all(same(whole[key], sliced[key]) for key in whole)
