@@ -30,6 +30,7 @@ class _Dependencies:
     def __init__(self, context: RecordContext, modules: list[nn.Module], others: list[Any]) -> None:
         self.threads = threading.enumerate()
         reach, threads = reach_of_block(context, modules, others), OtherThreads(context, threading.get_ident())
+        threads.look()
         self.names = reach.names
         self.is_shared = threads.may_change_what_is_read(reach)
         self.shared_tensors = threads.tensor_ids()

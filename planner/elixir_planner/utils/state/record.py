@@ -40,6 +40,9 @@ class Record:
     nor where another thread may write.
     """
 
+    # `restore` must spare the threads that end before it. `revisited` need spare only those that run during it.
+    _is_restored_later = True
+
     def __init__(
         self,
         context: RecordContext,
@@ -55,8 +58,9 @@ class Record:
         self.objects: list[Any] = []
         self._holders: list[Holder] = []
         self._contents: list[Sequence[Any]] = []
-        self._context, self._owner = context, threading.get_ident()
-        self._threads = OtherThreads(context, self._owner)
+        self._context, self._threads = context, OtherThreads(context, threading.get_ident())
+        if self._is_restored_later:
+            self._threads.look()
         self._walk(context, modules, others, skipped)
 
     def _walk(
@@ -160,7 +164,9 @@ class Record:
     @contextmanager
     def revisited(self) -> Iterator[None]:
         """Go back to the recorded state for a while. What is changed meanwhile is dropped."""
-        threads, changes = OtherThreads(self._context, self._owner), self._changes()
+        threads = self._threads
+        threads.look()
+        changes = self._changes()
         try:
             for change in changes:
                 _write(change.holder, change.value, change.recorded, threads)

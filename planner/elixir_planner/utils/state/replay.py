@@ -52,6 +52,8 @@ def reach_of_block(context: RecordContext, modules: Sequence[nn.Module], others:
 class BlockRecord(Record):
     """The state of a block at the start of one call. `names` are those of its `reach_of_block`."""
 
+    _is_restored_later = False
+
     def __init__(
         self, context: RecordContext, modules: Sequence[nn.Module], others: Iterable[Any], names: set[str]
     ) -> None:

@@ -40,7 +40,6 @@ class OtherThreads:
         self._roots: list[Any] = []
         self._frames: list[FrameType] = []
         self._own_code: set[CodeType] = set()
-        self.look()
 
     def look(self) -> None:
         """A thread that ends afterwards still counts."""
