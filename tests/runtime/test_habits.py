@@ -1,6 +1,7 @@
 """Ordinary habits of training code that a wrapper could silently get wrong."""
 
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 import models
 from elixir_planner import ElixirError, InfeasibleError, search
-from elixir_runtime import ElixirOptimizer, gpu_device
+from elixir_runtime import gpu_device
 from parity import compare, roomiest, tightest, wrap
 from ranks import on_ranks
 
@@ -31,7 +32,7 @@ def test_buffer_edits_last_when_a_rank_is_late(late):
             run(models.features(step)).backward()
             run.step()
             if run.is_elixir and step == 1 and models.rank() == late:
-                time.sleep(1.5)  # Long enough for its watcher to be called.
+                time.sleep(1.5)  # Long enough for its progress thread to be called.
             run.inner.beta.mul_(0.5)
 
     compare(_Annealed, loop, plans=[roomiest])
@@ -70,14 +71,16 @@ class _ClipsByAttribute(torch.optim.SGD):
         super().__init__(parameters, lr)
         self.clip = clip
 
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad.clamp_(-self.clip, self.clip)
+        super().step()
 
-@on_ranks(1)
-def test_an_optimizer_with_state_elsewhere_is_refused():
-    model, _ = wrap(models.Stack, roomiest)
-    with pytest.raises(ElixirError, match="_CountsInItsGroup .* state outside"):
-        ElixirOptimizer(model, _CountsInItsGroup(model.parameters()))
-    with pytest.raises(ElixirError, match="keeps 'clip' as an attribute"):
-        ElixirOptimizer(model, _ClipsByAttribute(model.parameters(), clip=1e-3))
+
+@on_ranks(2)
+def test_an_optimizer_with_state_in_its_group_or_a_setting_in_an_attribute_runs_as_it_does_plain():
+    compare(models.Stack, plans=[tightest], optimizer=partial(_CountsInItsGroup, lr=0.1))
+    compare(models.Stack, plans=[tightest], optimizer=partial(_ClipsByAttribute, clip=1e-3))
 
 
 @on_ranks(2)

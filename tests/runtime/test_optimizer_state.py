@@ -283,6 +283,7 @@ def test_entries_that_the_step_does_not_own_need_no_room(kind, tmp_path):
             assert run.model.plan.optimizer.state_slots == 2
             save_checkpoint(tmp_path, run.model, run.optimizer)
             run.optimizer.state[run.inner.head.weight]["slow"].zero_()
+            run.optimizer.state["rounds"] = 7
             load_checkpoint(tmp_path, run.model, run.optimizer)
         _look_ahead(run)
         run.see(run.optimizer.state_dict()["state"])

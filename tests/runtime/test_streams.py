@@ -27,7 +27,7 @@ def _stall(on_device):
 
 
 def _slow_down(model, name):
-    """Everything on the lane starts late, so whoever fails to wait for it gets there first."""
+    """Everything on the stream starts late, so whoever fails to wait for it gets there first."""
     if name == "compute":
         for layer in (layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)):
             layer.register_forward_pre_hook(lambda *_: _stall(True))

@@ -85,7 +85,7 @@ def _language_model(build):
 @pytest.mark.parametrize(
     ("build", "size"), [(models.gpt2, 2), (models.llama, 1), thorough(models.gpt2, 1), thorough(models.llama, 2)]
 )
-def test_language_models_at_every_zero_level_and_the_least_budget(build, size):
+def test_language_models_at_every_zero_stage_and_the_least_budget(build, size):
     run_ranks(size, _language_model, build)
 
 

@@ -72,6 +72,8 @@ def collect(state: TrainState, extra: Mapping[str, Any]) -> tuple[dict[str, Part
                 "class": type(optimizer.plain).__name__,
                 "groups": [{**group, "params": names} for group, names in groups],
             }
+            if optimizer.sharded.other_entries:
+                found["optimizer_entries"] = optimizer.sharded.other_entries
     encoded.update({key: serde.encode(value, key, tensors) for key, value in found.items()})
     parts.update({key: full_part(tensor) for key, tensor in tensors.items()})
     return parts, encoded
@@ -103,6 +105,7 @@ class Restoration:
         self._buffers = self._match_model()
         self._groups, self._saved_layouts = self._match_optimizer(state.optimizer) if state.optimizer else ([], {})
         self._layouts: dict[ParamSlot, StateLayout] = {}
+        self._other_entries = self._value("optimizer_entries") or {}  # Those of `state` that are for no parameter.
         self._random = self._value(f"random/{self._param_map.ranks.world.rank}")
         self._loss_scale = self._value("loss_scale") or {}
         self.extra = {key[6:]: self._value(key) for key in self._encoded if key.startswith("extra/")}
@@ -214,6 +217,7 @@ class Restoration:
             for group, saved in zip(self._optimizer.plain.param_groups, self._groups, strict=True):
                 group.update(saved)
             self._optimizer.sharded.replace(self._layouts)
+            self._optimizer.sharded.other_entries = self._other_entries
         self._state.loss_scale.load_state_dict(self._loss_scale)
         if self._random is not None:  # A rank that the saved run did not have keeps its own.
             set_random_state(engine.device, self._random)
