@@ -1,5 +1,6 @@
-"""What this machine has free, within its container's limits."""
+"""What this machine has free, within the limits of its container or job."""
 
+import itertools
 import math
 import os
 from pathlib import Path
@@ -8,46 +9,60 @@ import psutil
 import torch
 
 CGROUP = Path("/sys/fs/cgroup")
+OWN_CGROUPS = Path("/proc/self/cgroup")
+# The limit, the usage, and the counters in memory.stat of cached files, which the kernel drops when it needs room.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+)
 
 
-def _numbers(name: str) -> list[int]:
+def _words(path: Path) -> list[str]:
     try:
-        return [int(word) for word in (CGROUP / name).read_text().split()]
-    except (OSError, ValueError):  # No such file, or "max".
+        return path.read_text().split()
+    except OSError:
         return []
 
 
-def _reclaimable_bytes(name: str, key: str) -> int:
-    try:
-        return int(dict(line.split() for line in (CGROUP / name).read_text().splitlines()).get(key, 0))
-    except (OSError, ValueError):
-        return 0
+def _numbers(path: Path) -> list[int]:
+    """Empty if there is no such file, or if it says "max" or -1 for no limit."""
+    words = _words(path)
+    return [int(word) for word in words] if all(word.isdigit() for word in words) else []
+
+
+def _cgroups(controller: str) -> list[Path]:
+    """This process's cgroup and all above it, in both versions. Slurm and systemd set a job's limit on one of them.
+
+    In a container, the path that the process is told may not be mounted. The top folder then has its limits.
+    """
+    folders = [CGROUP, CGROUP / controller]
+    for line in _words(OWN_CGROUPS):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            top, own = CGROUP / controller if controllers else CGROUP, Path(path.lstrip("/"))
+            folders += [top / each for each in (own, *own.parents)]
+    return list(dict.fromkeys(folders))
 
 
 def host_memory() -> tuple[int, int]:
     """Free and total bytes."""
     memory = psutil.virtual_memory()
     free, total = memory.available, memory.total
-    for limit, usage, stat, key in (
-        ("memory.max", "memory.current", "memory.stat", "inactive_file"),
-        (
-            "memory/memory.limit_in_bytes",
-            "memory/memory.usage_in_bytes",
-            "memory/memory.stat",
-            "total_inactive_file",
-        ),
-    ):
-        for limit_bytes in _numbers(limit):
-            used = sum(_numbers(usage)) - _reclaimable_bytes(stat, key)
+    for folder, (limit, usage, cached) in itertools.product(_cgroups("memory"), _MEMORY_FILES):
+        for limit_bytes in _numbers(folder / limit):
+            words = _words(folder / "memory.stat")
+            counters = dict(zip(words[::2], words[1::2], strict=False))
+            used = sum(_numbers(folder / usage)) - sum(int(counters.get(name, 0)) for name in cached)
             free, total = min(free, max(limit_bytes - used, 0)), min(total, limit_bytes)
     return free, total
 
 
 def core_count() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota = _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us") + _numbers("cpu/cpu.cfs_period_us")
-    if len(quota) == 2 and quota[0] > 0:
-        cores = min(cores, math.ceil(quota[0] / quota[1]))
+    for folder in _cgroups("cpu"):
+        first_version = _numbers(folder / "cpu.cfs_quota_us") + _numbers(folder / "cpu.cfs_period_us")
+        if len(quota := _numbers(folder / "cpu.max") or first_version) == 2:
+            cores = min(cores, math.ceil(quota[0] / quota[1]))
     return cores
 
 
