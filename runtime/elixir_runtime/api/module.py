@@ -81,7 +81,7 @@ class ElixirModule(nn.Module):
             )
             return loss_of(output) if loss_fn is None else loss_fn(output, *arguments)
 
-        return self._runtime.run_microbatches((inp, target), run_forward)
+        return self._runtime.run_microbatches(self, (inp, target), run_forward)
 
     @property
     def data_rank(self) -> int:

@@ -106,10 +106,13 @@ class ModelRuntime:
     def no_sync(self) -> AbstractContextManager[None]:
         return self.engine.syncing_gradients(False)
 
-    def run_microbatches(self, batch: Any, run_forward: RunForward) -> torch.Tensor:
-        """Cut the batch as the plan says, add the gradient of the mean loss, and return that loss."""
+    def run_microbatches(self, wrapper: nn.Module, batch: Any, run_forward: RunForward) -> torch.Tensor:
+        """Cut the batch as the plan says, add the gradient of the mean loss, and return that loss.
+
+        It calls `backward` and `no_sync` on `wrapper`, the ElixirModule, since a subclass may override them.
+        """
         with self.diagnosis.explaining():
-            return self._runner.run(self, batch, run_forward, self.loss_scale.value)
+            return self._runner.run(wrapper, batch, run_forward, self.loss_scale.value)
 
     def memory_stats(self) -> dict[str, int]:
         engine = self.engine

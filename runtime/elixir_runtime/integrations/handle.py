@@ -20,6 +20,7 @@ class Handle:
     """It keeps no state of its own, so make one wherever it is needed."""
 
     def __init__(self, elixir: ElixirModule) -> None:
+        self._elixir = elixir
         self._runtime = runtime = runtime_of(elixir)
         self._param_map, self._engine, self._unwrapper = runtime.param_map, runtime.engine, runtime.unwrapper
         self.device, self.loss_scale = runtime.engine.device, runtime.loss_scale
@@ -82,7 +83,7 @@ class Handle:
 
     def run_microbatches(self, batch: Any, run_forward: RunForward) -> torch.Tensor:
         """`forward_backward`, with the caller's own way from a micro-batch to its loss."""
-        return self._runtime.run_microbatches(batch, run_forward)
+        return self._runtime.run_microbatches(self._elixir, batch, run_forward)
 
     def read_weights(self, prefix: str, doing: str) -> dict[str, torch.Tensor]:
         """The parameters whose names start with `prefix`, as `state_dict()` gives them."""
