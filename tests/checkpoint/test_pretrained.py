@@ -1,6 +1,8 @@
 """Pretrained weights go into the shards and out again, with the result that Transformers and PEFT would give."""
 
+import contextlib
 import errno
+import io
 import json
 import os
 import shutil
@@ -257,9 +259,9 @@ def test_a_plain_module_goes_out_and_in_with_buffers_ties_and_layout(tmp_path):
     model.save_pretrained(tmp_path)
     safetensors.torch.load_model(plain := convnet(), tmp_path / "model.safetensors")
     assert_same(plain.state_dict(), model.state_dict())
-    with mock.patch.object(progress, "_QUIET_SECONDS", 0), mock.patch("builtins.print") as printed:
+    with mock.patch.object(progress, "_QUIET_SECONDS", 0), contextlib.redirect_stderr(log := io.StringIO()):
         assert_same(wrap(meta(convnet), tmp_path, inp=inp).state_dict(), plain.state_dict())
-    assert "100%" in printed.call_args.args[0] if models.rank() == 0 else not printed.called
+    assert "100%" in log.getvalue().splitlines()[-1] if models.rank() == 0 else not log.getvalue()
 
 
 @on_ranks(2)

@@ -16,7 +16,7 @@ from elixir_planner import Hardware
 from elixir_planner.solver import this_machine as module
 
 torch.cuda.is_available, torch.cuda.get_device_name = lambda: True, lambda index: "New Card"
-module.system.gpu_index, module.run_calibration = lambda: 0, Hardware.load("h100").save
+module.system.gpu_index, module.run_calibration = lambda: 0, lambda path, alone: Hardware.load("h100").save(path)
 module.this_machine(), module.this_machine()
 """
 

@@ -7,6 +7,7 @@ import ast
 import inspect
 import pkgutil
 import re
+import sys
 import threading
 from collections import namedtuple
 from pathlib import Path
@@ -27,7 +28,8 @@ SOURCES = {
 COMPAT = SOURCES[torch_compat.__name__]
 
 # Any tensor subclass or module wrapper needs these, so they may be used anywhere.
-ORDINARY = {"_version", "_base", "_backward_hooks", "_parameters", "_buffers", "_forward_hooks"}
+ORDINARY = {"_version", "_base", "_backward_hooks", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"}
+ORDINARY |= {"_current_frames"}  # Python documents it.
 # Strings that look like private names, and are parts of the planner's own names or of Python's.
 NOT_NAMES = {"_bytes", "_seconds", "_flops", "_bandwidth", "_rate", "_loss", "_iterator", "_reads", "_abc_"}
 NOT_NAMES |= {"_elixir_model_"}
@@ -44,7 +46,8 @@ def owners():
     tensor, module, operator = torch.ones(1, requires_grad=True), nn.Linear(1, 1), torch.ops.aten.add.Tensor
     return {
         **dict.fromkeys(("_version", "_base", "_backward_hooks"), [tensor]),
-        **dict.fromkeys(("_parameters", "_buffers", "_forward_hooks"), [module]),
+        **dict.fromkeys(("_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"), [module]),
+        "_current_frames": [sys],
         **dict.fromkeys(("_schema", "_overloadname"), [operator]),
         "_cdata": [tensor.untyped_storage(), torch.Generator()],
         "_sequence_nr": [(tensor * 2).grad_fn],
