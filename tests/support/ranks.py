@@ -27,6 +27,7 @@ def _main(rank, size, folder, pipe):
     backend = "gloo"
     if torch.cuda.is_available():
         os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
+        os.environ["LOCAL_RANK"] = str(rank % torch.cuda.device_count())  # Accelerate takes it for the card's number.
         torch.cuda.set_device(rank % torch.cuda.device_count())
         torch.backends.cudnn.allow_tf32 = False
         torch.backends.cudnn.deterministic = True

@@ -90,8 +90,9 @@ def check_optimizer(optimizer: Optimizer) -> None:
 
 def state_after_first_steps(optimizer: Optimizer, group: Mapping[str, Any]) -> StateLayout:
     layout = NO_STATE
-    for _ in range(_FIRST_STEPS):
-        layout, _ = dry_run(optimizer, options_of(group), layout)
+    with torch.device("cpu"):  # torch 2.11 makes a step count on the default device, which may be the meta device.
+        for _ in range(_FIRST_STEPS):
+            layout, _ = dry_run(optimizer, options_of(group), layout)
     return layout
 
 
