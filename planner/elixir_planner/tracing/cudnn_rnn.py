@@ -24,9 +24,10 @@ class _Cell(NamedTuple):
     stacked: float  # ...and more again if there are several layers too.
     wide_input: float  # Workspace for the part of the input that is wider than the hidden state, in each direction.
     states: float  # Workspace for the final states.
+    wide_fp32_bytes: int = 0  # No factor: a fixed amount more, for a wide input in fp32.
 
 
-_PLAIN = _Cell(1, 5.0, 0.6, 1.8, 6.4, 6.0)
+_PLAIN = _Cell(1, 5.0, 0.6, 1.8, 3.4, 6.0, 72 * MIB)
 _CELLS = {
     "lstm": _Cell(5, 5.5, 1.8, 0.0, 3.2, 17.6),
     "gru": _Cell(6, 5.0, 1.3, 0.3, 3.4, 9.8),
@@ -42,7 +43,8 @@ def _workspace_bytes(cell: _Cell, x: torch.Tensor, state: torch.Tensor, directio
     if directions == 2:
         factor += cell.bidirectional + (cell.stacked if len(state) > 2 else 0.0)
     numel = positions * (factor * hidden + cell.wide_input * max(x.shape[-1] - hidden, 0)) + cell.states * state.numel()
-    return int(numel * itemsize) + len(state) * _WORKSPACE_BYTES
+    fixed_bytes = cell.wide_fp32_bytes if itemsize >= 4 and x.shape[-1] > hidden else 0
+    return int(numel * itemsize) + len(state) * _WORKSPACE_BYTES + fixed_bytes
 
 
 def _multiply(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
