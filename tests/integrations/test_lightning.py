@@ -80,7 +80,7 @@ def offloaded(**options):
 def follows_ddp(folder):
     expected = fit(DDPStrategy(), folder / "ddp")
     budget = least_bytes(Model(), models.features(rows=4), 2, accumulation=2, solver="greedy")
-    strategy = ElixirStrategy(device_memory=int(budget * 1.05), solver="greedy")
+    strategy = ElixirStrategy(device_memory=budget + 4096, solver="greedy")  # Lightning's step holds a little more.
     assert_same(fit(strategy, folder / "elixir"), expected)
     assert any(chunk.placement.offloads for chunk in strategy.elixir.plan.chunks)
 

@@ -171,11 +171,15 @@ def test_the_search_warns_of_a_list_that_the_step_shares_with_a_thread():
         _search(nn.Linear(32, 1), models.features(), step=step)
 
 
-def test_a_search_in_a_thread_restores_what_the_waiting_thread_can_name():
+def _search_in_a_thread():
     model, untouched = _stateful(), _stateful()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(lambda: _search(model, models.features())).result()
     assert torch.equal(model(models.features()), untouched(models.features()))
+
+
+def test_a_search_in_a_thread_restores_what_the_waiting_thread_can_name():
+    run_ranks(1, _search_in_a_thread)  # In a new process, since what other threads reach decides what is restored.
 
 
 REGISTRY = {}
