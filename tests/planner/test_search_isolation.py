@@ -7,11 +7,11 @@ import itertools
 import pickle
 import sys
 import threading
-import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +22,7 @@ from torch.nn.utils import parametrize
 import models
 import stateful_blocks
 from elixir_planner import ElixirError, search
+from elixir_planner.utils.state.record import Record
 from ranks import run_ranks
 
 
@@ -131,16 +132,15 @@ def test_what_the_step_reaches_is_left_as_found(fails, options):
 
 
 @pytest.mark.thorough
-def test_a_large_data_set_does_not_slow_the_search():
-    loop = _Loop()
-    seconds = []
-    for rows in (100, 100, 300_000):
+def test_a_larger_data_set_gives_the_search_no_more_objects_to_record():
+    loop, visits = _Loop(), []
+    for rows in (100, 100_000, 300_000):
         loop.data, loop.tensors = [{"row": [row]} for row in range(rows)], list(torch.zeros(rows))
-        started = time.process_time()
-        _search(models.Stack(2), models.features(), step=partial(loop.step, {}))
-        seconds.append(time.process_time() - started)
+        with mock.patch.object(Record, "_visit", autospec=True, side_effect=Record._visit) as visit:
+            _search(models.Stack(2), models.features(), step=partial(loop.step, {}))
+        visits.append(visit.call_count)
         assert loop.data[7] == {"row": [7]}
-    assert seconds[2] < seconds[1] + 1
+    assert visits[0] < visits[1] and visits[2] < 1.01 * visits[1]
 
 
 @pytest.mark.parametrize("start", stateful_blocks.THREADS)
