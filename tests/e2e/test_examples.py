@@ -1,4 +1,4 @@
-"""Runs each example as its docstring says. tests/test_hosts.py runs the distributed one on two hosts."""
+"""Runs each example as its docstring says. tests/e2e/test_hosts.py runs the distributed one on two hosts."""
 
 import re
 import sys
