@@ -303,6 +303,46 @@ def test_a_later_step_that_cannot_be_sharded_is_refused_and_changes_nothing(dire
     compare(Wide, loop, plans=[roomiest], optimizer=partial(descent("Late", direction), decay=0.0))
 
 
+class NotesItsRates(Descent):
+    """Like AdaBound, it asks how far the rate has moved since its constructor ran."""
+
+    def __init__(self, parameters, lr=0.05):
+        super().__init__(parameters, lr)
+        self.first_rates = [group["lr"] for group in self.param_groups]
+
+    def direction(self, p, state, group):
+        return p.grad * group["lr"] / self.first_rates[0]
+
+
+@on_ranks(2)
+def test_an_optimizer_that_notes_its_first_rate_follows_a_scheduler():
+    def loop(run):
+        plain_loop(steps=2)(run)
+        scheduler = optim.lr_scheduler.ExponentialLR(run.optimizer, 0.5)
+        for _ in range(3):
+            plain_loop(steps=1)(run)
+            scheduler.step()
+
+    compare(Wide, loop, plans=[mixed], optimizer=NotesItsRates)
+
+
+@on_ranks(2)
+def test_a_noted_rate_that_a_copy_cannot_know_is_refused():
+    def loop(run):
+        plain_loop(steps=2)(run)
+        if run.is_elixir:
+            run.optimizer.param_groups[0]["lr"] = 0.01
+            run(models.features()).backward()
+            with pytest.raises(ElixirError, match="'first_rates' as an attribute"):
+                run.optimizer.step()
+        run.see_weights()
+
+    compare(Wide, loop, plans=[roomiest], optimizer=NotesItsRates)
+    groups = [{"params": [parameter]} for parameter in Wide().parameters()]
+    with pytest.raises(ElixirError, match="'first_rates' as an attribute"):
+        dry_runs.check_optimizer(NotesItsRates(groups))
+
+
 class Counting(Descent):
     """Counts on itself and in each group, keeps `foreach` twice, and has its own standard methods."""
 

@@ -117,12 +117,17 @@ def _portable(options: Options) -> Options:
     return {key: _ONE_TENSOR_AT_A_TIME.get(key, value) for key, value in options.items()}
 
 
+def _before_scheduling(group: dict[str, Any]) -> dict[str, Any]:
+    """A constructor may note the rate that it is given, which a scheduler keeps as `initial_lr`."""
+    return group | {"lr": group["initial_lr"]} if "initial_lr" in group else dict(group)
+
+
 def build(kind: type[Optimizer], defaults: Options, groups: list[dict[str, Any]], attributes: Options) -> Optimizer:
     """A new optimizer with exactly these defaults, groups and attributes, whatever its constructor makes of them."""
     defaults, groups = _portable(defaults), [_portable(group) for group in groups]
     constructor: Callable[..., Optimizer] = kind
     arguments = {key: value for key, value in defaults.items() if key in _arguments_of(constructor)}
-    optimizer = constructor([dict(group) for group in groups], **arguments)
+    optimizer = constructor([_before_scheduling(group) for group in groups], **arguments)
     optimizer.defaults.update(defaults)
     vars(optimizer).update(attributes)
     for built, group in zip(optimizer.param_groups, groups, strict=True):

@@ -143,6 +143,7 @@ def _with_visible_rates(optimizer: Optimizer) -> list[Options]:
     rates = list(dict.fromkeys(options.get("lr") for options in groups))
     for options in groups:
         if isinstance(options.get("lr"), int | float):
+            options.setdefault("initial_lr", options["lr"])
             options["lr"] = 0.1 + 0.1 * rates.index(options["lr"]) / len(rates)
     return groups
 
