@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -13,3 +14,17 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if "gpu" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture
+def folder_with_mine(tmp_path, monkeypatch):
+    """Gives a function that makes a working folder with this source in `mine.py`. The import is undone afterwards."""
+
+    def make(source):
+        (tmp_path / "mine.py").write_text(source)
+        return tmp_path
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield make
+    sys.modules.pop("mine", None)

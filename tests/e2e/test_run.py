@@ -32,11 +32,8 @@ def cheat():
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    (tmp_path / "mine.py").write_text(MINE)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    return tmp_path
+def folder(folder_with_mine):
+    return folder_with_mine(MINE)
 
 
 def python(line):

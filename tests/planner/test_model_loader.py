@@ -33,12 +33,8 @@ LAYERS = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "n
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    (tmp_path / "mine.py").write_text(MINE)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    yield tmp_path
-    sys.modules.pop("mine", None)
+def folder(folder_with_mine):
+    return folder_with_mine(MINE)
 
 
 @pytest.mark.parametrize("source", ["mine.py", "mine"])
