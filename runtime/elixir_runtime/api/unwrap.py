@@ -8,7 +8,7 @@ takes its copy and keeps its shards, since the others may still read them.
 import contextlib
 import time
 import traceback
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -46,6 +46,10 @@ def by_chunk(param_map: ParamMap) -> list[list[ParamInfo]]:
     return list(groups.values())
 
 
+def _plain_bytes(infos: Iterable[ParamInfo]) -> int:
+    return sum(info.meta.numel() * info.own_dtype.itemsize for info in infos)
+
+
 def _has_changed_in_kind(slot: ParamSlot) -> bool:
     """A weight that stays on the device can be pointed at data of another shape or dtype, as resizing does."""
     try:
@@ -69,7 +73,7 @@ class Unwrapper:
 
     @property
     def weight_bytes(self) -> int:
-        return sum(info.meta.numel() * info.own_dtype.itemsize for info in self._param_map.by_name.values())
+        return _plain_bytes(self._param_map.by_name.values())
 
     def _wait_for_all(self, key: str, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -110,7 +114,7 @@ class Unwrapper:
         engine = self._engine
         copies = self._param_map.plan.ranks_per_host if is_joint else 1
         missing = [info for info in self._param_map.by_name.values() if info not in self._returned]
-        needed_bytes = copies * sum(info.meta.numel() * info.own_dtype.itemsize for info in missing)
+        needed_bytes = copies * _plain_bytes(missing)
         free_bytes = system.host_memory()[0]
         rows = torch.tensor([[needed_bytes, free_bytes]], device="cpu")
         if is_joint:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from elixir_planner.utils.state.code import Variables
+from elixir_planner.utils.state.code import Variables, is_class_variable
 from elixir_planner.utils.state.record import Record, RecordContext
 from elixir_planner.utils.state.replay import REPLAY_LIMITS
 
@@ -20,12 +20,7 @@ _CONTEXT = RecordContext(REPLAY_LIMITS)
 def _roots(kind: type) -> list[Any]:
     """`type(self).count += 1` binds the name on the last subclass, so each class is asked for all the names."""
     bases = [base for base in kind.__mro__ if issubclass(base, Optimizer) and not base.__module__.startswith("torch.")]
-    names = tuple(
-        name
-        for base in bases
-        for name, value in vars(base).items()
-        if not (hasattr(type(value), "__get__") or name.startswith(("__", "_abc_")))
-    )
+    names = tuple(name for base in bases for name, member in vars(base).items() if is_class_variable(name, member))
     steps = [inspect.unwrap(vars(base)["step"]) for base in bases if "step" in vars(base)]
     return [*(Variables(base, names) for base in bases), *steps, *_CONTEXT.kind_of(kind).variables]
 

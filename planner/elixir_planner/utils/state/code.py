@@ -96,6 +96,11 @@ def _is_definition(name: str, value: Any) -> bool:
     return issubclass(kind, type | ModuleType) or (kind is FunctionType and value.__name__ == name)
 
 
+def is_class_variable(name: str, member: Any) -> bool:
+    """As opposed to a method, a property or Python's own bookkeeping."""
+    return not (hasattr(type(member), "__get__") or name.startswith(("__", "_abc_")))
+
+
 def _has_state(function: FunctionType) -> bool:
     has_closure = any(name != "__class__" for name in function.__code__.co_freevars)
     return has_closure or bool(function.__defaults__ or function.__kwdefaults__ or vars(function))
@@ -134,7 +139,7 @@ class Scanner:
             done.add(name := pending.pop())
             for base in (base for base in bases if name in vars(base)):
                 member = vars(base)[name]
-                if not (hasattr(type(member), "__get__") or name.startswith(("__", "_abc_"))):
+                if is_class_variable(name, member):
                     self._add(base, name)
                 for function in functions_in(member):
                     self.scan_function(function)
