@@ -123,7 +123,8 @@ def by_turns(*placements):
 
 def mixed(model, inp, **options):
     """A prefetching plan in which plain, sharded, streamed and host-updated chunks alternate."""
-    turns = by_turns(Placement(3), Placement(0), ROUTES["streamed"], Placement(1), ROUTES["host update"])
+    deferring = replace(ROUTES["host update"], defers_moments=True)
+    turns = by_turns(Placement(3), Placement(0), ROUTES["streamed"], Placement(1), deferring)
     return placed(turns)(model, inp, **options)
 
 

@@ -36,6 +36,9 @@ class Placement:
 
     `weights`, `grads` and `state` say where this rank's part of each waits, and `update` says which processor runs
     the optimizer. Below stage 3, the full weights stay on the device. Only frozen weights can wait on the disk.
+
+    An update that `defers_moments` first writes only the weights, which the next forward pass waits for. It writes
+    Adam's moments in a second sweep, during the next backward pass.
     """
 
     zero: int = 0
@@ -43,6 +46,7 @@ class Placement:
     grads: Processor = "device"
     state: Tier = "device"
     update: Processor = "device"
+    defers_moments: bool = False
 
     def __post_init__(self) -> None:
         least = 3 if self.weights != "device" else 2 if self.grads != "device" else 1 if self.state != "device" else 0
@@ -50,6 +54,12 @@ class Placement:
             raise ElixirError(f"{self} needs a ZeRO stage from {least} to 3: only shards can live on the host or disk")
         if self.update == "host" and "device" in (self.grads, self.state):
             raise ElixirError(f"{self} updates on the host, so its gradients and state must be there")
+        if self.defers_moments and not self.can_defer_moments:
+            raise ElixirError(f"{self} defers its moments, so the CPU must update state that is on the host")
+
+    @property
+    def can_defer_moments(self) -> bool:
+        return self.update == self.state == "host"
 
     @property
     def offloads(self) -> bool:

@@ -26,6 +26,8 @@ def describe_placement(placement: Placement, trainable: bool, nproc: int) -> str
     words += away or ["on the device"]
     if trainable and away:
         words.append("updated by the CPU" if p.update == "host" else "updated on the device")
+    if trainable and p.defers_moments:
+        words.append("moments deferred")
     return ", ".join(words)
 
 

@@ -39,6 +39,8 @@ from .diagnosis import Diagnosis
 from .step_timer import StepTimer
 from .unwrap import Unwrapper
 
+_COUNTS = ("fetches", "prefetches", "misses", "late_reductions", "deferred_updates")
+
 
 class Removable(Protocol):
     def remove(self) -> None: ...
@@ -200,7 +202,7 @@ class ModelRuntime:
             "evictions": engine.weights.pool.evictions,
             "loans": self._blocks.lender.count,
             "pool_overflows": engine.weights.pool.overflows,
-            **{key: engine.counts[key] for key in ("fetches", "prefetches", "misses", "late_reductions")},
+            **{key: engine.counts[key] for key in _COUNTS},
             "groups": self.grouping.count,
             "early_updates": engine.early_updates.count,
         }

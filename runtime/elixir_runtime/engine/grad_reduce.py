@@ -145,7 +145,7 @@ class GradReducer:
                     )
                 summed.copy_(mine, non_blocking=True)
 
-            after = [streams.download.run(put_away, after)]
+            after = [streams.download.run(put_away, [*after, flat_param.deferred])]
             del self._pool.allocations[flat_param.index]
         allocation.used = flat_param.reduced = after[-1]
         self._live.add(flat_param.index)

@@ -75,6 +75,7 @@ class FlatParam:
         self.is_8bit = chunk.storage.state_codec == "8bit"
 
         self.updated: list[Event] = []  # The last write of the weights and state.
+        self.deferred: Event = None  # The write of moments that an update left for later. It also reads `grad`.
         self.fetched: Event = None  # The last read of them by a stream.
         self.reduced: Event = None  # The last write of `grad`.
         self.stale = False  # `weights` is newer than the copies on the device. Alike on every rank.
@@ -117,12 +118,12 @@ class FlatParam:
     def close(self) -> None:
         self.free_training_state()
         self.free_weights()
-        self.full = self.device_weights = self.fetched = self.reduced = None
+        self.full = self.device_weights = self.deferred = self.fetched = self.reduced = None
         self.updated = []
 
     def wait(self) -> None:
         """Wait until no stream touches this chunk's shards."""
-        wait_on_host([*self.updated, self.fetched, self.reduced])
+        wait_on_host([*self.updated, self.deferred, self.fetched, self.reduced])
 
 
 @dataclass(eq=False)

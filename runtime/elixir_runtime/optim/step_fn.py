@@ -53,6 +53,14 @@ class Rule:
             for tile in operands.tiles(scratch_numel):
                 self._apply_with_torch(tile, factor)
 
+    def has_parts(self, operands: Operands) -> bool:
+        """Whether `apply_part` for the weights, and later for the moments, has the result of `apply`."""
+        return self._hyper is not None and adam.runs_in_parts(operands, self._hyper)
+
+    def apply_part(self, operands: Operands, factor: torch.Tensor, threads: int, part: adam.Part) -> None:
+        assert self._hyper is not None
+        adam.run_part(self._moments_only(operands), self._hyper, factor, threads, part)
+
     def _moments_only(self, operands: Operands) -> Operands:
         """The user may have put other tensors into the state, or loaded the two in another order."""
         keys = self._variant.keys if self._variant else adam.KEYS

@@ -58,6 +58,7 @@ class Stepper:
 
     def step(self, members: Members, max_norm: float | None) -> tuple[torch.Tensor | None, bool]:
         """Returns the norm before clipping if it was needed, and whether an overflow made it skip the update."""
+        may_defer = not self._done  # Early updates leave the CPU no idle time in backward.
         if self._done:
             members = [[slot for slot in group if slot.flat_param not in self._done] for group in members]
             self._done.clear()
@@ -75,7 +76,7 @@ class Stepper:
             if max_norm is not None and max_norm != math.inf:
                 clipping = clipping * _clipping_factor(norm, max_norm)
                 gradients.clipping.update(dict.fromkeys(slots, clipping))
-        self._updater.update(rules := _rules_of(steps), factor * clipping)
+        self._updater.update(rules := _rules_of(steps), factor * clipping, may_defer)
         self._note_layouts(rules)
         for step in steps:
             step.finish()
@@ -85,12 +86,12 @@ class Stepper:
         """What gives one chunk its part of a step that does not clip, if the optimizer allows that."""
         if self._loss_scale.enabled or not all(rule_maker.steps_parts_alone for rule_maker in self.rule_makers):
             return None
-        return partial(self._step_chunk, members, torch.ones((), dtype=torch.float64, device=self._engine.device))
+        return partial(self._step_chunk, members)
 
-    def _step_chunk(self, members: Members, one: torch.Tensor, flat_param: FlatParam) -> None:
+    def _step_chunk(self, members: Members, flat_param: FlatParam) -> None:
         own = [[slot for slot in group if slot.flat_param is flat_param] for group in members]
         if rules := _rules_of(self._steps(own)):
-            self._updater.update(rules, one, [flat_param.reduced, flat_param.fetched])
+            self._updater.update_early(flat_param, rules)
             self._note_layouts(rules)
             self._done.add(flat_param)
 

@@ -2,11 +2,16 @@
 
 Note [Update hazards]: an update starts after `ready`, by which time every transfer and kernel that needs its chunks
 is complete. Whatever touches the chunk next (a fetch, a gradient buffer, a read) waits for `flat_param.updated`.
+
+Note [Deferred moments]: the next forward pass needs only the new weights, and host memory is idle during backward. So
+where the plan says so, the CPU first writes only a chunk's weights, and its moments once all other updates are done.
+That second part reads the gradient again, so the next gradient, like any read of the state, waits for
+`flat_param.deferred`.
 """
 
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -20,6 +25,7 @@ from elixir_runtime.engine.grad_reduce import piece_norms
 from elixir_runtime.memory.disk import DiskTensor
 from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
 from elixir_runtime.memory.streams import Event, wait_on_host
+from elixir_runtime.optim.kernels.adam import Part
 from elixir_runtime.optim.kernels.args import Operands
 from elixir_runtime.utils.observability import profiled
 
@@ -32,6 +38,13 @@ class _Run(NamedTuple):
     rule: Rule
     start: int
     stop: int
+
+
+class _Factor(NamedTuple):
+    """What multiplies the gradients, for each processor."""
+
+    device: torch.Tensor
+    host: torch.Tensor
 
 
 def _operands(flat_param: FlatParam) -> Operands:
@@ -50,6 +63,9 @@ class Updater:
     def __init__(self, engine: Engine) -> None:
         self._engine, plan, streams = engine, engine.plan, engine.streams
         self._host_factor = torch.ones((), dtype=torch.float64, device="cpu", pin_memory=engine.device.type == "cuda")
+        self._one = _Factor(*(torch.ones((), dtype=torch.float64, device=each) for each in (engine.device, "cpu")))
+        reduced = dict.fromkeys(a.index for each in plan.passes for a in each.actions if a.kind == "reduce")
+        self._by_next_gradient = [engine.flat_params[index] for index in reduced]
         buffers = engine.staging.chunk(len(streams.staging)) if len(engine.staging) else []
         self._staging = itertools.cycle(zip(streams.staging, buffers, strict=False))
         self._staging_lock = threading.Lock()  # The CPU's thread stages what comes from the disk.
@@ -96,34 +112,61 @@ class Updater:
             )
         return total.sqrt() / engine.gradients.scale
 
-    def update(self, rules: dict[ParamSlot, Rule], factor: torch.Tensor, after: Sequence[Event] = ()) -> None:
-        """Queue the update of the parameters in `rules`, with their gradients times `factor`.
-
-        Without a `fence` before it, `after` must have the last transfers of their chunks.
-        """
-        engine, streams = self._engine, self._engine.streams
+    def update(self, rules: dict[ParamSlot, Rule], factor: torch.Tensor, may_defer: bool) -> None:
+        """After a `fence`: queue the update of the parameters in `rules`, with their gradients times `factor`."""
+        streams = self._engine.streams
         self._factor = factor  # Other streams read it, so the allocator must not reuse it before the next fence.
         self._host_factor.copy_(factor, non_blocking=True)
-        ready = streams.compute.record_event()
-        ready = streams.download.run(lambda: None, [ready, *after]) if after else ready
+        self._update(rules, _Factor(factor, self._host_factor), streams.compute.record_event(), may_defer)
+
+    def update_early(self, flat_param: FlatParam, rules: dict[ParamSlot, Rule]) -> None:
+        """Queue the update of one chunk, whose gradient is complete and needs no factor, while others are in use."""
+        streams = self._engine.streams
+        after = [streams.compute.record_event(), flat_param.reduced, flat_param.fetched]
+        self._update(rules, self._one, streams.download.run(lambda: None, after), may_defer=False)
+
+    def _update(self, rules: dict[ParamSlot, Rule], factor: _Factor, ready: Event, may_defer: bool) -> None:
+        engine, streams = self._engine, self._engine.streams
         flat_params = sorted({slot.flat_param for slot in rules}, key=lambda each: each.index)
         # The CPU's thread is the slowest, and it also has to wait for the disk.
         flat_params.sort(key=lambda each: each.placement.update != "host" and each.placement.state != "disk")
+        deferred: dict[FlatParam, list[_Run]] = {}
         for flat_param in flat_params:
             runs = list(self._runs(flat_param, rules))
             with profiled("update", flat_param.name):
                 if flat_param.placement.state == "disk":
                     done = self._update_from_disk(flat_param, runs, factor, ready)
+                elif may_defer and self._defers(flat_param, runs):
+                    deferred[flat_param] = runs
+                    done = [streams.cpu.run(self._part(flat_param, runs, factor, Part.WEIGHTS), [ready])]
                 else:
                     done = self._update_runs(flat_param.placement, runs, _operands(flat_param), 0, factor, ready)
             flat_param.updated = [ready, *done]
             engine.weights.invalidate(flat_param)
+        for flat_param in sorted(deferred, key=self._by_next_gradient.index):
+            flat_param.deferred = streams.cpu.run(self._part(flat_param, deferred[flat_param], factor, Part.MOMENTS))
+        engine.counts["deferred_updates"] += len(deferred)
         for slot in rules:
             slot.clamped = None
         torch.autograd.graph.increment_version([slot.parameter for slot in rules])
         streams.last_compute = streams.compute.record_event()
         if not streams.overlap:
             wait_on_host([streams.cpu.tail, streams.disk_out.tail])
+
+    def _defers(self, flat_param: FlatParam, runs: list[_Run]) -> bool:
+        """See Note [Deferred moments]."""
+        if not flat_param.placement.defers_moments or flat_param not in self._by_next_gradient:
+            return False
+        return all(rule.has_parts(part) for rule, part in _parts(runs, _operands(flat_param), 0))
+
+    def _part(self, flat_param: FlatParam, runs: list[_Run], factor: _Factor, part: Part) -> Callable[[], None]:
+        pieces, threads = list(_parts(runs, _operands(flat_param), 0)), self._engine.streams.cpu_threads
+
+        def work() -> None:
+            for rule, operands in pieces:
+                rule.apply_part(operands, factor.host, threads, part)
+
+        return work
 
     def _runs(self, flat_param: FlatParam, rules: dict[ParamSlot, Rule]) -> Iterator[_Run]:
         """Neighbours with the same rule are updated as one, the padding between them included."""
@@ -133,14 +176,12 @@ class Updater:
                 yield _Run(rule, slots[0].piece.start, slots[-1].padded_stop)
 
     def _update_runs(
-        self, placement: Placement, runs: list[_Run], operands: Operands, start: int, factor: torch.Tensor, ready: Event
+        self, placement: Placement, runs: list[_Run], operands: Operands, start: int, factor: _Factor, ready: Event
     ) -> list[Event]:
         parts = _parts(runs, operands, start)
         return [done for rule, part in parts for done in self._dispatch(placement, rule, part, factor, ready)]
 
-    def _update_from_disk(
-        self, flat_param: FlatParam, runs: list[_Run], factor: torch.Tensor, ready: Event
-    ) -> list[Event]:
+    def _update_from_disk(self, flat_param: FlatParam, runs: list[_Run], factor: _Factor, ready: Event) -> list[Event]:
         """Each tile of the state is read into a buffer, updated there or on the device, and written back."""
         engine, whole = self._engine, _operands(flat_param)
         whole = whole._replace(state=whole.state[: max((run.rule.state_count for run in runs), default=0)])
@@ -163,32 +204,34 @@ class Updater:
                 done = engine.disk_queue.visit(homes, [], partial(use, start, inside, tile), writes_back=True)
         return [done]
 
-    def _update_now(
-        self, placement: Placement, runs: list[_Run], tile: Operands, start: int, factor: torch.Tensor
-    ) -> None:
+    def _update_now(self, placement: Placement, runs: list[_Run], tile: Operands, start: int, factor: _Factor) -> None:
         """In the CPU's thread, so that the training loop's own never waits for the disk."""
         device, threads = self._engine.device, self._engine.streams.cpu_threads
         if placement.update == "host":
             for rule, part in _parts(runs, tile, start):
-                rule.apply(part, self._host_factor, SCRATCH_TILE_NUMEL, threads)
+                rule.apply(part, factor.host, SCRATCH_TILE_NUMEL, threads)
             return
         with torch.cuda.device(device if device.type == "cuda" else -1):
             wait_on_host(self._update_runs(placement, runs, tile, start, factor, None))
 
     def _dispatch(
-        self, placement: Placement, rule: Rule, operands: Operands, factor: torch.Tensor, ready: Event
+        self, placement: Placement, rule: Rule, operands: Operands, factor: _Factor, ready: Event
     ) -> list[Event]:
         streams = self._engine.streams
         if placement.update == "host":
-            work = partial(rule.apply, operands, self._host_factor, SCRATCH_TILE_NUMEL, streams.cpu_threads)
+            work = partial(rule.apply, operands, factor.host, SCRATCH_TILE_NUMEL, streams.cpu_threads)
             return [streams.cpu.run(work, [ready])]
         if not placement.offloads:
-            return [streams.compute.run(partial(rule.apply, operands, factor, self._large_numel, streams.cpu_threads))]
+            return [
+                streams.compute.run(
+                    partial(rule.apply, operands, factor.device, self._large_numel, streams.cpu_threads)
+                )
+            ]
         done = {}
         for tile in operands.tiles(self._engine.plan.tile_numel):
             with self._staging_lock:
                 stream, buffer = next(self._staging)
-                done[stream] = stream.run(partial(self._stream, placement, rule, tile, factor, buffer), [ready])
+                done[stream] = stream.run(partial(self._stream, placement, rule, tile, factor.device, buffer), [ready])
         return list(done.values())
 
     def _stream(

@@ -9,6 +9,15 @@
 #define LINES 14
 #define MIN_SCALE 1e-37f
 #define INLINE static inline __attribute__((always_inline))
+/* Left to itself, a compiler may fuse other products in each loop, and a step in two parts would round differently. */
+#ifdef FP_FAST_FMAF
+#define MULTIPLY_ADD(a, b, c) fmaf(a, b, c)
+#else
+#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#endif
+
+/* What a call writes. WEIGHTS and then MOMENTS equal ALL, if the state is fp32 and `l2` is 0. */
+enum { ALL, WEIGHTS, MOMENTS };
 
 typedef struct {
     float factor, l2, decay, mix1, beta2, mix2, step_size, correction2, eps, grid;
@@ -32,28 +41,44 @@ typedef struct {
 INLINE float to_float(uint32_t bits) { float value; memcpy(&value, &bits, 4); return value; }
 INLINE uint32_t to_bits(float value) { uint32_t bits; memcpy(&bits, &value, 4); return bits; }
 
-INLINE float adam(float weight, float grad, float *restrict mean, float *restrict square, const Hyper h) {
-    grad = grad * h.factor + h.l2 * weight;
-    float m = *mean + (grad - *mean) * h.mix1;
-    float v = *square * h.beta2 + h.mix2 * grad * grad;
-    *mean = m;
-    *square = v;
-    return weight * h.decay - h.step_size * m / (sqrtf(v) * h.correction2 + h.eps);
+INLINE float grad_at(const void *restrict g, const int grad_bytes, int64_t i) {
+    return grad_bytes == 4 ? ((const float *)g)[i] : to_float((uint32_t)((const uint16_t *)g)[i] << 16);
+}
+
+INLINE float next_mean(float mean, float grad, const Hyper h) { return MULTIPLY_ADD(grad - mean, h.mix1, mean); }
+
+INLINE float next_square(float square, float grad, const Hyper h) {
+    return MULTIPLY_ADD(h.mix2 * grad, grad, square * h.beta2);
+}
+
+INLINE float adam(float weight, float grad, float *restrict mean, float *restrict square, const Hyper h, const int part) {
+    grad = MULTIPLY_ADD(grad, h.factor, h.l2 * weight);
+    float m = next_mean(*mean, grad, h), v = next_square(*square, grad, h);
+    if (part == ALL) *mean = m, *square = v;
+    return MULTIPLY_ADD(weight, h.decay, -h.step_size * m / MULTIPLY_ADD(sqrtf(v), h.correction2, h.eps));
+}
+
+INLINE void update_moments(const void *restrict g, const int grad_bytes, float *restrict m, float *restrict v,
+                           int64_t n, const Hyper h) {
+    for (int64_t i = 0; i < n; i++) {
+        float grad = MULTIPLY_ADD(grad_at(g, grad_bytes, i), h.factor, h.l2);
+        m[i] = next_mean(m[i], grad, h);
+        v[i] = next_square(v[i], grad, h);
+    }
 }
 
 INLINE void update_fp32(float *restrict w, const float *restrict g, float *restrict m, float *restrict v,
-                        int64_t n, const Hyper h) {
-    for (int64_t i = 0; i < n; i++) w[i] = adam(w[i], g[i], m + i, v + i, h);
+                        int64_t n, const Hyper h, const int part) {
+    for (int64_t i = 0; i < n; i++) w[i] = adam(w[i], g[i], m + i, v + i, h, part);
 }
 
 INLINE void update_bf16(uint16_t *restrict w, int16_t *restrict remainder, const void *restrict g, const int grad_bytes,
-                        float *restrict m, float *restrict v, int64_t n, const Hyper h) {
+                        float *restrict m, float *restrict v, int64_t n, const Hyper h, const int part) {
     for (int64_t i = 0; i < n; i++) {
-        float grad = grad_bytes == 4 ? ((const float *)g)[i] : to_float((uint32_t)((const uint16_t *)g)[i] << 16);
         uint32_t high = (uint32_t)w[i] << 16;
         uint32_t keep = (high << 1) ? ~0u : 0u;
         uint32_t master = high + ((uint32_t)(int32_t)remainder[i] & keep);
-        uint32_t bits = to_bits(adam(to_float(master), grad, m + i, v + i, h));
+        uint32_t bits = to_bits(adam(to_float(master), grad_at(g, grad_bytes, i), m + i, v + i, h, part));
         bits = (int32_t)(bits & 0x7fffffffu) > 0x7f800000 ? 0x7fc00000u : bits; /* Rounding must keep a NaN. */
         high = (bits + 0x7fffu + ((bits >> 16) & 1u)) & 0xffff0000u;
         int32_t rest = (int32_t)(bits - high);
@@ -62,12 +87,15 @@ INLINE void update_bf16(uint16_t *restrict w, int16_t *restrict remainder, const
     }
 }
 
-/* Updates `n` weights from `at` on, whose moments are `m` and `v`. */
-static void update(const Operands *o, int64_t at, int64_t n, float *m, float *v, const Hyper h) {
+/* Updates `n` elements from `at` on, whose moments are `m` and `v`. */
+INLINE void update(const Operands *o, int64_t at, int64_t n, float *m, float *v, const Hyper h, const int part) {
     uint16_t *halves = (uint16_t *)o->weights + at;
-    if (!o->remainder) update_fp32((float *)o->weights + at, (const float *)o->grad + at, m, v, n, h);
-    else if (o->grad_bytes == 4) update_bf16(halves, o->remainder + at, (const float *)o->grad + at, 4, m, v, n, h);
-    else update_bf16(halves, o->remainder + at, (const uint16_t *)o->grad + at, 2, m, v, n, h);
+    const void *g = (const char *)o->grad + at * o->grad_bytes;
+    if (part == MOMENTS && o->grad_bytes == 4) update_moments(g, 4, m, v, n, h);
+    else if (part == MOMENTS) update_moments(g, 2, m, v, n, h);
+    else if (!o->remainder) update_fp32((float *)o->weights + at, g, m, v, n, h, part);
+    else if (o->grad_bytes == 4) update_bf16(halves, o->remainder + at, g, 4, m, v, n, h, part);
+    else update_bf16(halves, o->remainder + at, g, 2, m, v, n, h, part);
 }
 
 INLINE void decode(float *restrict out, const uint8_t *restrict codes, float scale, const float *restrict values) {
@@ -109,18 +137,24 @@ static void update_8bit(const Operands *o, int64_t start, int64_t n, const Hyper
         uint8_t *m_codes = (uint8_t *)o->state[0] + at, *v_codes = (uint8_t *)o->state[1] + at;
         decode(m, m_codes, o->scales[0][at / BLOCK], first.values);
         decode(v, v_codes, o->scales[1][at / BLOCK], second.values);
-        update(o, at, BLOCK, m, v, h);
+        update(o, at, BLOCK, m, v, h, ALL);
         o->scales[0][at / BLOCK] = encode(m_codes, m, &first, 127, h.grid);
         o->scales[1][at / BLOCK] = encode(v_codes, v, &second, 0, h.grid);
     }
 }
 
 /* Tasks are handed out as threads come free, since the training thread needs a core too. */
-void adam_step(const Operands *o, const Hyper *h, int threads) {
+void adam_step(const Operands *o, const Hyper *h, int threads, int part) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (o->numel > TASK)
     for (int64_t at = 0; at < o->numel; at += TASK) {
         int64_t n = o->numel - at < TASK ? o->numel - at : TASK;
-        if (o->scales[0]) update_8bit(o, at, n, *h);
-        else update(o, at, n, (float *)o->state[0] + at, (float *)o->state[1] + at, *h);
+        if (o->scales[0]) {
+            update_8bit(o, at, n, *h);
+            continue;
+        }
+        float *m = (float *)o->state[0] + at, *v = (float *)o->state[1] + at;
+        if (part == ALL) update(o, at, n, m, v, *h, ALL);
+        else if (part == WEIGHTS) update(o, at, n, m, v, *h, WEIGHTS);
+        else update(o, at, n, m, v, *h, MOMENTS);
     }
 }

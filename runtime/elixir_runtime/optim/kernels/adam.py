@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import warnings
 from collections.abc import Callable
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,14 @@ if platform.machine() == "x86_64":
 
 
 Kernel = Callable[[Operands, Hyper, torch.Tensor, int], None]  # Then: the gradient's factor, and CPU threads.
+
+
+class Part(IntEnum):
+    """What a call of the CPU's kernel writes."""
+
+    ALL = 0
+    WEIGHTS = 1
+    MOMENTS = 2
 
 
 def covers(kind: type, options: dict[str, Any], layout: StateLayout) -> bool:
@@ -90,6 +99,17 @@ def find_kernel(device: torch.device, dtype: torch.dtype, is_8bit: bool = False)
     return kernel
 
 
+def runs_in_parts(operands: Operands, hyper: Hyper) -> bool:
+    """Whether `run_part` can write the moments after the weights. With an L2 penalty, they need the old weights."""
+    weights = operands.weights
+    is_separable = weights.is_cpu and not operands.scales and hyper.l2 == 0
+    return is_separable and find_kernel(weights.device, weights.dtype, False) is not None
+
+
+def run_part(operands: Operands, hyper: Hyper, factor: torch.Tensor, threads: int, part: Part) -> None:
+    _run_c(_load_c(), operands, hyper, factor, threads, part)
+
+
 @functools.cache
 def _load_c() -> Any:
     cpuinfo = Path("/proc/cpuinfo")
@@ -105,12 +125,14 @@ def _load_c() -> Any:
             subprocess.run(command, check=True, capture_output=True, timeout=120)
             os.replace(built, library)
     function = ctypes.CDLL(str(library)).adam_step
-    function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int]
+    function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int, ctypes.c_int]
     function.restype = None
     return function
 
 
-def _run_c(function: Any, operands: Operands, hyper: Hyper, factor: torch.Tensor, threads: int) -> None:
+def _run_c(
+    function: Any, operands: Operands, hyper: Hyper, factor: torch.Tensor, threads: int, part: Part = Part.ALL
+) -> None:
     operands.check(len(KEYS))
     weights, remainder, grad, state, scales = operands
     if not weights.is_cpu or weights.dtype not in (torch.float32, torch.bfloat16):
@@ -118,4 +140,4 @@ def _run_c(function: Any, operands: Operands, hyper: Hyper, factor: torch.Tensor
     values = (ctypes.c_float * len(hyper))(hyper.sign * float(factor), *hyper[1:])
     tensors = (weights, remainder, grad, *state, *(scales or (None, None)), codebooks(weights.device))
     fields = [*(0 if tensor is None else tensor.data_ptr() for tensor in tensors), len(weights), grad.itemsize]
-    function((ctypes.c_int64 * len(fields))(*fields), values, threads)
+    function((ctypes.c_int64 * len(fields))(*fields), values, threads, part)
