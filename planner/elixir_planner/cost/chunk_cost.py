@@ -35,6 +35,8 @@ class Costs(NamedTuple):
     update_compute: float = 0.0
     update_cpu: float = 0.0
     update_shared: float = 0.0
+    deferred_cpu: float = 0.0  # The update's second sweep, for the moments.
+    deferred_shared: float = 0.0
     refresh_upload: float = 0.0  # The first fetch after an update.
     refresh_network: float = 0.0
     fetch_upload: float = 0.0  # Any later fetch.
@@ -139,10 +141,19 @@ class Cluster:
             )
             costs = costs._replace(update_compute=norm_seconds + copies + self._whole_step_seconds(chunk, whole))
         elif p.update == "host":
+            first_bytes, second_bytes = touched, 0
+            if p.defers_moments:
+                moment_bytes = chunk.storage.state_slots * owned_numel * state_dtype(dtype).itemsize
+                first_bytes, second_bytes = touched - moment_bytes, 2 * moment_bytes + grad_bytes
+            byte_seconds = cpu_work * self.ranks_per_host / hardware.host_update_rate / touched
             costs = costs._replace(
                 update_compute=norm_seconds,
-                update_cpu=max(cpu_work * self.ranks_per_host / hardware.host_update_rate, disk_seconds),
-                update_shared=self.shared_seconds(0, touched),
+                update_cpu=max(first_bytes * byte_seconds, disk_seconds),
+                update_shared=self.shared_seconds(0, first_bytes),
+                deferred_cpu=max(
+                    second_bytes * byte_seconds, second_bytes and self.shared_seconds(parked, second_bytes)
+                ),
+                deferred_shared=self.shared_seconds(0, second_bytes),
                 refresh_upload=shard_bytes / hardware.upload_bandwidth,
                 refresh_shared=shard_bytes * self.ranks_per_host / hardware.host_bandwidth,
             )

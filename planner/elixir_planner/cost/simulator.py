@@ -109,7 +109,7 @@ class StepCosts:
 
         def slowed(costs: Costs) -> Costs:
             names = ["update_launch", "use_launch", "grad_launch"]
-            names += ["update_cpu", "update_shared"] if costs.update_cpu else []
+            names += ["update_cpu", "update_shared", "deferred_cpu", "deferred_shared"] if costs.update_cpu else []
             return costs._replace(**{name: factor * getattr(costs, name) for name in names})
 
         segments = [[times._replace(launch=factor * times.launch) for times in row] for row in self.segments]
@@ -156,6 +156,7 @@ class _Group:
         self.size = work.accumulation / work.groups
         self.resources: dict[str, Time] = dict.fromkeys(_RESOURCES, 0.0)
         self.stale = set(range(len(work.costs))) if self.first else set()
+        self.unwritten = set(self.stale)  # Those whose moments, if they are deferred, are still to come.
         updates = (action.index for action in work.passes[-1].actions if action.kind == "update")
         self.early = set(updates) if work.updates_early else set()
         self.reduced: dict[int, Time] = {}
@@ -245,14 +246,23 @@ class _Group:
         self.arriving["open", action.index] = ready
 
     def _reduce(self, action: Action, costs: Costs) -> None:
-        self._queue("launch", action, 0.0, costs.grad_launch)
+        writable = self._write_moments(action.index, costs)
+        self._queue("launch", action, writable, costs.grad_launch)
         network = costs.reduce_network if self.first else costs.accumulate_network
         done = self._queue("network", action, self.resources["compute"], network)
-        done = self._queue("download", action, done, costs.grad_download)
+        done = self._queue("download", action, self.clock.latest(done, writable), costs.grad_download)
         self._queue_shared(action, costs.grad_shared)
         start = self.opened.pop(action.index)
         self.draining.append((start, start + self.work.grad_bytes[action.index], done))
         self.reduced[action.index] = done
+
+    def _write_moments(self, chunk: int, costs: Costs) -> Time:
+        """Deferred moments are made from the last gradient, so the host holds the next one back until they are."""
+        if chunk not in self.unwritten or _is_free(costs.deferred_cpu):
+            return 0.0
+        self.unwritten.remove(chunk)
+        self._queue_shared(None, costs.deferred_shared)
+        return self._queue("cpu", None, 0.0, costs.deferred_cpu)
 
     def _update(self, action: Action, costs: Costs) -> None:
         if self.last:
@@ -263,8 +273,11 @@ class _Group:
             self.early_shared = self.early_shared + costs.update_shared
 
 
-def step_costs_of(plan: Plan) -> StepCosts:
-    cluster = Cluster(plan.hardware, plan.nproc, plan.ranks_per_host)
+def step_costs_of(plan: Plan, updates_early: bool = False) -> StepCosts:
+    """A step with early updates defers no moments."""
+    cluster, chunks = Cluster(plan.hardware, plan.nproc, plan.ranks_per_host), plan.chunks
+    if updates_early:
+        chunks = tuple(replace(chunk, placement=replace(chunk.placement, defers_moments=False)) for chunk in chunks)
 
     def times(segment: Segment, phase: Phase) -> SegmentTimes:
         shared, copy = cluster.shared_seconds(segment.moved_bytes), cluster.copy_seconds(segment.moved_bytes, phase)
@@ -273,9 +286,10 @@ def step_costs_of(plan: Plan) -> StepCosts:
     return StepCosts(
         plan.passes,
         [chunk.grad_bytes for chunk in plan.chunks],
-        [cluster.costs(chunk, plan.tile_numel) for chunk in plan.chunks],
+        [cluster.costs(chunk, plan.tile_numel) for chunk in chunks],
         [[times(segment, each.phase) for segment in each.stages] for each in plan.passes],
         plan.accumulation,
         plan.hardware.kind == "cpu",
         plan.group_size,
+        updates_early,
     )

@@ -20,6 +20,7 @@ from elixir_planner.utils.units import MIB
 from .budget import UNLIMITED, Budget
 from .candidates import candidates_for
 from .chunking import cut_chunks
+from .deferral import defer_greedily, with_deferral
 from .greedy import solve_greedy, speed_up
 from .ilp import FastestProgram, is_small, solve_least_host, solve_smallest
 from .refusal import refusal
@@ -128,6 +129,9 @@ def best_plan(workload: TracedWorkload, budget: Budget, zero: int | None, use_il
     if nproc == 1 and not any(best.assignment.options) and set(best.assignment.modes.values()) <= {"keep"}:
         # All that is left to gain is a part of the device's update, which is not worth a large program's seconds.
         spaces = list(filter(is_small, spaces))
+    elif workload.may_defer_moments:
+        spaces, wider = list(map(with_deferral, spaces)) if use_ilp else [], with_deferral(best.space)
+        (best,) = _propose(wider, defer_greedily(wider, best.assignment))
     if use_ilp:
         best = _improve(spaces, budget, best, time_limit)
     return replace(best.space.plan(best.assignment, budget), baselines=_baselines(workload, budget))

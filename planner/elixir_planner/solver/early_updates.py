@@ -35,7 +35,8 @@ def with_early_updates(plan: Plan) -> Plan:
     candidates = _candidates(plan)
     if not candidates or any(chunk.trainable and chunk.dtype == "float16" for chunk in plan.chunks):
         return plan
-    work, stride = replace(step_costs_of(plan), updates_early=True), -(-len(candidates) // _MAX_TRIALS)
+    work = step_costs_of(plan, updates_early=True)
+    stride = -(-len(candidates) // _MAX_TRIALS)
     counts = range(len(candidates), 0, -stride)
     trials = [(*plan.passes[:-1], _with_updates(plan.passes[-1], candidates[:count])) for count in counts]
     times = [float(step_seconds(replace(work, passes=passes), Stopwatch())) for passes in trials]

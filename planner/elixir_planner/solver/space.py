@@ -69,7 +69,7 @@ class SearchSpace:
     """`depth` is how many segments ahead chunks are prefetched, and `placements` lists what a chunk may have."""
 
     def __init__(self, workload: TracedWorkload, chunks: list[Chunk], depth: int, placements: Options) -> None:
-        self.workload, self.chunks, self.depth = workload, chunks, depth
+        self.workload, self.chunks, self.depth, self.placements = workload, chunks, depth, placements
         self._segments = cut_segments(workload.trace, workload.op_ranges, chunks)
         self.passes = build_schedule(self._segments, chunks, depth)
         tops = {"fetch": [0] * len(chunks), "open": [0] * len(chunks)}

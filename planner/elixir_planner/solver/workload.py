@@ -13,6 +13,7 @@ from elixir_planner.plan.placement import SCRATCH_BYTES_PER_ELEMENT, SCRATCH_TIL
 from elixir_planner.plan.schema import Mode, Precision
 from elixir_planner.tracing.blocks import find_blocks
 from elixir_planner.tracing.ir import Trace
+from elixir_planner.utils.dtypes import state_dtype
 from elixir_planner.utils.units import MIB
 
 from .budget import Budget
@@ -61,6 +62,7 @@ class TracedWorkload:
         owned_numel = sum(w.size_bytes // w.dtype.itemsize for w in trace.weights if w.trainable) // cluster.nproc
         self.tile_numel = min(max(1 << (owned_numel // 256).bit_length(), 1024), _MAX_TILE_NUMEL)
         on_gpu = cluster.hardware.kind == "cuda"
+        self.may_defer_moments = optimizer.can_defer_moments and on_gpu  # Without a GPU, no core idles in backward.
         self.library_bytes = _LIBRARY_BYTES if on_gpu else 0
         self.activations.base = [peak + self.library_bytes + optimizer.kept_bytes for peak in self.activations.base]
         self.activations.base[-1] += optimizer.scratch_bytes  # The update follows the last interval.
@@ -75,8 +77,8 @@ class TracedWorkload:
         """A step time that no plan can beat, from the hardware's ceilings alone.
 
         All the compute must happen. All state must be read and written after the last gradient gives the norm: on
-        the device, or in host memory before the next backward pass, as must all that exceeds the device budget.
-        Gradients and new weights must cross the network.
+        the device, or in host memory before the next backward pass, as must all that exceeds the device budget. Only
+        the writing of deferred moments can come later. Gradients and new weights must cross the network.
         """
         cluster, trace = self.cluster, self.trace
         compute = sum(op_range.seconds for op_range in self.op_ranges)
@@ -85,10 +87,13 @@ class TracedWorkload:
         trained_bytes = sum(weight.size_bytes for weight in trained)
         state_bytes = trained_bytes + sum(self.optimizer.storage_of(w).state_bytes(w.numel, w.dtype) for w in trained)
         shard, hardware = state_bytes / cluster.nproc, cluster.hardware
-        on_host = 2 * cluster.ranks_per_host / hardware.host_bandwidth  # Seconds for a byte.
+        deferred_bytes = sum(2 * w.numel * state_dtype(w.dtype).itemsize for w in trained if self.may_defer_moments)
+        whole = 2 * cluster.ranks_per_host / hardware.host_bandwidth  # Seconds for a byte.
+        on_host = whole * (1 - deferred_bytes / max(2 * state_bytes, 1))
         on_device = 2 / max(hardware.memory_bandwidth, UPDATE_BYTES * hardware.device_update_rate)
         # With this much on the host, both end together.
         balanced = (shard * on_device + self.group_size * forward) / (on_host + on_device)
         spilled = max(shard - budget.device_bytes, balanced)
         serial = self.accumulation * compute + max(spilled * on_host - self.group_size * forward, 0)
+        serial = max(serial, (shard - budget.device_bytes) * whole)
         return max(serial, 2 * cluster.collective_seconds(trained_bytes), self.accumulation * self.launch_seconds)

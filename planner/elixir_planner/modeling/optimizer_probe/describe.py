@@ -47,6 +47,7 @@ class OptimizerNeeds:
     kept_bytes: int = 0  # These two are on every device. See `WholeNeeds`.
     scratch_bytes: int = 0
     fp32_gradients: bool = False
+    can_defer_moments: bool = False  # Whether it is an Adam whose moments do not depend on the weights.
 
     @property
     def spec(self) -> OptimizerSpec:
@@ -85,6 +86,14 @@ def describe(optimizer: OptimizerLike, model: nn.Module | None = None) -> Optimi
         lambda weight: by_id.get(id(parameters.get(weight.name)), needs[-1][1]).state_of(weight),
         sum(own.kept_bytes for _, own in needs),
         max(own.scratch_bytes for _, own in needs),
+        can_defer_moments=all(map(_can_defer_moments, members_of(optimizer))),
+    )
+
+
+def _can_defer_moments(optimizer: Optimizer) -> bool:
+    return type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and all(
+        not group["amsgrad"] and (group["decoupled_weight_decay"] or not group["weight_decay"])
+        for group in optimizer.param_groups
     )
 
 
