@@ -99,6 +99,7 @@ def main() -> int:
     add("--release", type=Path, metavar="FOLDER", help="a checkout of the last release (default: from git)")
     add("--logs", type=Path, default=Path("desktop-logs"), help="folder for each run's output, and results.json")
     add("--timeout", type=float, default=900, help="seconds for each run (default: 900)")
+    parser.set_defaults(profile=False)
     args = parser.parse_args()
     args.logs.mkdir(parents=True, exist_ok=True)
     all_hold = True

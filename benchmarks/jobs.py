@@ -86,6 +86,11 @@ _PYTHIA_SIZES = {"hidden_size": 2560, "intermediate_size": 10240, "num_hidden_la
 _PYTHIA = _transformer("GPTNeoXForCausalLM", 50304, (8, 2048), **_PYTHIA_SIZES)
 _MIXTRAL_SIZES = {"hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 8, "num_attention_heads": 16}
 _MIXTRAL = _transformer("MixtralForCausalLM", 32000, (4, 2048), **_MIXTRAL_SIZES)
+_GEMMA = _transformer("Gemma2ForCausalLM", 256_000, (2, 2048))
+_BART = _transformer("BartForConditionalGeneration", 50265, (32, 512))
+_PHI = _transformer("Phi3ForCausalLM", 32064, (4, 2048))
+_OLMO_SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 16}
+_OLMO = _transformer("Olmo2ForCausalLM", 100_352, (4, 4096), **_OLMO_SIZES)
 
 JOBS = {
     "fits": Job(_workload("fits"), "76GiB", fitted=True),
@@ -120,4 +125,9 @@ JOBS = {
     "fits-32k-least-compiled": Job(_workload("fits", sequence=32_768, batch_size=1), "least", compile=True),
     "accumulated": Job(_workload("accumulated"), "8GiB", accumulation=8),
     "fits-x4": Job(_workload("fits", batch_size=1), "6GiB", accumulation=4),
+    "gemma2-2.6b": Job(_GEMMA, "24GiB"),
+    "bart-large": Job(_BART, "16GiB"),
+    "phi3-3.8b": Job(_PHI, "24GiB"),
+    "olmo2-1.5b-compiled": Job(_OLMO, "16GiB", compile=True),
+    "convnext-large": Job(partial(_torchvision, "convnext_large", 128), "16GiB"),
 }

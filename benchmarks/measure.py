@@ -26,6 +26,7 @@ import torch
 
 import ours
 import peers
+import timeline
 from workloads import WORKLOADS, Llama, Trainer, Workload
 
 BASELINES = ("compute", "compute-recomputed")
@@ -109,6 +110,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     step_seconds = (time.perf_counter() - started) / steps
     total_traffic = psutil.Process().io_counters()
     after = _allocator_stats()
+    traced = timeline.record(lambda: train(timeline.STEPS)) if args.profile else None
 
     return {
         "step_seconds": step_seconds,
@@ -128,6 +130,7 @@ def measure(args: argparse.Namespace, scratch: Path) -> dict[str, Any]:
         "storage_read_bytes": (total_traffic.read_bytes - traffic.read_bytes) / steps,
         "storage_written_bytes": (total_traffic.write_bytes - traffic.write_bytes) / steps,
         "machine": machine,
+        "timeline": traced,
         "counters": trainer.counters(),
         **trainer.details,
     }
@@ -173,6 +176,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int)
     parser.add_argument("--hardware")
     parser.add_argument("--toy", action="store_true")
+    parser.add_argument("--profile", action="store_true")
     parser.add_argument("--ratio", type=float, default=peers.DEFAULT_SPLIT.ratio)
     parser.add_argument("--sub-group-numel", type=int, default=peers.DEFAULT_SPLIT.sub_group_numel)
     parser.add_argument("--started", type=float, default=time.time(), help="Unix time of the launch")

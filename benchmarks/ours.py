@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import json
 import time
 from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -37,7 +40,7 @@ def elixir(workload: Workload, hardware: str | None, clips: bool = True, **optio
         host_memory=workload.host_bytes,
         optimizer="adamw-8bit" if workload.adamw_8bit else "adamw",
         accumulation=workload.accumulation,
-        hardware=hardware,
+        hardware=_known_part(hardware),
         **options,
     )
     search_seconds = time.perf_counter() - started
@@ -69,6 +72,16 @@ def elixir(workload: Workload, hardware: str | None, clips: bool = True, **optio
         details["disk_bytes"] = plan.predicted.disk_bytes
         details["disk_duplex_bandwidth"] = plan.hardware.disk_duplex_bandwidth
     return Trainer(step, model.synchronize, details, model.memory_stats)
+
+
+def _known_part(hardware: str | None) -> Any:
+    """The release gets the same profile, without the keys that were added after it."""
+    from elixir_planner import Hardware
+
+    if hardware is None or not Path(hardware).is_file():
+        return hardware
+    saved = json.loads(Path(hardware).read_text())
+    return Hardware(**{each.name: saved[each.name] for each in fields(Hardware) if each.name in saved})
 
 
 def _with_qlora(module: Any, rank: int) -> Any:

@@ -23,6 +23,7 @@ from jobs import JOBS, Built, Job
 from workloads import GIB, LEARNING_RATE, MAX_NORM
 
 _WINDOW_SECONDS = 1.5
+_WARM_UP_STEPS = 3  # The first compiles, and recomputation is checked in most of the first few.
 
 
 def make_plan(job: Job, built: Built, hardware: str | None) -> Plan:
@@ -60,12 +61,14 @@ def measure(built: Built, plan: Plan) -> dict[str, float]:
 
         # From one point of a step to that of another: whole steps, each with its overlapped update.
         steps = max(3, int(_WINDOW_SECONDS / plan.predicted.step_seconds))
+        for _ in range(_WARM_UP_STEPS):
+            step()
         gc.collect()  # A full collection comes once in dozens of steps, and would swamp a window this short.
-        events = [step() for _ in range(steps + 2)]
+        events = [step() for _ in range(steps + 1)]
         model.synchronize()
         stats = model.memory_stats()
         return {
-            "seconds": events[1].elapsed_time(events[-1]) / 1000 / steps,
+            "seconds": events[0].elapsed_time(events[-1]) / 1000 / steps,
             "device_bytes": torch.cuda.max_memory_allocated(),
             "retries": torch.cuda.memory_stats()["num_alloc_retries"],
             "misses": stats["misses"] + stats["late_reductions"],

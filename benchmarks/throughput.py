@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 import peers
-from measure import BASELINES, PEERS, SYSTEMS, core_count
+from measure import BASELINES, OURS, PEERS, SYSTEMS, core_count
 from workloads import GIB, WORKLOADS
 
 HERE = Path(__file__).resolve().parent
@@ -112,6 +112,8 @@ def run_process(pair: str, options: list[str], log: Path, args: argparse.Namespa
         command = [sys.executable, str(HERE / "measure.py"), *pair.split(":"), f"--out={out}", *options]
         if args.steps:
             command.append(f"--steps={args.steps}")
+        if args.profile and pair.split(":")[1] in OURS:
+            command.append("--profile")
         if args.hardware:
             command.append(f"--hardware={args.hardware}")
         tree = (args.release or _check_out_release(Path(scratch))) if pair.endswith(":release") else HERE.parent
@@ -220,6 +222,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--systems", nargs="+", choices=SYSTEMS, help="default: those that suit each workload")
     add("--steps", type=int, help="timed steps for every system (default: the workload's own)")
     add("--hardware", metavar="NAME_OR_PATH", help="hardware profile for elixir's search")
+    add("--profile", action="store_true", help="also record a timeline of elixir's steps, for timeline.py")
     add("--release", type=Path, metavar="FOLDER", help="a checkout for the system `release` (default: from git)")
     add("--ratio", type=float, help="Twin-Flow's offload ratio (default: the lowest that fits)")
     add("--out", type=Path, default=Path("results.json"), help="written after every run")
