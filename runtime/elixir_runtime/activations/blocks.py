@@ -5,6 +5,7 @@ Blocks do not nest. A block that is called from inside another is a part of that
 """
 
 import contextlib
+from collections import Counter
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ from elixir_planner.utils.pytree import tensors_in
 from elixir_planner.utils.torch_compat import in_backward
 from elixir_runtime.engine.engine import Engine
 from elixir_runtime.engine.lazy_tensor import LazyTensor
-from elixir_runtime.engine.loans import Lender, PlainWeights
+from elixir_runtime.engine.loans import Lender
+from elixir_runtime.engine.plain_weights import PlainWeights
+from elixir_runtime.memory.flat_param import ParamSlot
 
 from .offload import HostBuffer, OffloadContext
 from .recompute import Recomputed
@@ -52,6 +55,11 @@ class _Forward(ForwardOverride):
         return output
 
 
+def _tied_slots(engine: Engine) -> list[ParamSlot]:
+    names = Counter(id(parameter) for _, parameter in engine.module.named_parameters(remove_duplicate=False))
+    return [slot for slot in engine.slots if names[id(slot.parameter)] > 1]
+
+
 def _compile_and_lend(engine: Engine, lender: Lender) -> list[ForwardOverride]:
     plan, find = engine.plan, engine.module.get_submodule
     by_user = [name for name in plan.plain_weight_blocks if is_compiled_by_user(find(name))]
@@ -68,7 +76,7 @@ class Blocks:
         self.last_context: OffloadContext | None = None
         self.is_in_block = False
         self._forwards: list[_Forward] = []
-        self.lender = Lender(engine)
+        self.lender = Lender(engine, _tied_slots(engine))
         compile_loss = compile_alone if engine.plan.compile else lambda function: function
         self._inner = apply_tiling(engine.module, engine.plan.tiled, compile_loss)
         self._inner += _compile_and_lend(engine, self.lender)
@@ -92,6 +100,7 @@ class Blocks:
         self.last_context = None
 
     def close(self) -> None:
+        self.lender.release()
         for forward in self._forwards:
             forward.remove()
             forward.host_buffer = None

@@ -15,7 +15,7 @@ from .param_io import GRAD, WEIGHT, ParamIO
 
 
 class ParamProvider(Protocol):
-    """All that lazy tensors use of the engine."""
+    """All that lazy tensors and loans use of the engine."""
 
     closed: bool
     device: torch.device
@@ -26,6 +26,10 @@ class ParamProvider(Protocol):
     @property
     def lock(self) -> AbstractContextManager[object]:
         """Must be held from `use` until the work on its result has been queued."""
+
+    @property
+    def backward_passes(self) -> int:
+        """How many have started."""
 
     def use(self, flat_param: FlatParam) -> Allocation:
         """The chunk's full weights on the device, ready for the current stream."""

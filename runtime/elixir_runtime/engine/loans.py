@@ -1,35 +1,36 @@
-"""Gives a block ordinary tensors in the place of its lazy weights, as torch.compile and kernels with pointers need.
+"""Makes ordinary tensors of lazy weights, as torch.compile and kernels with pointers need.
 
 A loan is a storage of its own over one weight's bytes, where they lie on the device. It lives as long as any tensor
 that views it, and the buffer pool overwrites nothing under a living loan. So a loan is never wrong, however far the
 step strays from the schedule.
 
-Loans normally end with the block's call. What autograd saves of one is only its place in the weight, and backward
-takes a new loan, wherever the chunk lies by then.
+Loans are normally in use only during the block's call. What autograd saves of one is only its place in the weight, and
+backward borrows again, wherever the chunk lies by then.
+
+The micro-batches of a group ask for the same loans one after the other, so the lender holds on to idle ones. The
+buffer pool recalls those before it takes their memory, and so they never stand in the way of a fetch.
 """
 
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from elixir_planner.errors import ElixirError
-from elixir_planner.utils.forward_override import ForwardOverride
-from elixir_planner.utils.torch_compat import in_backward, saved_tensor_hooks, storage_id
-from elixir_runtime.memory.flat_param import ParamSlot
+from elixir_planner.utils.torch_compat import in_backward, storage_id
+from elixir_runtime.memory.buffer_pool import Allocation
+from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
 from elixir_runtime.utils.observability import logger
-from elixir_runtime.utils.saved_tensors import pack_as_is, unpack_as_is
-from elixir_runtime.utils.torch_compat import in_function_transform, run_first_in_backward
+from elixir_runtime.utils.torch_compat import has_grad_hooks, outside_modes, run_first_in_backward
 
 from .lazy_source import ParamProvider
 
 _LAZY_ATTRIBUTES = ("source", "geometry", "_is_planned")
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """A view of a weight, without its memory."""
 
     slot: ParamSlot
@@ -39,14 +40,14 @@ class _Place(NamedTuple):
     stride: tuple[int, ...]
 
     @classmethod
-    def of(cls, slot: ParamSlot, view: torch.Tensor) -> "_Place":
+    def of(cls, slot: ParamSlot, view: torch.Tensor) -> "Place":
         return cls(slot, view.dtype, int(view.storage_offset()), view.shape, view.stride())
 
     def over(self, loan: torch.UntypedStorage) -> torch.Tensor:
         return torch.empty(0, dtype=self.dtype, device=loan.device).set_(loan, self.offset, self.shape, self.stride)
 
 
-class _LentParameter(nn.Parameter):
+class LentParameter(nn.Parameter):
     """An edit through its `data` counts as an edit, and so is noticed."""
 
     @property
@@ -64,6 +65,7 @@ class _Lend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: torch.Tensor, view: Callable[[], torch.Tensor]) -> torch.Tensor:
         ctx.set_materialize_grads(False)
+        ctx.is_shared = False
         return view()
 
     @staticmethod
@@ -71,130 +73,183 @@ class _Lend(torch.autograd.Function):
         return grad, None
 
 
-class Lender:
-    """Makes one engine's loans, and looks after those that outlive their block's call."""
+def is_shared_loan(node: Any) -> bool:
+    """Whether this autograd node only passes on to a parameter the sum of what several calls give one loan."""
+    return getattr(node, "is_shared", False) is True and node.name() == "_LendBackward"
 
-    def __init__(self, provider: ParamProvider) -> None:
+
+class Lease:
+    """The loans of one block's weights, as parameters. It serves calls of that block that follow each other."""
+
+    def __init__(self, block: str, terms: object) -> None:
+        self.block, self.terms = block, terms  # A call with other terms needs another lease.
+        self.parameters: dict[ParamSlot, torch.Tensor] = {}
+        self.slots: dict[int, ParamSlot] = {}  # By the id of the loan.
+        self.allocations: list[Allocation] = []  # One for each chunk, in the order of their use.
+        self.has_raised = False  # Then a traceback may hold its loans for a while.
+        self._states: list[tuple[int, int]] = []
+
+    def add(self, slot: ParamSlot, lent: torch.Tensor) -> None:
+        loan_id = storage_id(lent)
+        self.parameters[slot], self.slots[loan_id] = lent, slot
+        self._states.append((lent._version, loan_id))
+
+    def copy_attributes(self) -> None:
+        """Those that the user gave the real parameters."""
+        for slot, lent in self.parameters.items():
+            lent.__dict__ = {key: value for key, value in vars(slot.parameter).items() if key not in _LAZY_ATTRIBUTES}
+            lent.lent_from = slot.parameter  # type: ignore[attr-defined]  # For a part that runs in token tiles.
+
+    def edited(self) -> ParamSlot | None:
+        for (slot, lent), state in zip(self.parameters.items(), self._states, strict=True):
+            if (lent._version, storage_id(lent)) != state:
+                return slot
+        return None
+
+    def end(self) -> list[tuple[ParamSlot, "weakref.ref[torch.UntypedStorage]"]]:
+        """Returns the loans that something else still holds."""
+        loans = [(slot, weakref.ref(lent.untyped_storage())) for slot, lent in self.parameters.items()]
+        self.parameters.clear()
+        self.slots.clear()
+        if not self.has_raised and any(loan() is not None for _, loan in loans):
+            gc.collect()
+        return [(slot, loan) for slot, loan in loans if loan() is not None]
+
+
+class Lender:
+    """Makes one engine's loans, holds the idle ones, and looks after those that a block has kept.
+
+    Note [Shared gradients]: autograd adds up the gradients of a lease's calls before they reach the parameter. If the
+    weight gets gradients from elsewhere too, that is a second sum, for which the plan has no room. So in the forward
+    pass each call gets a lease of its own if a weight is `tied`, or has ever had two leases before one backward pass.
+    """
+
+    def __init__(self, provider: ParamProvider, tied: Iterable[ParamSlot]) -> None:
         self._provider = provider
         self._kept: list[tuple[ParamSlot, weakref.ref[torch.UntypedStorage]]] = []
-        self._places: dict[ParamSlot, _Place] = {}
+        self._places: dict[ParamSlot, Place] = {}
+        self._idle: Lease | None = None
+        self._views: dict[Allocation, dict[Place, torch.Tensor]] = {}  # Those that backward has asked for.
+        self._unshared = set(tied)
+        self._leased_before_pass: dict[ParamSlot, int] = {}  # The number of backward passes at its last lease.
         self.is_lending = True
         self.count = 0
 
-    def loan(self, slot: ParamSlot) -> torch.UntypedStorage:
-        provider, size = self._provider, slot.meta.element_size()
-        with provider.lock:
-            self.count += 1
-            return provider.use(slot.flat_param).lend(slot.span.start * size, slot.span.stop * size)
+    @outside_modes
+    def _borrow(self, allocation: Allocation, place: Place) -> torch.Tensor:
+        span, size = place.slot.span, place.slot.meta.element_size()
+        self.count += 1
+        return place.over(allocation.lend(span.start * size, span.stop * size, self._recall))
 
-    def parameter(self, slot: ParamSlot) -> torch.Tensor:
-        """The weight as a parameter, with the attributes that the user gave the real one."""
-        place = self._places.get(slot) or self._places.setdefault(slot, _Place.of(slot, slot.meta))
+    def view(self, place: Place) -> torch.Tensor:
+        """For backward, which has no use for a parameter."""
+        with self._provider.lock:
+            allocation = self._provider.use(place.slot.flat_param)
+            views = self._views.setdefault(allocation, {})
+            if (view := views.get(place)) is None:
+                view = views[place] = self._borrow(allocation, place)
+            return view
+
+    def lease(self, block: str, slots: list[ParamSlot]) -> Lease:
+        """For one call, after which it must go to `take_back`."""
+        is_forward = not in_backward()
+        terms = (is_forward, self._provider.backward_passes, slots, [slot.parameter.requires_grad for slot in slots])
+        with self._provider.lock:
+            lease = self._renew(block, terms, slots) if not is_forward or self._unshared.isdisjoint(slots) else None
+            if lease is None:
+                self._end_idle()
+                lease = self._new_lease(block, terms, slots)
+                if is_forward and torch.is_grad_enabled():
+                    self._note_forward_lease(slots)
+        lease.copy_attributes()
+        return lease
+
+    def _renew(self, block: str, terms: object, slots: list[ParamSlot]) -> Lease | None:
+        """The idle lease, if it suits. It stays idle during the fetches, any of which may recall it."""
+        lease = self._idle
+        if lease is None or lease.block != block or lease.terms != terms:
+            return None
+        chunks = dict.fromkeys(slot.flat_param for slot in slots)
+        if list(map(self._provider.use, chunks)) != lease.allocations or self._idle is not lease:
+            return None
+        if any(map(has_grad_hooks, lease.parameters.values())):  # They are for the gradient of one call.
+            return None
+        self._idle = None
+        for lent in lease.parameters.values():
+            if (node := lent.grad_fn) is not None:
+                node.is_shared = True  # type: ignore[attr-defined]
+        return lease
+
+    def _new_lease(self, block: str, terms: object, slots: list[ParamSlot]) -> Lease:
+        lease, allocations = Lease(block, terms), dict[FlatParam, Allocation]()
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else torch.enable_grad():
-            lent = _Lend.apply(slot.parameter, lambda: place.over(self.loan(slot)))
+            for slot in slots:
+                if slot.flat_param not in allocations:  # Its first loan then keeps the chunk where it is.
+                    allocations[slot.flat_param] = self._provider.use(slot.flat_param)
+                lease.add(slot, self._parameter(slot, allocations[slot.flat_param]))
+        lease.allocations += allocations.values()
+        return lease
+
+    def _parameter(self, slot: ParamSlot, allocation: Allocation) -> torch.Tensor:
+        place = self._places.get(slot) or self._places.setdefault(slot, Place.of(slot, slot.meta))
+        lent = _Lend.apply(slot.parameter, lambda: self._borrow(allocation, place))
         if lent.grad_fn is not None:
             run_first_in_backward(lent.grad_fn)  # Else a block's gradients would all wait for its last.
-        lent.__class__ = _LentParameter
-        vars(lent).update({key: value for key, value in vars(slot.parameter).items() if key not in _LAZY_ATTRIBUTES})
-        lent.lent_from = slot.parameter  # For a part that runs in token tiles, and again after the loan has ended.
+        lent.__class__ = LentParameter
         return lent  # type: ignore[no-any-return]
 
-    def settle(self, block: str, loans: list[tuple[ParamSlot, "weakref.ref[torch.UntypedStorage]"]]) -> None:
-        """After a block's call. If the block has kept a loan, lending ends, since each would pin a chunk's memory."""
-        if any(loan() is not None for _, loan in loans):
-            gc.collect()
-        kept = [(slot, loan) for slot, loan in loans if loan() is not None]
-        self._kept += kept
-        if kept and self.is_lending:
+    def _note_forward_lease(self, slots: list[ParamSlot]) -> None:
+        """See Note [Shared gradients]."""
+        passes = self._provider.backward_passes
+        self._unshared.update(slot for slot in slots if self._leased_before_pass.get(slot) == passes)
+        self._leased_before_pass.update(dict.fromkeys(slots, passes))
+
+    def take_back(self, lease: Lease) -> ParamSlot | None:
+        """After a call. Returns a weight whose loan has been edited, if there is one."""
+        with self._provider.lock:
+            self._end_idle()
+            self._idle, edited = lease, lease.edited()
+            if edited is not None:
+                lease.has_raised = True
+                self._end_idle()
+        return edited
+
+    def turn_to(self, block: str) -> None:
+        """Before a block's call: `is_lending` then accounts for what other blocks have kept."""
+        with self._provider.lock:
+            if self._idle is not None and self._idle.block != block:
+                self._end_idle()
+
+    def _end_idle(self) -> None:
+        """If the block has kept a loan, lending ends, since each would pin a chunk's memory."""
+        lease, self._idle = self._idle, None
+        if lease is None:
+            return
+        self._kept += (kept := lease.end())
+        if kept and self.is_lending and not lease.has_raised:
             logger.warning(
                 "%s keeps %s, or a view of it, beyond its own call. From now on blocks get lazy weights, which are "
                 "slower and compile only in part. Keep a .clone() instead",
-                block,
+                lease.block,
                 kept[0][0].name,
             )
             self.is_lending = False
 
+    def _recall(self, allocation: Allocation) -> None:
+        self._views.pop(allocation, None)
+        if self._idle is not None and allocation in self._idle.allocations:
+            self._end_idle()
+
+    def release(self) -> None:
+        """End all idle loans."""
+        with self._provider.lock:
+            self._views.clear()
+            self._end_idle()
+
     def refresh(self) -> None:
         """Before a forward pass: a view that a block has kept must show the weight's present values."""
+        self.release()
         self._kept = [(slot, loan) for slot, loan in self._kept if loan() is not None]
         for slot, loan in self._kept:
             if (storage := loan()) is not None:
-                _Place.of(slot, slot.meta).over(storage).copy_(slot.parameter.detach())
-
-
-class _SavedLoans:
-    """Saved-tensor hooks that stand in front of the others, such as a checkpoint's, and pass all but loans on."""
-
-    def __init__(self, lender: Lender, slots: dict[int, ParamSlot]) -> None:
-        self._lender, self.slots = lender, slots
-        hooks: tuple[Callable[..., Any], ...] = saved_tensor_hooks() or (pack_as_is, unpack_as_is)
-        self._pack, self._unpack = hooks
-
-    @torch.compiler.disable
-    def pack(self, tensor: torch.Tensor) -> Any:
-        if type(tensor) in (torch.Tensor, _LentParameter) and tensor.layout == torch.strided:
-            if (slot := self.slots.get(storage_id(tensor))) is not None and not (tensor.is_conj() or tensor.is_neg()):
-                return _Place.of(slot, tensor)
-        return self._pack(tensor)
-
-    @torch.compiler.disable
-    def unpack(self, packed: Any) -> torch.Tensor:
-        if isinstance(packed, _Place):
-            return packed.over(self._lender.loan(packed.slot))
-        return self._unpack(packed)  # type: ignore[no-any-return]
-
-
-class PlainWeights(ForwardOverride):
-    """While the block runs, its modules hold loans of the weights of these `slots`."""
-
-    def __init__(self, name: str, module: nn.Module, lender: Lender, slots: list[ParamSlot]) -> None:
-        super().__init__(module)
-        self._name, self._lender = name, lender
-        self._borrows = True  # As of its last forward pass, which a recomputation must repeat.
-        by_id = {id(slot.parameter): slot for slot in slots}
-        self._entries = [
-            (owner, key, by_id[id(held)])
-            for owner in module.modules()
-            for key, held in owner._parameters.items()
-            if id(held) in by_id and by_id[id(held)].meta.numel()
-        ]
-
-    @torch.compiler.disable
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # `functional_call` may have put other tensors there, and torch.func allows no saved-tensor hooks.
-        entries = [
-            (owner, key, slot)
-            for owner, key, slot in self._entries
-            if owner._parameters.get(key) is slot.parameter and not slot.is_repointed()
-        ]
-        if not in_backward():
-            self._borrows = self._lender.is_lending
-        if not entries or not self._borrows or in_function_transform():
-            return self.__wrapped__(*args, **kwargs)
-        lent = {slot: self._lender.parameter(slot) for slot in dict.fromkeys(entry[2] for entry in entries)}
-        loans = [(slot, weakref.ref(tensor.untyped_storage())) for slot, tensor in lent.items()]
-        states = [(tensor._version, storage_id(tensor)) for tensor in lent.values()]
-        saved = _SavedLoans(self._lender, {storage_id(tensor): slot for slot, tensor in lent.items()})
-        try:
-            for owner, key, slot in entries:
-                owner._parameters[key] = lent[slot]  # type: ignore[assignment]
-            with torch.autograd.graph.saved_tensors_hooks(saved.pack, saved.unpack):
-                output = self.__wrapped__(*args, **kwargs)
-            self._check_unedited(lent, states)
-        finally:
-            for owner, key, slot in entries:
-                if owner._parameters.get(key) is lent[slot]:
-                    owner._parameters[key] = slot.parameter  # type: ignore[assignment]
-            lent.clear()
-            saved.slots.clear()
-        self._lender.settle(self._name, loans)
-        return output
-
-    def _check_unedited(self, lent: dict[ParamSlot, torch.Tensor], states: list[tuple[int, int]]) -> None:
-        for (slot, tensor), state in zip(lent.items(), states, strict=True):
-            if (tensor._version, storage_id(tensor)) != state:
-                raise ElixirError(
-                    f"{self._name} edited {slot.name} in place, which it did not do in the step that search() traced, "
-                    "so the edit went to a copy and would be lost. Search with a step in which the block makes the "
-                    "edit, or make it outside the block"
-                )
+                Place.of(slot, slot.meta).over(storage).copy_(slot.parameter.detach())

@@ -1,8 +1,8 @@
 """Adds up in fp32 the gradients that several micro-batches give a 16-bit weight in one backward pass.
 
 Autograd would add them in the weight's own dtype before any hook on the weight sees them. So each is taken from the
-node that makes it. A sum is handed over only after its last term, since a reentrant checkpoint's inner pass may give
-the weight another gradient meanwhile.
+node that makes it, which for a loan that they share is the node before the loan's. A sum is handed over only after its
+last term, since a reentrant checkpoint's inner pass may give the weight another gradient meanwhile.
 """
 
 from collections import Counter
@@ -15,6 +15,8 @@ import torch
 
 from elixir_runtime.memory.flat_param import ParamSlot
 from elixir_runtime.utils.graph import nodes_behind
+
+from .loans import is_shared_loan
 
 
 class WideSums:
@@ -31,8 +33,8 @@ class WideSums:
     @contextmanager
     def collecting(self, loss: torch.Tensor) -> Iterator[None]:
         for node in nodes_behind(loss) if self._slots else ():
-            slots = [self._slots.get(following) for following, _ in node.next_functions]
-            if any(slots):
+            slots = [self._slot_behind(following) for following, _ in node.next_functions]
+            if any(slots) and not is_shared_loan(node):
                 self._terms_left.update(slot for slot in slots if slot is not None)
                 node.register_hook(partial(self._take, slots))
         try:
@@ -40,6 +42,9 @@ class WideSums:
         finally:
             for held in (self.sums, self._partial, self._terms_left):
                 held.clear()
+
+    def _slot_behind(self, node: Any) -> ParamSlot | None:
+        return self._slots.get(node.next_functions[0][0] if is_shared_loan(node) else node)
 
     def _take(self, slots: list[ParamSlot | None], grads: tuple[Any, ...], _: Any) -> tuple[Any, ...]:
         for slot, grad in zip(slots, grads, strict=True):

@@ -6,6 +6,7 @@ own.
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -35,12 +36,16 @@ class Allocation:
     exposed: bool = False  # Its address was handed out, so there may be uses that `used` does not cover.
     is_overflow: bool = False  # It has memory of its own, outside the pool.
     loans: "weakref.WeakSet[torch.UntypedStorage]" = field(default_factory=weakref.WeakSet)
+    recall: Callable[["Allocation"], None] | None = None
 
-    def lend(self, start_byte: int, stop_byte: int) -> torch.UntypedStorage:
-        """A storage of its own over these bytes. While it lives, nothing overwrites them with another chunk."""
+    def lend(self, start_byte: int, stop_byte: int, recall: Callable[["Allocation"], None]) -> torch.UntypedStorage:
+        """A storage of its own over these bytes. While it lives, nothing overwrites them with another chunk.
+
+        When the pool wants the memory, it first calls `recall`, which must drop the loans that are not in use.
+        """
         base = int(self.tensor.storage_offset()) * self.tensor.element_size()
         loan: torch.UntypedStorage = self.tensor.untyped_storage()[base + start_byte : base + stop_byte]
-        self.exposed = True
+        self.exposed, self.recall = True, recall
         self.loans.add(loan)
         return loan
 
@@ -71,6 +76,9 @@ class BufferPool:
         """
         span = range(offset_bytes, offset_bytes + flat_param.chunk.numel * dtype.itemsize)
         hit = [old for old in self._earlier if old.span.start < span.stop and span.start < old.span.stop]
+        for old in hit:
+            if old.recall is not None:
+                old.recall(old)
         for old in [old for old in hit if old.is_overflow]:
             self._compute.wait([old.filled])  # Its memory goes back to the compute stream.
             self._earlier.remove(old)
