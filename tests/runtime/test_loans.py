@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import math
 from dataclasses import replace
 
 import pytest
@@ -10,18 +11,19 @@ from torch import nn
 
 import models
 from elixir_planner import ElixirError
-from elixir_runtime import gpu_device
+from elixir_runtime import ElixirOptimizer, gpu_device
 from elixir_runtime.engine.lazy_tensor import LazyTensor
-from parity import OFFLOADED, ROUTES, Averaged, by_turns, compare, placed, plain_loop, wrap
+from parity import OFFLOADED, ROUTES, Averaged, by_turns, compare, placed, plain_loop, sgd, wrap
 from ranks import on_ranks
+from train_steps import own_loss, ragged_features, steps_of
 
 
-def lending(placement=OFFLOADED, mode="keep", depth=1):
+def lending(placement=OFFLOADED, mode="keep", depth=1, group_size=1):
     """Like `placed`, with plain weights for every block, as if each had kernels of its own."""
 
     def make(model, inp, **options):
         names = tuple(f"blocks.{index}" for index in range(len(model.blocks)))
-        return replace(placed(placement, mode, depth)(model, inp, **options), plain_weight_blocks=names)
+        return replace(placed(placement, mode, depth, group_size)(model, inp, **options), plain_weight_blocks=names)
 
     return make
 
@@ -192,3 +194,88 @@ def test_each_gradient_is_taken_as_soon_as_it_is_made():
     block.up.register_full_backward_pre_hook(lambda *_: order.append("up's backward"))
     model(models.features().to(gpu_device())).backward()
     assert order == ["down's gradient", "up's backward"] and model.memory_stats()["loans"] > 0
+
+
+def _loans_in_a_group(model, optimizer, size):
+    before = model.memory_stats()
+    model.train_step([_wide(number) for number in range(size)], optimizer, own_loss)
+    after = model.memory_stats()
+    assert after["groups"] == before["groups"] + 1 and after["misses"] == after["pool_overflows"] == 0
+    return after["loans"] - before["loans"]
+
+
+@on_ranks(2)
+def test_a_group_shares_its_loans_and_the_pool_recalls_them():
+    plans = [lending(by_turns(*ROUTES.values()), "recompute+offload", group_size=4), lending(depth=0, group_size=4)]
+    for model in compare(_stack_of(_RawBlock), steps_of(_wide, count=4, steps=2), _wide(), plans):
+        optimizer = ElixirOptimizer(model, sgd(model.parameters()))
+        assert _loans_in_a_group(model, optimizer, 4) == _loans_in_a_group(model, optimizer, 2) > 0
+
+
+@on_ranks(1)
+def test_the_gradients_of_a_shared_loan_are_summed_in_fp32():
+    def gradients_and_loans(size):
+        options = {"precision": "bf16", "gradient_dtype": "fp32", "optimizer": sgd, "max_norm": math.inf}
+        model, optimizer = wrap(models.Stack, lending(mode="recompute", group_size=size), **options)
+        seen = []
+        optimizer.optimizer.register_step_pre_hook(lambda *_: seen.append(model.gradients()))
+        model.train_step([ragged_features(number) for number in range(8)], optimizer)
+        return seen, model.memory_stats()["loans"]
+
+    (grouped, few), (alone, many) = gradients_and_loans(8), gradients_and_loans(1)
+    torch.testing.assert_close(grouped, alone, rtol=1e-5, atol=1e-8)
+    assert few == many / 4  # Those of the probe and of one group.
+
+
+class _Repeating(models.Routed):
+    def forward(self, x):
+        return super().forward(x, path=(0, 1, 0, 2, 3))
+
+
+def _tied():
+    model = models.Stack()
+    model.blocks[0].down.bias = model.blocks[0].norm.bias
+    return model
+
+
+@pytest.mark.parametrize(("build", "calls"), [(_Repeating, 2), (_tied, 1)])
+@on_ranks(1)
+def test_a_weight_with_gradients_from_two_places_is_lent_for_each_call(build, calls):
+    (model,) = compare(build, steps_of(_wide, count=4, steps=1), _wide(), [lending(group_size=4)])
+    optimizer = ElixirOptimizer(model, sgd(model.parameters()))
+    extra = _loans_in_a_group(model, optimizer, 4) - _loans_in_a_group(model, optimizer, 3)
+    assert extra == calls * len(list(model.blocks[0].parameters()))
+
+
+class _Scaled(models.Residual):
+    def forward(self, x):
+        return super().forward(x) * self.up.weight.factor
+
+
+class _Adjusting(models.Stack):
+    """Calls one block again and again, and changes its weight in between."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks[0] = _Scaled()
+
+    def forward(self, x):
+        weight = self.blocks[0].up.weight
+        for weight.factor, is_trained in ((0.5, True), (2.0, True), (1.5, False)):
+            weight.requires_grad_(is_trained)
+            x = self.blocks[0](x)
+        weight.requires_grad_(True)
+        weight.factor = 1.0
+        return super().forward(x)
+
+
+@on_ranks(1)
+def test_a_renewed_loan_follows_its_parameter():
+    def loop(run):
+        loss = run(models.features())
+        if run.is_elixir:
+            assert run.model.memory_stats()["loans"] == 6 * 6  # Six weights in seven calls, of which the second renews.
+        loss.backward()
+        run.step()
+
+    compare(_Adjusting, loop, plans=[lending()])
