@@ -8,8 +8,8 @@ import functools
 import inspect
 import types
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -58,7 +58,18 @@ def recompile_limit(factor: int) -> Callable[[], AbstractContextManager[Any]]:
 
     limit = factor * config.recompile_limit
     total = max(limit, config.accumulated_recompile_limit)
-    return functools.partial(config.patch, recompile_limit=limit, accumulated_recompile_limit=total)
+
+    @contextmanager
+    def raised() -> Iterator[None]:
+        """Not `config.patch`, which defines a class each time. This runs for each call of a block."""
+        before = config.recompile_limit, config.accumulated_recompile_limit
+        config.recompile_limit, config.accumulated_recompile_limit = limit, total
+        try:
+            yield
+        finally:
+            config.recompile_limit, config.accumulated_recompile_limit = before
+
+    return raised
 
 
 def prefer_oldest_graph() -> None:
