@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import enum
+import operator
 import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -19,14 +20,19 @@ _OPAQUE = (nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, typ
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """Rebuild nested sequences, mappings and dataclasses. A container whose tensors all stay is not copied."""
+    if type(value) in _ATOMS:
+        return value
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, tuple | list):
         staying = value.batch_sizes if isinstance(value, PackedSequence) else None  # They must be on the CPU.
         items: list[Any] = [item if item is staying else map_tensors(item, change) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
+        if all(map(operator.is_, items, value)):
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if type(value) is dict:  # As below, but several times as fast, and each call of a block has one.
+        entries = {key: map_tensors(item, change) for key, item in value.items()}
+        return value if all(map(operator.is_, entries.values(), value.values())) else entries
     if isinstance(value, Mapping):
         entries = {key: map_tensors(item, change) for key, item in value.items()}
         if all(new is value[key] for key, new in entries.items()):
@@ -104,6 +110,10 @@ def snapshot(value: Any, memo: dict[int, Any] | None = None) -> Any:
     if isinstance(value, tuple):
         items = [snapshot(item, memo) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if type(value) is dict:  # As below, but several times as fast.
+        entries = memo[id(value)] = {}
+        entries.update({key: snapshot(item, memo) for key, item in value.items()})
+        return entries
     attributes, result = _attributes(value), value
     if attributes is not None or isinstance(value, list | dict | set):
         with contextlib.suppress(Exception):  # A handle such as a process group, or a mapping that refuses writes.

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from elixir_planner.utils.pytree import map_tensors, snapshot, tensors_in
+from elixir_planner.utils.pytree import map_tensors, snapshot
 from elixir_planner.utils.state.kinds import RecordContext
 from elixir_planner.utils.state.replay import REPLAY_LIMITS, BlockRecord, reach_of_block
 from elixir_planner.utils.state.threads import OtherThreads
@@ -117,9 +117,15 @@ class Recomputed:
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inputs, memo = tensors_in((args, kwargs)), dict[int, Any]()
+        inputs: list[torch.Tensor] = []
+        memo: dict[int, Any] = {}
+
+        def take(tensor: torch.Tensor) -> torch.Tensor:
+            inputs.append(tensor)
+            return _HOLE
+
         # The block may change its arguments, as it does when it appends to a key-value cache.
-        template = snapshot(map_tensors((args, kwargs), lambda _: _HOLE), memo)
+        template = snapshot(map_tensors((args, kwargs), take), memo)
         shared = [value for key, value in memo.items() if id(value) == key]
         case = self._modules[0].training, tuple(None if tensor.is_nested else tensor.shape for tensor in inputs)
         still = stillness.get()
