@@ -65,7 +65,6 @@ class _Lend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parameter: torch.Tensor, view: Callable[[], torch.Tensor]) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.is_shared = False
         return view()
 
     @staticmethod
@@ -75,7 +74,7 @@ class _Lend(torch.autograd.Function):
 
 def is_shared_loan(node: Any) -> bool:
     """Whether this autograd node only passes on to a parameter the sum of what several calls give one loan."""
-    return getattr(node, "is_shared", False) is True and node.name() == "_LendBackward"
+    return hasattr(node, "is_shared_loan")
 
 
 class Lease:
@@ -177,7 +176,7 @@ class Lender:
         self._idle = None
         for lent in lease.parameters.values():
             if (node := lent.grad_fn) is not None:
-                node.is_shared = True  # type: ignore[attr-defined]
+                node.is_shared_loan = True  # type: ignore[attr-defined]
         return lease
 
     def _new_lease(self, block: str, terms: object, slots: list[ParamSlot]) -> Lease:
