@@ -8,6 +8,8 @@ import models
 from elixir_planner import search
 from elixir_planner.api import prepare
 from elixir_planner.modeling.eager_tail import with_eager_tail
+from elixir_planner.tracing.fake_mode import FakeRunner
+from elixir_planner.utils.torch_compat import tensors_of
 
 _ROWS, _WIDTH = 4096, 256
 _TENSOR_BYTES = _ROWS * _WIDTH * 4
@@ -130,3 +132,26 @@ def test_a_triton_kernel_is_priced_and_its_output_is_unknown():
     assert any("Each Triton kernel (pick)" in note for note in plan.notes)
     assert any("launches Triton kernels of its own" in note for note in plan.notes)
     assert max(plan.predicted.activation_bytes) > 256 * 2**20  # What autotuning takes.
+
+
+class _WideHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Linear(8, 8), nn.Linear(8, 16_384)
+
+    def forward(self, x, labels):
+        return nn.functional.cross_entropy(self.head(self.body(x)), labels)
+
+
+def test_the_trace_of_a_compiled_loss_makes_no_real_tensor_as_large_as_the_logits(monkeypatch):
+    sizes, run_real = [], FakeRunner._run_real
+
+    def measured(*args):
+        result = run_real(*args)
+        sizes.extend(tensor.numel() for tensor in tensors_of(result))
+        return result
+
+    monkeypatch.setattr(FakeRunner, "_run_real", measured)
+    sample = {"x": torch.ones(2048, 8), "labels": torch.zeros(2048, dtype=torch.int64)}
+    workload, _ = prepare(_WideHead(), sample, hardware="h100", compile=True)
+    assert workload.trace.tiled and 0 < max(sizes) < 2048 * 16_384

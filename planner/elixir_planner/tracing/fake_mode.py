@@ -75,6 +75,7 @@ class FakeRunner:
         self.guesser, self.edits = guesser, TensorEditLog()
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._spoiled = WeakIdKeyDictionary()  # Real storages into which fake values were written.
+        self._has_values = True
 
     def spoil(self, tensor: torch.Tensor) -> None:
         """Never read or write this real tensor's values."""
@@ -94,6 +95,15 @@ class FakeRunner:
             overridden(FakeTensor, "tolist", lambda tensor: values(tensor, "tolist").tolist()),
         ):
             yield
+
+    @contextmanager
+    def without_values(self) -> Iterator[None]:
+        """Results are fake, even those of real operands."""
+        self._has_values = False
+        try:
+            yield
+        finally:
+            self._has_values = True
 
     def empty(self, shape: Any, stride: Any, dtype: torch.dtype) -> torch.Tensor:
         return FakeTensor(self._mode, torch.empty_strided(shape, stride, dtype=dtype, device="meta"), _CPU)
@@ -132,6 +142,8 @@ class FakeRunner:
         small = all(tensor.numel() <= MAX_REAL_NUMEL for tensor in inputs)
         if func.is_view and not isinstance(args[0], FakeTensor) and args[0].device == _CPU:
             return func(*args, **kwargs)
+        if not self._has_values:
+            return self._run_fake(func, args, kwargs)
         if inputs and all(map(self._is_real, inputs)):
             return self._run_real(func, args, kwargs, inputs)
         if name in _DECISIONS and small and not is_mutating(func):

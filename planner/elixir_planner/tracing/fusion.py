@@ -7,6 +7,7 @@ element-wise result is inlined: it takes no memory, and each kernel that needs i
 """
 
 from collections import defaultdict
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from torch import fx
 
 from elixir_planner.utils.torch_compat import storage_id, tensors_of
 
-from .ir import Trace
+from .fake_mode import MAX_REAL_NUMEL
 from .op_cost import launches_of, read_bytes
+from .recorder import Recorder
 
 _ELEMENT_WISE = {"convert_element_type", "_to_copy", "clone", "copy", "cat", "constant_pad_nd", "repeat", "flip"}
 _ELEMENT_WISE |= {"slice_scatter", "select_scatter", "full", "full_like", "scalar_tensor", "iota", "arange", "fma"}
@@ -26,6 +28,11 @@ _GRAPH_LAUNCHES = 8.0  # The host's work to check a graph's guards and to enter 
 
 def _name(node: fx.Node) -> str:
     return getattr(getattr(node.target, "overloadpacket", None), "__name__", "")
+
+
+def _is_huge(node: fx.Node) -> bool:
+    sizes = (tensor.numel() for tensor in tensors_of(node.meta.get("val")))
+    return any(isinstance(numel, int) and numel > MAX_REAL_NUMEL for numel in sizes)  # A size may be symbolic.
 
 
 def _is_view(node: fx.Node) -> bool:
@@ -64,10 +71,13 @@ def _depths(graph: fx.Graph) -> dict[fx.Node, int]:
 class FusedGraph:
     def __init__(self, module: fx.GraphModule) -> None:
         self.module, self.inlined, self.depths = module, _inlined_nodes(module.graph), _depths(module.graph)
+        # The compiled code never makes these, such as a one-hot matrix of the labels, and neither should the trace.
+        self.huge = set(filter(_is_huge, self.inlined))
 
-    def run(self, trace: Trace, inputs: list[Any]) -> Any:
+    def run(self, recorder: Recorder, inputs: list[Any]) -> Any:
+        trace = recorder.trace
         first = len(trace.ops)
-        outputs = _Run(self, trace).boxed_run(inputs)
+        outputs = _Run(self, recorder).boxed_run(inputs)
         if len(trace.ops) > first:
             trace.ops[first].extra_launches += _GRAPH_LAUNCHES
         return outputs
@@ -76,17 +86,18 @@ class FusedGraph:
 class _Run(fx.Interpreter):
     """Each node runs as usual, and what the recorder wrote for it is then corrected."""
 
-    def __init__(self, graph: FusedGraph, trace: Trace) -> None:
+    def __init__(self, graph: FusedGraph, recorder: Recorder) -> None:
         super().__init__(graph.module)
         self.extra_traceback = False
-        self._fused, self._trace = graph, trace
+        self._fused, self._trace, self._runner = graph, recorder.trace, recorder.fake_runner
         self._sources: dict[fx.Node, list[torch.Tensor]] = {}  # What an inlined result keeps alive in its place.
         self._read: dict[int, set[int]] = defaultdict(set)  # For each depth, the storages that are paid for.
 
     def run_node(self, node: fx.Node) -> Any:
         trace = self._trace
         first_op, first_storage = len(trace.ops), len(trace.storages)
-        result = super().run_node(node)
+        with self._runner.without_values() if node in self._fused.huge else nullcontext():
+            result = super().run_node(node)
         ops = trace.ops[first_op:]
         if node in self._fused.inlined:
             self._sources[node] = self._sources_of(node)

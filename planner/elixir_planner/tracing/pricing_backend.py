@@ -54,7 +54,7 @@ class PricingBackend:
     @staticmethod
     def _runner(module: fx.GraphModule) -> dynamo_compat.GraphRunner:
         graph = FusedGraph(module)
-        return lambda inputs: graph.run(_recorder().trace, inputs)
+        return lambda inputs: graph.run(_recorder(), inputs)
 
     @contextmanager
     def pricing(self, leaves_tail: bool = False) -> Iterator[None]:
