@@ -1,6 +1,7 @@
 """The disk tier: the same bits as the same placement in RAM, and what happens to its files."""
 
 import errno
+import itertools
 import os
 import signal
 import subprocess
@@ -292,3 +293,17 @@ def test_jobs_share_no_files_and_clear_those_of_a_killed_one(tmp_path):
     assert theirs.exists()
     second = disk.DiskFile(tmp_path, 8192)
     assert set(tmp_path.iterdir()) == {first.path, second.path}
+
+
+def test_nothing_is_saved_after_a_single_failed_write(tmp_path):
+    """A step on whole parameters writes at once, and stops with only some of them updated."""
+    model, optimizer = wrap(_net, _on_disk, None, optim.Adafactor, wrapping={"disk_dir": tmp_path}, precision="bf16")
+    with mock.patch.object(os, "pwritev", wraps=os.pwritev) as write:
+        write.side_effect = itertools.chain(
+            [mock.DEFAULT] * 4, [OSError(errno.EIO, "")], itertools.repeat(mock.DEFAULT)
+        )
+        with pytest.raises(ElixirError, match="the disk tier cannot write"):
+            train(model, optimizer, [0])
+    with pytest.raises(ElixirError, match="the disk tier cannot write"):
+        save_checkpoint(tmp_path / "saved", model, optimizer)
+    model.close()

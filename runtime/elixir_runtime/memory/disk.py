@@ -66,6 +66,7 @@ class DiskFile:
     def __init__(self, folder: Path, size_bytes: int) -> None:
         self.size_bytes, self._used_bytes = size_bytes, 0
         self.read_bytes = self.written_bytes = 0
+        self._failure = ""
         try:
             folder.mkdir(parents=True, exist_ok=True)
             _sweep(folder)
@@ -113,7 +114,12 @@ class DiskFile:
         return DiskTensor(self, start, numel, dtype)
 
     def transfer(self, buffer: torch.Tensor, offset_bytes: int, is_write: bool) -> None:
-        """The buffer's address, its length and the offset must be whole blocks."""
+        """The buffer's address, its length and the offset must be whole blocks.
+
+        After one failure all transfers fail, since a step may have stopped half way and must not be saved.
+        """
+        if self._failure:
+            raise ElixirError(self._failure)
         view, position = buffer.numpy().data, offset_bytes
         try:
             if not self.close.alive or os.fstat(self._descriptor).st_size < self.size_bytes:
@@ -128,10 +134,11 @@ class DiskFile:
                     os.fdatasync(self._descriptor)
                 os.posix_fadvise(self._descriptor, offset_bytes, len(buffer), os.POSIX_FADV_DONTNEED)
         except OSError as error:
-            raise ElixirError(
+            self._failure = (
                 f"the disk tier cannot {'write' if is_write else 'read'} {self.path}: {error.strerror}. This run "
                 "cannot go on. Its checkpoints are untouched: resume from the last one, with a disk_dir= that is sound"
-            ) from error
+            )
+            raise ElixirError(self._failure) from error
         if is_write:
             self.written_bytes += len(buffer)
         else:
