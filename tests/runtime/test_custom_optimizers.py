@@ -14,7 +14,7 @@ import models
 from elixir_planner import ElixirError, search
 from elixir_planner.modeling.optimizer_probe import dry_runs
 from elixir_planner.modeling.optimizer_probe.describe import describe
-from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, save_checkpoint, seed_all
+from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, load_checkpoint, save_checkpoint, seed_all
 from parity import compare, mixed, plain_loop, roomiest, wrap
 from ranks import on_ranks
 
@@ -485,3 +485,20 @@ def test_draws_of_another_thread_are_not_taken_for_the_optimizers():
 
     assert describe(descent("Interrupted", meanwhile)).state_slots == 0
     assert next(counts) > 1
+
+
+class Recounting(optim.SGD):
+    def load_state_dict(self, state_dict):
+        super().load_state_dict(state_dict)
+        self.is_resumed = True
+
+
+def test_an_own_method_that_does_not_run_gives_a_warning(tmp_path):
+    model, optimizer = wrap(Wide, roomiest, optimizer=lambda parameters: [Recounting(parameters)])
+    for call in (
+        partial(save_checkpoint, tmp_path, model, optimizer),
+        partial(load_checkpoint, tmp_path, model, optimizer),
+        optimizer.state_dict,
+    ):
+        with pytest.warns(UserWarning, match="Recounting.*its own load_state_dict"):
+            call()

@@ -9,7 +9,7 @@ from torch import nn
 import models
 from elixir_planner import ElixirError, quantize, search
 from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, load_checkpoint, save_checkpoint, seed_all
-from parity import Averaged, adamw, compare, placed, roomiest, sgd, thorough, tightest
+from parity import Averaged, adamw, compare, placed, roomiest, sgd, thorough, tightest, wrap
 from peak_memory import within
 from ranks import on_ranks, run_ranks
 from resumable import assert_same
@@ -269,3 +269,30 @@ def test_what_cannot_be_done_is_refused():
         search(model, models.tokens(), 2, tensor=2)
     with pytest.raises(ElixirError, match="no adapters yet"):
         quantize(model)
+
+
+class _FourBit(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.first, self.base = nn.Linear(32, 64), bnb.nn.Linear4bit(64, 64, quant_type=kind).requires_grad_(False)
+
+    def forward(self, x):
+        return self.base(self.first(x)).square().mean()
+
+
+def test_a_checkpoint_of_another_quantisation_is_refused(tmp_path):
+    """NF4 and FP4 have the same number of bytes."""
+    saver, same, other = (wrap(partial(_FourBit, kind), placed())[0] for kind in ("nf4", "nf4", "fp4"))
+    save_checkpoint(tmp_path, saver)
+    load_checkpoint(tmp_path, same)
+    with pytest.raises(ElixirError, match="for another model: base.weight is .*fp4.*nf4"):
+        load_checkpoint(tmp_path, other)
+
+
+def test_the_models_own_save_does_not_write_packed_weights(tmp_path):
+    inner = quantize(models.llama(hidden_size=64, num_hidden_layers=1))
+    model = ElixirModule(inner, placed()(inner, models.tokens()))
+    for options in ({}, {"state_dict": model.state_dict()}):
+        with pytest.raises(ElixirError, match=r"quantised weights cannot be exported.*unwrap\(\)"):
+            inner.save_pretrained(tmp_path, **options)
+    assert not list(tmp_path.iterdir())

@@ -226,3 +226,83 @@ def test_a_plan_without_room_or_with_a_mesh_is_refused():
         ElixirOptimizer(model, adamw(model.parameters()))
     with pytest.raises(ElixirError, match="Muon.* needs whole parameters.*mesh"):
         search(_net(), models.features(), 2, optimizer="muon", tensor=2)
+
+
+class _Around(optim.Optimizer):
+    """It shares its groups and its state with the optimizer that takes the step."""
+
+    def __init__(self, parameters):
+        self.inner = adafactor(parameters)
+        super().__init__(self.inner.param_groups, self.inner.defaults)
+        self.state = self.inner.state
+
+    def step(self, closure=None):
+        self.inner.step()
+
+
+class _Late(optim.Optimizer):
+    """It is element-wise during a warm-up, which it counts in the state or in the group."""
+
+    def __init__(self, parameters, counts_in_group=False):
+        super().__init__(parameters, {"lr": 0.1, "counts_in_group": counts_in_group, "step": 0})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["step"] += group["counts_in_group"]
+            for parameter in group["params"]:
+                state = self.state[parameter]
+                state["step"] = state.get("step", 0) + (not group["counts_in_group"])
+                mean = state.setdefault("mean", torch.zeros_like(parameter)).lerp_(parameter.grad, 0.1)
+                parameter.sub_(mean / mean.norm() if state["step"] + group["step"] > 3 else mean, alpha=group["lr"])
+
+
+def _small():
+    return models.Stack(1)
+
+
+_offloaded = placed()
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "way"),
+    [
+        (_Around, "replan"),
+        (_Around, "wrap again"),
+        (_Late, "checkpoint"),
+        thorough(_Late, "replan"),
+        thorough(_Late, "state_dict"),
+        thorough(partial(_Late, counts_in_group=True), "checkpoint"),
+        thorough(partial(_Late, counts_in_group=True), "state_dict"),
+    ],
+)
+def test_whole_state_carries_on(make_optimizer, way, tmp_path):
+    model, optimizer = wrap(_small, _offloaded, None, make_optimizer, MAX_NORM)
+    plain = Follower(model, make_optimizer)
+    train(model, optimizer, range(4), plain)
+    if way == "replan":
+        model.replan(plan=model.plan, folder=tmp_path)
+    elif way == "wrap again":
+        optimizer = ElixirOptimizer(model, optimizer.optimizer, max_norm=MAX_NORM)
+    elif way == "checkpoint":
+        save_checkpoint(tmp_path, model, optimizer)
+        model, optimizer = wrap(_small, _offloaded, None, make_optimizer, MAX_NORM)
+        load_checkpoint(tmp_path, model, optimizer)
+    else:
+        weights, state = model.state_dict(), optimizer.state_dict()
+        model, optimizer = wrap(_small, _offloaded, None, make_optimizer, MAX_NORM)
+        model.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+    train(model, optimizer, range(4, 6), plain)
+    torch.testing.assert_close(dict(model.state_dict()), plain.weights, check_device=False)
+
+
+def _sgd_and(kind, parameters):
+    first, *rest = parameters
+    return [optim.SGD([first]), kind(rest)]
+
+
+def test_a_checkpoint_of_another_list_of_optimizers_is_refused(tmp_path):
+    save_checkpoint(tmp_path, *wrap(_small, _offloaded, None, partial(_sgd_and, optim.Adam)))
+    with pytest.raises(ElixirError, match="holds the state of SGD and Adam, not of SGD and RAdam"):
+        load_checkpoint(tmp_path, *wrap(_small, _offloaded, None, partial(_sgd_and, optim.RAdam)))

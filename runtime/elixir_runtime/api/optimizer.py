@@ -3,7 +3,6 @@
 import functools
 import inspect
 import numbers
-import warnings
 from collections import Counter
 from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any
@@ -159,12 +158,8 @@ class ElixirOptimizer(Optimizer):
 
     def _current_state(self) -> OptimizerState:
         """For a checkpoint."""
-        if overrides.is_overridden(self.optimizer, "state_dict"):
-            warnings.warn(
-                f"a checkpoint has the state and the groups of this {type(self.optimizer).__name__}, but nothing that "
-                "its own state_dict() adds. Pass that in extra=, or save optimizer.state_dict()",
-                stacklevel=2,
-            )
+        remedy = "Pass that in extra=, or save optimizer.state_dict()"
+        overrides.warn_if_passed_over(members_of(self.optimizer), "a checkpoint", remedy)
         return self._edited_state()
 
     def _edited_state(self) -> OptimizerState:
@@ -245,6 +240,9 @@ class ElixirOptimizer(Optimizer):
         return overrides.call(self.optimizer, "state_dict", self._gather_state)  # type: ignore[no-any-return]
 
     def _gather_state(self) -> dict[str, Any]:
+        if isinstance(self.optimizer, Combined):
+            remedy = "Give it an ElixirOptimizer of its own"
+            overrides.warn_if_passed_over(self.optimizer.members, "the state dict of a list", remedy)
         hooks.before_saving(self, self.optimizer)
         with self._engine.quiesced("in optimizer.state_dict()", among="world"):
             slots = self._edited_state().slots

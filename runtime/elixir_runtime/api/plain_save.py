@@ -9,6 +9,7 @@ from torch import nn
 
 from elixir_runtime.checkpoint.hf import peft
 from elixir_runtime.checkpoint.hf.conversions import is_diffusers
+from elixir_runtime.checkpoint.hf.export import refuse_packed_weights
 from elixir_runtime.engine.param_map import ParamMap
 from elixir_runtime.utils.overrides import substituting
 from elixir_runtime.utils.serde import is_sharded
@@ -21,13 +22,16 @@ _DOING = "in the model's own save_pretrained()"
 def save_pretrained(param_map: ParamMap, module: nn.Module, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Runs `save` while `module`, the model or a part of it, holds full copies on the CPU of all that it writes."""
     options = {**inspect.signature(save).bind(*args, **kwargs).arguments, **kwargs}
+    writes_base = not peft.has_adapters(module) or is_diffusers(module)
+    if writes_base:
+        refuse_packed_weights(module, options.get("state_dict"))
     if (state := options.get("state_dict")) is not None:
         if any(map(is_sharded, state.values())):
             kwargs["state_dict"] = {k: v.to("cpu", copy=True) if is_sharded(v) else v for k, v in state.items()}
         return save(*args, **kwargs)
     with param_map.engine.quiesced(_DOING):
         buffers = read_buffers(param_map, _DOING)
-        if peft.has_adapters(module) and not is_diffusers(module):  # diffusers writes the base too.
+        if not writes_base:
             embeddings = options.get("save_embedding_layers", "auto")
             with peft.saved_state(module, _reader(param_map, module, buffers), embeddings) as state:
                 return save(*args, **{**kwargs, "state_dict": state})

@@ -8,7 +8,6 @@ import contextlib
 import gc
 import shutil
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -23,6 +22,7 @@ from elixir_planner.utils import serde, system
 from elixir_runtime.checkpoint.hf.load import Pretrained
 from elixir_runtime.comm.errors import errors_on_all_ranks
 from elixir_runtime.engine.param_map import ParamInfo, ParamMap
+from elixir_runtime.optim.rules import own_entries
 from elixir_runtime.parallel.apply import check_match
 from elixir_runtime.utils.observability import logger
 
@@ -213,11 +213,11 @@ def _save(runtime: ModelRuntime, folder: Path, optimizers: list[WrappedOptimizer
         raise ElixirError(f"{error}. replan() takes its folder as folder=. The old plan carries on") from error
 
 
-class _NotStarted(Exception):
-    """Its cause says why. `runtime` is the latest one, which may be closed."""
+class _NotStarted(ElixirError):
+    """`runtime` is the latest one, which may be closed. The user sees this if the old plan fails too."""
 
-    def __init__(self, runtime: ModelRuntime) -> None:
-        super().__init__("the model could not be wrapped again")
+    def __init__(self, runtime: ModelRuntime, cause: BaseException) -> None:
+        super().__init__(f"the model could not be wrapped again ({cause}), and is without its weights")
         self.runtime = runtime
 
 
@@ -228,7 +228,7 @@ def _restart(
     try:
         runtime = start(plan, _LoadedLater(runtime.model, None), runtime.lasting)
         for each in optimizers:
-            each.optimizer.state = defaultdict(dict)
+            each.optimizer.state = own_entries(each.optimizer)
         for each in optimizers:
             each._attach(runtime)
         for number, optimizer in enumerate(optimizers or [None]):
@@ -236,5 +236,5 @@ def _restart(
     except (ElixirError, torch.OutOfMemoryError, MemoryError, OSError) as error:
         if runtime.world.are_lost:
             raise
-        raise _NotStarted(runtime) from error
+        raise _NotStarted(runtime, error) from error
     return runtime

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 
 from elixir_planner.errors import ElixirError
+from elixir_planner.modeling.optimizer_probe.combined import members_of
 from elixir_planner.modeling.optimizer_probe.copies import NO_STATE, StateLayout
+from elixir_planner.modeling.quantized.packing import packed_weights
 from elixir_planner.utils.dtypes import dtype_named
 from elixir_runtime.engine.param_io import WEIGHT
 from elixir_runtime.memory.flat_param import ParamSlot
@@ -27,6 +29,15 @@ def _is_stateful(value: Any) -> bool:
 def _group_names(optimizer: OptimizerState) -> list[list[str]]:
     by_id = optimizer.sharded.param_map.by_id
     return [sorted(by_id[id(p)].name for p in group["params"]) for group in optimizer.plain.param_groups]
+
+
+def _member_classes(optimizer: OptimizerState) -> list[str]:
+    return [type(member).__name__ for member in members_of(optimizer.plain)]
+
+
+def _quantized_formats(state: TrainState) -> dict[str, str]:
+    """A packed weight is only bytes, which do not show how they are to be read."""
+    return {each.name: each.format.description for each in packed_weights(state.param_map.model).values()}
 
 
 def _counts_steps(optimizer: OptimizerState) -> bool:
@@ -53,6 +64,8 @@ def collect(state: TrainState, extra: Mapping[str, Any]) -> tuple[dict[str, Part
         found.update({f"model/{key}": v for key, v in param_map.other_state().items() if param_map.is_first_copy(key)})
     if ranks.world.rank == 0:
         found["parameters"] = list(param_map.by_name)
+        if formats := _quantized_formats(state):
+            found["quantized"] = formats
         if state.loss_scale.enabled:
             found["loss_scale"] = state.loss_scale.state_dict()
     if optimizer is not None:
@@ -71,6 +84,7 @@ def collect(state: TrainState, extra: Mapping[str, Any]) -> tuple[dict[str, Part
             groups = zip(optimizer.plain.param_groups, _group_names(optimizer), strict=True)
             found["optimizer"] = {
                 "class": type(optimizer.plain).__name__,
+                "members": _member_classes(optimizer),
                 "groups": [{**group, "params": names} for group, names in groups],
             }
             if optimizer.sharded.other_entries:
@@ -138,6 +152,10 @@ class Restoration:
         own = {*param_map.by_name, *others}
         if own != saved:
             raise _other_model(f"it lacks {min(own - saved)}" if own - saved else f"it also has {min(saved - own)}")
+        formats = self._value("quantized") or {}  # Not every checkpoint lists them.
+        for name, format in _quantized_formats(self._state).items():
+            if formats.get(name, format) != format:
+                raise _other_model(f"{name} is {format}, and {formats[name]} there")
         for info in param_map.by_name.values():
             self._check_tensor(info.name, info.meta)
         self.sharded.update({f"model/{info.name}": part_to_load(param_map, info, WEIGHT) for info in param_map.held})
@@ -152,6 +170,10 @@ class Restoration:
             raise ElixirError("the checkpoint was saved without an optimizer. Leave it out to load the weights alone")
         if saved["class"] != kind:
             raise _other_optimizer(f"it holds the state of {saved['class']}, not of {kind}")
+        if saved.get("members", kinds := _member_classes(optimizer)) != kinds:  # Not every checkpoint lists them.
+            raise _other_optimizer(
+                f"it holds the state of {' and '.join(saved['members'])}, not of {' and '.join(kinds)}"
+            )
         if len(saved["groups"]) != len(optimizer.plain.param_groups):
             raise _other_optimizer(
                 f"it has {len(saved['groups'])} parameter groups, not {len(optimizer.plain.param_groups)}"
@@ -162,7 +184,7 @@ class Restoration:
             group.pop("param_names", None)
         layouts = {}
         for group, options, slots in zip(optimizer.plain.param_groups, saved["groups"], optimizer.members, strict=True):
-            usual = optimizer.sharded.usual_layout(optimizer.plain, group | options)
+            usual = optimizer.sharded.layout_to_load(optimizer.plain, group | options)
             decoded: dict[str, Any] = {}
             for slot in (slot for slot in slots if f"optimizer/{slot.name}" in self._encoded):
                 if (text := repr(self._encoded[f"optimizer/{slot.name}"])) not in decoded:

@@ -81,7 +81,7 @@ def load(view: StateView, optimizer: Optimizer, state_dict: dict[str, Any]) -> N
     layouts: dict[ParamSlot, StateLayout] = {}
     entries = {}
     for group, saved, own in zip(optimizer.param_groups, saved_groups, options, strict=True):
-        state.usual_layout(optimizer, group | own)
+        state.layout_to_load(optimizer, group | own)
         found = []
         for parameter, number in zip(group["params"], saved["params"], strict=True):
             info, entry = param_map.by_id[id(parameter)], state_dict["state"].get(number, {})

@@ -1,6 +1,7 @@
 """Runs a subclass's own `state_dict` and `load_state_dict`, with their `super()` calls going to the shards."""
 
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +12,17 @@ def is_overridden(optimizer: Optimizer, name: str) -> bool:
     """Those of bitsandbytes do not count: they only pack the state anew, and would load all of it onto the device."""
     owner = next(base for base in type(optimizer).__mro__ if name in vars(base))
     return name in vars(optimizer) or not (owner is Optimizer or owner.__module__.startswith("bitsandbytes."))
+
+
+def warn_if_passed_over(optimizers: Iterable[Optimizer], by: str, remedy: str) -> None:
+    """For a way of saving or loading that takes the state and the groups without asking these."""
+    for optimizer in optimizers:
+        if own := [f"{name}()" for name in ("state_dict", "load_state_dict") if is_overridden(optimizer, name)]:
+            warnings.warn(
+                f"{by} has the state and the groups of this {type(optimizer).__name__}, but nothing that comes from "
+                f"its own {' and '.join(own)}. {remedy}",
+                stacklevel=3,
+            )
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """Works out what a step does to each parameter, and whether that can be done to slices or needs whole parameters."""
 
 import copy
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -26,6 +27,14 @@ from .step_fn import Rule
 from .whole_step import WholeStepper
 
 _Pasts = dict[StateLayout, list[ParamSlot]]  # A group's parameters that have a gradient, by their state.
+_OWN_ENTRIES = weakref.WeakKeyDictionary[Optimizer, dict[Any, Any]]()
+
+
+def own_entries(optimizer: Optimizer) -> Any:
+    """The dict that was its `state` before it was wrapped. An optimizer inside it may go on using that dict."""
+    if isinstance(optimizer.state, dict):
+        _OWN_ENTRIES[optimizer] = optimizer.state
+    return _OWN_ENTRIES.get(optimizer, defaultdict(dict))
 
 
 class Step(NamedTuple):
@@ -41,7 +50,7 @@ class RuleMaker:
 
     def __init__(self, optimizer: Optimizer, state: ShardedState) -> None:
         self._optimizer, self._state, self._probe = optimizer, state, StepProbe()
-        self._own_entries = optimizer.state
+        self._own_entries = own_entries(optimizer)
         self.whole: WholeStepper | None = None
 
     def adopt(self, members: list[list[ParamSlot]]) -> None:

@@ -117,6 +117,13 @@ class ShardedState:
         check_options(optimizer, group)
         return NO_STATE if self.is_whole(group) else self.learn(dry_runs.state_after_first_steps(optimizer, group))
 
+    def layout_to_load(self, optimizer: Optimizer, group: Mapping[str, Any]) -> StateLayout:
+        """`usual_layout` for saved options, which may be from after the optimizer turned to whole parameters."""
+        try:
+            return self.usual_layout(optimizer, group)
+        except dry_runs.NeedsWholeParameters:
+            return NO_STATE
+
     def is_whole(self, group: Mapping[str, Any]) -> bool:
         return bool(self.whole) and any(self.param_map.by_id[id(p)].slot in self.whole for p in group["params"])
 
@@ -261,4 +268,6 @@ def check_loadable(
         try:
             state.next_layout(member_with(optimizer, group), options_of(group), layout)
         except (ElixirError, dry_runs.NeedsWholeParameters) as error:
+            if not (isinstance(error, ElixirError) or isinstance(error.__cause__, KeyError)):
+                continue  # It lacks no entry. The next step turns to whole parameters, as it would have without a load.
             raise ElixirError(f"the saved state is for another optimizer or shape: {error}") from error

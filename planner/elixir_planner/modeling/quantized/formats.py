@@ -34,6 +34,7 @@ def _meta(dtype: torch.dtype, *shape: int) -> torch.Tensor:
 
 class Format(ABC):
     metas: Parts
+    scheme: str  # What gives the parts their meaning. Checkpoints hold this text, so it must not change.
     dtype: torch.dtype  # Of the weight before it was quantised.
     scratch_bytes = 0  # For each element: about what the library's kernels take beside the dequantised weight.
     token_bytes = 0  # For each row of the input: about what they take in a forward pass beside the output.
@@ -41,6 +42,10 @@ class Format(ABC):
 
     def __init__(self, layer: Any) -> None:
         self.shape = torch.Size((layer.out_features, layer.in_features))
+
+    @property
+    def description(self) -> str:
+        return f"{self.scheme} of shape {tuple(self.shape)}"
 
     @abstractmethod
     def parts_of(self, layer: Any) -> Parts:
@@ -93,6 +98,7 @@ class Bitsandbytes4Bit(Format):
         self.dtype = state.dtype if state else weight.dtype
         if getattr(state, "packing_format_for_cpu", False):
             raise ElixirError("bitsandbytes has repacked this model for inference on a CPU. Load it again")
+        self.scheme = f"bitsandbytes {self._kind} in {'nested ' if self._is_nested else ''}blocks of {self._block}"
         blocks = -(-self.shape.numel() // self._block)
         self.metas = {"payload": _meta(torch.uint8, -(-self.shape.numel() // 2), 1)}
         self.metas["absmax"] = _meta(torch.uint8 if self._is_nested else torch.float32, blocks)
@@ -163,7 +169,7 @@ class Bitsandbytes4Bit(Format):
 
 
 class BitsandbytesInt8(Format):
-    scratch_bytes = 2
+    scheme, scratch_bytes = "bitsandbytes int8", 2
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
@@ -232,6 +238,7 @@ class Torchao(Format):
                 "Use a weight-only scheme that can be dequantised, such as Int8WeightOnlyConfig or NF4"
             )
         self.metas = {name: _meta(part.dtype, *part.shape) for name, part in inner.items()}
+        self.scheme = f"torchao {self._kind.__name__}"
         self._config = vars(layer).get(_TORCHAO_CONFIG)
 
     def parts_of(self, layer: Any) -> Parts:

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import ExitStack
 from itertools import islice, pairwise
 from pathlib import Path
@@ -38,11 +38,18 @@ _DTYPES = {
 }
 
 
+def refuse_packed_weights(module: torch.nn.Module, keys: Container[str] | None = None) -> None:
+    """No other program could read them. `keys` are those that will be written, if not all are."""
+    packed = packed_weights(module)
+    if any(id(weight) in packed and (keys is None or name in keys) for name, weight in module.named_parameters()):
+        raise ElixirError("quantised weights cannot be exported from their shards. Call unwrap(), and save that model")
+
+
 def save_pretrained(
     param_map: ParamMap, directory: str | os.PathLike[str], max_shard_size: int | str, dtype: torch.dtype | str | None
 ) -> None:
-    if packed_weights(param_map.model) and not peft.has_adapters(param_map.model):
-        raise ElixirError("quantised weights cannot be exported from their shards. Call unwrap(), and save that model")
+    if not peft.has_adapters(param_map.model):
+        refuse_packed_weights(param_map.model)
     folder, shard_bytes = folder_named(directory), parse_bytes(max_shard_size, "max_shard_size", 0)
     if shard_bytes == 0:
         raise ElixirError(f'max_shard_size={max_shard_size!r} leaves no room: give a size such as "5GB"')
