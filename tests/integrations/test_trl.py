@@ -27,7 +27,7 @@ from elixir_planner import ElixirError, InfeasibleError
 from elixir_planner.together import held_bytes
 from elixir_runtime import seed_all
 from fine_tuning import with_least_memory
-from parity import thorough
+from parity import placed, thorough
 from ranks import run_ranks
 from test_trainer import arguments, assert_same
 
@@ -303,3 +303,30 @@ def test_an_adapter_that_rearranges_the_layers_gets_their_weights(source, tmp_pa
         return outcome(trained("SFT", is_ours, source, tmp_path, {"max_steps": 1}, peft_config=config, **keywords))
 
     assert_same(run(True, solver="greedy"), run(False))
+
+
+@pytest.mark.parametrize("method", ["SFT", thorough("DPO")])
+def test_a_group_that_is_undone_counts_once_in_the_metrics(source, tmp_path, method):
+    def run(is_ours, **keywords):
+        model = models.llama(num_hidden_layers=1, name_or_path=str(source))
+
+        def note(module, _):
+            if len(module.marks) == 1:  # Once, in the step after the callback's mark, and so inside a group.
+                module.marks.append("seen")
+
+        class Marking(TrainerCallback):
+            def on_step_end(self, *args, **kwargs):
+                model.model.marks.append("stepped")
+
+        model.model.marks = []
+        model.model.register_forward_pre_hook(note)
+        options = {"gradient_accumulation_steps": 3, "per_device_train_batch_size": 1, "max_steps": 2}
+        if is_ours:
+            keywords["plan"] = placed(group_size=3)(model, models.tokens(rows=2, length=32))
+        return trained(method, is_ours, source, tmp_path, options, lambda: model, callbacks=[Marking()], **keywords)
+
+    seed_all(0)
+    stock = run(False)
+    seed_all(0)
+    assert_same(outcome(ours := run(True)), outcome(stock))
+    assert ours.elixir.memory_stats()["groups"]

@@ -53,6 +53,7 @@ TRANSFORMERS = {
 ONLY_IN_SOME_RELEASES = ("_commit_hash",)
 
 ACCELERATE = {
+    "torch.amp:GradScaler": ("_growth_tracker",),  # A key of the state that Accelerate saves.
     "accelerate:Accelerator": (
         "_is_accelerate_prepared",
         "_models",
@@ -60,14 +61,15 @@ ACCELERATE = {
         "native_amp",
         "scaler",
         "prepare_model",
-    )
+    ),
 }
 
 TRL = {
     **{f"trl.trainer.{name}_trainer": ("create_model_from_path", "get_peft_model") for name in ("sft", "dpo", "grpo")},
     "trl.kernels.chunked_logprob": ("_addmm_fp32", "_use_triton"),
     "trl.trainer.utils": ("_ChunkedLogProbFunction",),
-    "trl:DPOTrainer": ("_compute_loss", "_precompute_ref_logps"),
+    "trl:SFTTrainer": ("_metrics", "_total_train_tokens"),
+    "trl:DPOTrainer": ("_compute_loss", "_metrics", "_precompute_ref_logps", "_total_train_tokens"),
     "trl:GRPOTrainer": ("_get_per_token_logps_and_entropies", "_tokenize_prompts"),
 }
 

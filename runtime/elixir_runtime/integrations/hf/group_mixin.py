@@ -5,7 +5,7 @@ the later ones only return their losses.
 """
 
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any
 
@@ -25,6 +25,10 @@ _LOSS_METHODS = {"compute_loss", "compute_loss_context_manager", "_compute_loss"
 _NEEDING_THE_LOOP = {"sync_gradients", "num_input_tokens_seen", "backward"}
 
 
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
+
+
 class GroupingTrainer(Trainer):
     _batches: tuple[Any, ...] = ()  # Those of the step that is about to start.
     _losses: tuple[torch.Tensor, ...] = ()  # Of those that have run ahead of their call.
@@ -35,7 +39,7 @@ class GroupingTrainer(Trainer):
 
     def _users_namespaces(self) -> list[Mapping[str, Any]]:
         """What the instance and the subclasses define."""
-        names = ((kind, f"{kind.__module__}.{kind.__name__}") for kind in type(self).__mro__)
+        names = ((kind, _full_name(kind)) for kind in type(self).__mro__)
         others = [kind for kind, name in names if not name.startswith(_KNOWN_PACKAGES) and name not in _KNOWN_CLASSES]
         return [vars(owner) for owner in (self, *others)]
 
@@ -77,10 +81,30 @@ class GroupingTrainer(Trainer):
         loss, self._losses = self._losses[0], self._losses[1:]
         return loss
 
+    def _metrics_rewinder(self) -> Callable[[], None]:
+        """What sets the metrics that TRL's steps add up back to what they are now."""
+        if not any(_full_name(kind) in _KNOWN_CLASSES for kind in type(self).__mro__):
+            return lambda: None
+        trainer: Any = self
+        tokens, metrics = trainer._total_train_tokens, trainer._metrics["train"]
+        copies = {name: list(values) for name, values in metrics.items()}
+
+        def rewind() -> None:
+            trainer._total_train_tokens = tokens
+            metrics.clear()
+            metrics.update(copies)
+
+        return rewind
+
     def _run_together(self, model: Any, batches: tuple[Any, ...], count: Any) -> list[torch.Tensor]:
         step, held = super().training_step, list[torch.Tensor]()
+        rewinders: list[Callable[[], None]] = []  # One from the start of each micro-batch that has started.
 
-        def forward(batch: Any) -> torch.Tensor:
+        def forward(numbered: tuple[int, Any]) -> torch.Tensor:
+            number, batch = numbered
+            if number < len(rewinders):  # Its group was undone.
+                rewinders[number]()
+            rewinders[number:] = [self._metrics_rewinder()]
             step(model, batch, count)
             if len(held) > 1:
                 raise ElixirError(
@@ -95,6 +119,6 @@ class GroupingTrainer(Trainer):
             train()
         self.accelerator.held_losses = held
         try:
-            return Handle(self.elixir).accumulate(batches, forward, code)
+            return Handle(self.elixir).accumulate(list(enumerate(batches)), forward, code)
         finally:
             self.accelerator.held_losses = None
