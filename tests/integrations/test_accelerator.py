@@ -358,3 +358,57 @@ def test_16_bit_training_needs_a_prepared_optimizer():
         accelerator.backward(loss)
     finally:
         AcceleratorState._reset_state()
+
+
+def test_joining_works_with_even_batches_and_is_otherwise_refused(monkeypatch):
+    def losses(kind, block):
+        accelerator, train = small_loop(kind)
+        with block(accelerator):
+            return train()
+
+    @contextlib.contextmanager
+    def joined(accelerator):
+        with monkeypatch.context() as patch:
+            patch.setattr(Accelerator, "multi_device", True)  # Accelerate joins only on several GPUs.
+            patch.setattr(torch.distributed, "get_rank", lambda _: 0)
+            with pytest.raises(ElixirError, match="cannot join uneven inputs.*even_batches=True"):
+                accelerator.join_uneven_inputs(accelerator._models, even_batches=False).__enter__()
+            (block := accelerator.join_uneven_inputs(accelerator._models)).__enter__()
+        yield
+        block.__exit__(None, None, None)
+
+    assert_same(losses(ElixirAccelerator, joined), losses(Accelerator, contextlib.nullcontext))
+
+
+@pytest.mark.parametrize("has_trained", [False, True])
+def test_a_stock_checkpoint_gives_its_loss_scale(tmp_path, has_trained):
+    small_loop(Accelerator)[0].save_state(tmp_path)
+    torch.save(torch.amp.GradScaler("cpu", init_scale=64.0).state_dict(), tmp_path / "scaler.pt")  # As on a GPU.
+    accelerator, train = small_loop(ElixirAccelerator, mixed_precision="fp16", solver="greedy")
+    try:
+        if has_trained:
+            train()
+        accelerator.load_state(tmp_path)
+        train()
+    finally:
+        AcceleratorState._reset_state()
+    assert accelerator.elixir._runtime.loss_scale.state_dict() == {"scale": 64.0, "good_steps": 2, "skipped_steps": 0}
+
+
+@pytest.mark.parametrize("is_safetensors", [True, thorough(False)])
+def test_a_stock_checkpoint_with_tied_weights_fills_a_wrapped_models_masters(tmp_path, is_safetensors):
+    def prepared(accelerator, seed):
+        seed_all(seed)
+        model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32))
+        model[1].weight = model[0].weight
+        return accelerator.prepare(model)
+
+    expected = prepared(stock := fresh(Accelerator), 0).state_dict()
+    stock.save_state(tmp_path, safe_serialization=is_safetensors)
+    try:
+        model = prepared(ours := fresh(ElixirAccelerator, mixed_precision="bf16", solver="greedy"), 1)
+        model(models.features())
+        ours.load_state(tmp_path)
+    finally:
+        AcceleratorState._reset_state()
+    torch.testing.assert_close(dict(ours.get_state_dict(model)), dict(expected), rtol=0, atol=0, check_device=False)

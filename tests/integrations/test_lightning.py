@@ -149,3 +149,17 @@ def refusals(folder):
 
 def test_refusals(tmp_path):
     run_ranks(1, refusals, tmp_path)
+
+
+def takes_the_stock_loss_scale(folder):
+    fit(DDPStrategy(), folder, max_epochs=1)
+    saved = torch.load(path := folder / "epoch=0.ckpt", weights_only=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)  # Lightning has one only on a GPU.
+    torch.save(saved | {"MixedPrecision": scaler.state_dict()}, path)
+    fit(strategy := offloaded(precision="fp16"), folder, path, precision="16-true")
+    assert strategy.elixir._runtime.loss_scale.scale == 64
+
+
+@pytest.mark.thorough
+def test_a_stock_checkpoint_gives_its_loss_scale(tmp_path):
+    run_ranks(1, takes_the_stock_loss_scale, tmp_path)

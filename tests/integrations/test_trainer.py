@@ -388,3 +388,32 @@ def test_the_extras_are_imported_late_and_named_when_missing():
         "    pytest.raises(ImportError, getattr, elixir_runtime, name).match(rf'elixir-planner\\[{extra}\\]')\n"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+SAVING = {"save_strategy": "steps", "save_steps": 1, "max_steps": 1}
+
+
+def takes_the_stock_loss_scale(folder):
+    trained(Trainer, folder, **SAVING)
+    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)  # The Trainer has one only on a GPU.
+    torch.save(scaler.state_dict(), folder / "checkpoint-1" / "scaler.pt")
+    ours = trained(ElixirTrainer, folder, resume=True, fp16=True, max_steps=2)
+    assert ours.elixir._runtime.loss_scale.scale == scaler.get_scale()
+
+
+@pytest.mark.thorough
+def test_a_stock_checkpoint_gives_its_loss_scale(tmp_path):
+    run_ranks(1, takes_the_stock_loss_scale, tmp_path)
+
+
+def loads_the_later_run(folder, kind, options):
+    trained(ElixirTrainer, folder, **SAVING)
+    later = trained(kind, folder, learning_rate=0.1, **SAVING, **options)
+    resumed = trained(ElixirTrainer, folder, resume=True, max_steps=1, learning_rate=0.0)
+    assert_same(weights(resumed), weights(later))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("kind", "options"), [(ElixirTrainer, {"save_only_model": True}), (Trainer, {})])
+def test_of_two_runs_in_one_folder_the_later_is_loaded(tmp_path, kind, options):
+    run_ranks(1, loads_the_later_run, tmp_path, kind, options)

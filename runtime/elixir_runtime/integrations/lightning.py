@@ -34,6 +34,7 @@ from .handle import Handle
 from .planning import PlanLike, Planning, Weights
 from .samples import longest_batch
 from .step import Step
+from .stock_scaler import from_scaler
 
 _PRECISIONS = {"32-true": None, "bf16-mixed": "bf16", "bf16-true": "bf16", "16-mixed": "fp16", "16-true": "fp16"}
 _STAGES = {
@@ -70,6 +71,11 @@ class ElixirPrecision(Precision):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         Handle(self.elixir).loss_scale.load_state_dict(state_dict)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Lightning keeps a plugin's state under the name of its class, so it would pass over the stock plugin's."""
+        if (name := MixedPrecision.__qualname__) in checkpoint and Handle(self.elixir).loss_scale.enabled:
+            self.load_state_dict(from_scaler(checkpoint[name], f"the checkpoint's {name!r}"))
 
 
 class ElixirStrategy(DDPStrategy):

@@ -6,11 +6,13 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import nn
+from torch.distributed.algorithms.join import Joinable, JoinHook
 from torch.optim import Optimizer
 
 from elixir_planner.errors import ElixirError
@@ -19,6 +21,7 @@ from elixir_runtime.api.module import ElixirModule
 from elixir_runtime.api.optimizer import ElixirOptimizer
 from elixir_runtime.integrations.handle import Handle
 from elixir_runtime.integrations.planning import PlanLike, Planning, Weights
+from elixir_runtime.integrations.stock_scaler import read_scaler
 from elixir_runtime.utils.env import DEFAULT_TIMEOUT_SECONDS, gpu_device
 
 from .first_step import load_calls, save_calls
@@ -27,6 +30,24 @@ from .job import Job, Loop, PreparedOptimizer
 STATE_FOLDER = "elixir"
 _CALLS_NAME = "first_calls.safetensors"
 _STOCK_OPTIMIZER_NAME = "optimizer.bin"  # A sharded save removes it, so a folder that has it was last saved plain.
+
+
+class _NeverJoined(Joinable):
+    """Stands in for DDP where torch's `Join` is turned off, and still wants something to join."""
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        return JoinHook()
+
+    @property
+    def join_device(self) -> torch.device:
+        return gpu_device()
+
+    @property
+    def join_process_group(self) -> Any:
+        return None
 
 
 class ElixirAccelerator(Accelerator):
@@ -151,6 +172,15 @@ class ElixirAccelerator(Accelerator):
         with contextlib.nullcontext() if elixir is None else elixir.no_sync():
             yield
 
+    def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
+        """As in Accelerate, it has an effect only on several GPUs."""
+        if self.multi_device and not (self.even_batches if even_batches is None else even_batches):
+            raise ElixirError(
+                "ElixirAccelerator cannot join uneven inputs: a rank that has run out of batches still holds shards "
+                "that the others need. Use even_batches=True, and gather_for_metrics() to drop the repeated samples"
+            )
+        return super().join_uneven_inputs([_NeverJoined()], even_batches)
+
     def unscale_gradients(self, optimizer: Any = None) -> None:
         """Gradients are always shown without the loss scale."""
 
@@ -206,6 +236,8 @@ class ElixirAccelerator(Accelerator):
             job, folder = self._job, Path(input_dir, STATE_FOLDER)
             if not folder.is_dir() or Path(input_dir, _STOCK_OPTIMIZER_NAME).exists():
                 self._fill_weights()
+                models[:] = map(self._receiver_for, models)
+                job.load_scale(read_scaler(input_dir) if self.mixed_precision == "fp16" else {})
                 return
             models.clear()
             self._optimizers.clear()
@@ -215,8 +247,14 @@ class ElixirAccelerator(Accelerator):
             for path, elixir, optimizer, extra in self._checkpoints(folder):
                 load_checkpoint(path, elixir, optimizer, extra=extra)
 
+        kwargs.setdefault("map_location", "cpu")  # On several GPUs, a stock checkpoint would go to the device whole.
         with self._lists_lent(), self.register_load_state_pre_hook(load):
             super().load_state(*args, **kwargs)
+
+    def _receiver_for(self, model: nn.Module) -> Any:
+        """What Accelerate loads a plain file into. It would take the weights of one chunk for tied ones."""
+        elixir = self._job.wrapper_of(model)
+        return model if elixir is None else SimpleNamespace(state_dict=dict, load_state_dict=elixir.load_state_dict)
 
     def _fill_weights(self) -> None:
         """A model that was built empty gets its values when it is wrapped."""

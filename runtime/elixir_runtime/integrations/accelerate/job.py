@@ -66,6 +66,7 @@ class Job:
         self.models: list[nn.Module] = []
         self.optimizers: list[PreparedOptimizer] = []
         self.calls: Calls = {}  # Those that the plan is for.
+        self._loaded_scale: dict[str, Any] = {}  # It waits here until the model is wrapped.
         self._interception = Interception(self.models, self._on_call)
 
     def add_model(self, model: nn.Module) -> None:
@@ -208,7 +209,13 @@ class Job:
         for each, hook in zip(self.models, hooks, strict=False):
             Handle(elixir if each is model else self._planning.frozen_wrapper(each)).remove_at_unwrap(hook)
         Handle(elixir).lasting.is_called_directly = True
+        self.load_scale(self._loaded_scale)
         self._wrap_optimizers(elixir)
+
+    def load_scale(self, state: dict[str, Any]) -> None:
+        self._loaded_scale = state
+        if self.elixir is not None:
+            Handle(self.elixir).loss_scale.load_state_dict(state)
 
     def _widen(self, model: nn.Module) -> None:
         if self._precision:

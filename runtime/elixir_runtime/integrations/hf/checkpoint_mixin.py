@@ -4,6 +4,8 @@ Each is a folder that `from_pretrained` can load. Beside that it holds a sharded
 optimizer state. With PEFT that would repeat the frozen base each time, so the Trainer's own small files are used.
 """
 
+import shutil
+import warnings
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -22,6 +24,7 @@ from elixir_runtime.api.checkpoint import load_checkpoint, save_checkpoint
 from elixir_runtime.api.module import ElixirModule
 from elixir_runtime.checkpoint.hf.peft import base_of
 from elixir_runtime.integrations.handle import Handle
+from elixir_runtime.integrations.stock_scaler import read_scaler
 from elixir_runtime.utils.overrides import Override
 from elixir_runtime.utils.torch_compat import incompatible_keys
 
@@ -67,6 +70,9 @@ class SavingTrainer(Trainer):
         if _internal_call and self._is_peft:
             self._save_prompt_encoders(folder)
         if self.args.should_save:
+            is_checkpoint = _internal_call and folder.name.startswith(PREFIX_CHECKPOINT_DIR)
+            if is_checkpoint and (self._is_peft or self.args.save_only_model) and (folder / STATE_FOLDER).is_dir():
+                shutil.rmtree(folder / STATE_FOLDER)  # An earlier run's, which would be loaded in place of the export.
             if self.processing_class is not None:
                 self.processing_class.save_pretrained(folder)
             elif (tokenizer := getattr(self.data_collator, "tokenizer", None)) is not None:
@@ -90,6 +96,7 @@ class SavingTrainer(Trainer):
         else:
             save_checkpoint(Path(output_dir, STATE_FOLDER), self.elixir, self.optimizer)
         if self.args.should_save:
+            Path(output_dir, OPTIMIZER_NAME).unlink(missing_ok=True)  # An earlier run's.
             for name, state in states.items():
                 torch.save(state, Path(output_dir, name))
 
@@ -99,11 +106,11 @@ class SavingTrainer(Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """A sharded checkpoint is loaded later, in one go with the optimizer."""
-        if not Path(resume_from_checkpoint, STATE_FOLDER).exists():
+        if not _shards_in(resume_from_checkpoint):
             self._load_export(resume_from_checkpoint)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
-        if (folder := Path(checkpoint, STATE_FOLDER)).exists():
+        if folder := _shards_in(checkpoint):
             load_checkpoint(folder, self.elixir, self.optimizer)
         elif (path := Path(checkpoint, OPTIMIZER_NAME)).is_file():
             # The Trainer would put all of it on the device.
@@ -112,11 +119,12 @@ class SavingTrainer(Trainer):
             self.lr_scheduler.load_state_dict(torch.load(path, weights_only=True))
 
     def _load_scaler(self, checkpoint: str) -> None:
-        if Handle(self.elixir).loss_scale.enabled and (path := Path(checkpoint, LOSS_SCALE_NAME)).is_file():
-            Handle(self.elixir).loss_scale.load_state_dict(torch.load(path, weights_only=True))
+        scale, path = Handle(self.elixir).loss_scale, Path(checkpoint, LOSS_SCALE_NAME)
+        if scale.enabled and not _shards_in(checkpoint):
+            scale.load_state_dict(torch.load(path, weights_only=True) if path.is_file() else read_scaler(checkpoint))
 
     def _load_best_model(self) -> None:
-        if (folder := Path(self.state.best_model_checkpoint, STATE_FOLDER)).exists():
+        if folder := _shards_in(self.state.best_model_checkpoint):
             load_checkpoint(folder, self.elixir)
         else:
             self._load_export(self.state.best_model_checkpoint)
@@ -130,6 +138,20 @@ class SavingTrainer(Trainer):
             self.elixir.load_state_dict(state, strict=False)
         else:
             handle.load_pretrained(folder, doing)
+
+
+def _shards_in(checkpoint: str) -> Path | None:
+    """The sharded checkpoint, unless there is none or the stock Trainer has saved over it."""
+    folder, plain = Path(checkpoint, STATE_FOLDER), Path(checkpoint, OPTIMIZER_NAME)
+    if not (folder.exists() and plain.exists()):
+        return folder if folder.exists() else None
+    older, newer = sorted((plain, folder), key=lambda path: path.stat().st_mtime_ns)
+    warnings.warn(
+        f"two runs have saved into {checkpoint}. The one that wrote {newer.name} is loaded, since that is newer than "
+        f"{older.name}. If a copy has changed their times, delete the one that is out of date",
+        stacklevel=2,
+    )
+    return folder if newer == folder else None
 
 
 def _read_adapters(model: Any, folder: Path) -> dict[str, torch.Tensor]:
