@@ -307,3 +307,16 @@ def test_nothing_is_saved_after_a_single_failed_write(tmp_path):
     with pytest.raises(ElixirError, match="the disk tier cannot write"):
         save_checkpoint(tmp_path / "saved", model, optimizer)
     model.close()
+
+
+@on_ranks(2)
+def test_a_disk_that_fails_on_one_rank_stops_the_save_on_all(tmp_path):
+    model, optimizer = wrap(_net, _on_disk, wrapping={"disk_dir": tmp_path, "timeout": 20}, precision="bf16")
+    model(models.features()).backward()
+    if models.rank() == 1:
+        os.truncate(_file(model).path, 4096)
+    optimizer.step()
+    with pytest.raises(ElixirError, match="on rank 1, the disk tier cannot"):
+        save_checkpoint(tmp_path / "saved", model, optimizer)
+    model.close()
+    assert not (tmp_path / "saved").exists()

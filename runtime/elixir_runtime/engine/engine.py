@@ -23,6 +23,7 @@ from torch import nn
 from elixir_planner.errors import ElixirError
 from elixir_planner.plan import Plan
 from elixir_planner.utils.torch_compat import backward_fills_all_grads, in_backward
+from elixir_runtime.comm.errors import errors_on_all_ranks
 from elixir_runtime.comm.mesh_groups import MeshGroups
 from elixir_runtime.comm.negotiation import Negotiator, Request, RequestKind
 from elixir_runtime.memory.allocator import Allocator, trim_heap
@@ -161,7 +162,8 @@ class Engine:
                 self._ranks.barrier(doing)
             if among == "world":
                 self.barrier()
-                self.synchronize()
+                with errors_on_all_ranks(self._ranks.world, doing, (ElixirError,)):  # Such as one rank's disk.
+                    self.synchronize()
             yield
             if writes:
                 self.barrier()
