@@ -17,6 +17,7 @@ from elixir_planner.solver.space import Assignment, SearchSpace
 from parity import OFFLOADED, least_bytes, placed
 
 DEFERRED = dataclasses.replace(OFFLOADED, defers_moments=True)
+_BALANCED = {"host_update_rate": 1e6, "half_flops": 3e7}  # The update and backward take about as long.
 
 
 def _machine(**rates):
@@ -44,7 +45,8 @@ def test_the_two_sweeps_move_36_bytes_of_a_parameter_where_one_moves_26():
     assert two.predicted.step_seconds == pytest.approx(one.predicted.step_seconds * 36 / 26)
 
 
-_BALANCED = {"host_update_rate": 1e6, "half_flops": 3e7}
+def test_a_cpu_whose_first_sweep_is_no_faster_defers_nothing():
+    assert not _deferring(_tightest("greedy", **_BALANCED, host_weights_speed=1.0, host_moments_speed=4.0))
 
 
 @pytest.mark.parametrize("solver", ["greedy", "ilp"])

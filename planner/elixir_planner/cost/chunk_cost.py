@@ -93,6 +93,19 @@ class Cluster:
             seconds += sum(2 * tensors * self.collective_seconds(member.numel * itemsize) for member in chunk.members)
         return seconds
 
+    def _in_two_sweeps(self, whole: Costs, touched_bytes: int, moment_bytes: int, grad_bytes: int) -> Costs:
+        """The first writes no moments. The second reads the gradient and the moments again, and writes those."""
+        first_bytes, second_bytes = touched_bytes - moment_bytes, grad_bytes + 2 * moment_bytes
+        first_speed = self.hardware.host_weights_speed or touched_bytes / first_bytes
+        second_speed = self.hardware.host_moments_speed or touched_bytes / second_bytes
+        return whole._replace(
+            update_cpu=whole.update_cpu / first_speed,
+            update_shared=self.shared_seconds(0, first_bytes),
+            # New gradients arrive meanwhile, and slow the second sweep down.
+            deferred_cpu=max(whole.update_cpu / second_speed, self.shared_seconds(grad_bytes, second_bytes)),
+            deferred_shared=self.shared_seconds(0, second_bytes),
+        )
+
     def costs(self, chunk: Chunk, tile_numel: int) -> Costs:
         hardware, p, nproc = self.hardware, chunk.placement, self.nproc
         dtype, shard_bytes = dtype_named(chunk.dtype), chunk.size_bytes // nproc
@@ -141,22 +154,16 @@ class Cluster:
             )
             costs = costs._replace(update_compute=norm_seconds + copies + self._whole_step_seconds(chunk, whole))
         elif p.update == "host":
-            first_bytes, second_bytes = touched, 0
-            if p.defers_moments:
-                moment_bytes = chunk.storage.state_slots * owned_numel * state_dtype(dtype).itemsize
-                first_bytes, second_bytes = touched - moment_bytes, 2 * moment_bytes + grad_bytes
-            byte_seconds = cpu_work * self.ranks_per_host / hardware.host_update_rate / touched
             costs = costs._replace(
                 update_compute=norm_seconds,
-                update_cpu=max(first_bytes * byte_seconds, disk_seconds),
-                update_shared=self.shared_seconds(0, first_bytes),
-                deferred_cpu=max(
-                    second_bytes * byte_seconds, second_bytes and self.shared_seconds(parked, second_bytes)
-                ),
-                deferred_shared=self.shared_seconds(0, second_bytes),
+                update_cpu=max(cpu_work * self.ranks_per_host / hardware.host_update_rate, disk_seconds),
+                update_shared=self.shared_seconds(0, touched),
                 refresh_upload=shard_bytes / hardware.upload_bandwidth,
                 refresh_shared=shard_bytes * self.ranks_per_host / hardware.host_bandwidth,
             )
+            if p.defers_moments:
+                moment_bytes = chunk.storage.state_slots * owned_numel * state_dtype(dtype).itemsize
+                costs = self._in_two_sweeps(costs, touched, moment_bytes, grad_bytes)
         else:
             costs = costs._replace(
                 update_cpu=disk_seconds,

@@ -19,6 +19,8 @@ _MAY_BE_ZERO = (
     "capability",
     "communicator_bytes",
     "host_8bit_speed",
+    "host_weights_speed",
+    "host_moments_speed",
     "disk_read_bandwidth",
     "disk_duplex_bandwidth",
 )
@@ -75,10 +77,12 @@ class Hardware:
     capability: int = 0  # CUDA's compute capability without the dot, such as 86. 0 if it is not known.
     communicator_bytes: int = 0  # The device memory of one NCCL communicator. 0 if it was not measured.
     machine: str = ""  # The `machine_id` of the machine that was calibrated, unless it was busy.
-    # These three are 0 if they were not measured.
+    # The rest are 0 if they were not measured.
     host_8bit_speed: float = 0.0  # The CPU's update rate with 8-bit state, as a multiple of `host_update_rate`.
     disk_read_bandwidth: float = 0.0
     disk_duplex_bandwidth: float = 0.0  # In each direction, while an update reads and writes.
+    host_weights_speed: float = 0.0  # Like `host_8bit_speed`, for each sweep of an update that defers its moments.
+    host_moments_speed: float = 0.0
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -159,8 +159,8 @@ def _rates(bench: _Bench) -> dict[str, float]:
     return {"launch_seconds": statistics.median(samples)} | rates
 
 
-def _update(bench: _Bench, tier: Tier, numel: int, is_8bit: bool = False) -> Callable[[], object]:
-    """One AdamW step of bf16 weights, as the runtime would run it in `tier`."""
+def _update(bench: _Bench, tier: Tier, numel: int, is_8bit: bool = False) -> Callable[..., object]:
+    """One AdamW step of bf16 weights, as the runtime would run it in `tier`. It may be asked for one part of that."""
     dtypes = (torch.bfloat16, torch.int16, torch.bfloat16, *[torch.uint8 if is_8bit else torch.float32] * 2)
     weights, remainder, grad, *state = (bench.memory.zeros(tier, numel, dtype, pin=False) for dtype in dtypes)
     scales = [bench.memory.zeros(tier, numel // BLOCK_NUMEL, SCALE_DTYPE, pin=False) for _ in state if is_8bit]
@@ -173,7 +173,13 @@ def _update(bench: _Bench, tier: Tier, numel: int, is_8bit: bool = False) -> Cal
         bench.streams.cpu if tier == "host" else bench.streams.compute,
         Operands(weights, remainder, grad, tuple(state), tuple(scales)),
     )
-    return lambda: stream.run(lambda: rule.apply(operands, factor, scratch, bench.streams.cpu_threads))
+
+    def update(part: adam.Part | None = None) -> object:
+        if part is None:
+            return stream.run(lambda: rule.apply(operands, factor, scratch, bench.streams.cpu_threads))
+        return stream.run(lambda: rule.apply_part(operands, factor, bench.streams.cpu_threads, part))
+
+    return update
 
 
 def _host_path(bench: _Bench) -> dict[str, float]:
@@ -201,6 +207,9 @@ def _host_path(bench: _Bench) -> dict[str, float]:
         for _ in range(rounds):
             both()
 
+    def speed_of(work: Callable[[], object]) -> float:
+        return alone / bench.seconds(work) if has_kernel else 0.0
+
     has_kernel = adam.find_kernel(torch.device("cpu"), torch.bfloat16, True) is not None
     combined = (numel * UPDATE_BYTES + 2 * rounds * size) / bench.seconds(everything, 1.0)
     return {
@@ -209,7 +218,9 @@ def _host_path(bench: _Bench) -> dict[str, float]:
         "duplex_bandwidth": size / duplex,
         "host_bandwidth": max(combined, numel * UPDATE_BYTES / alone),
         "host_update_rate": numel / alone,
-        "host_8bit_speed": alone / bench.seconds(_update(bench, "host", numel, True)) if has_kernel else 0.0,
+        "host_8bit_speed": speed_of(_update(bench, "host", numel, True)),
+        "host_weights_speed": speed_of(lambda: update(adam.Part.WEIGHTS)),
+        "host_moments_speed": speed_of(lambda: update(adam.Part.MOMENTS)),
         "device_update_rate": numel / 2 / bench.seconds(_update(bench, "device", numel // 2)),
     }
 

@@ -59,6 +59,8 @@ class Rule:
 
     def apply_part(self, operands: Operands, factor: torch.Tensor, threads: int, part: adam.Part) -> None:
         assert self._hyper is not None
+        if part == adam.Part.MOMENTS:
+            threads -= threads // 8  # Backward's launches need a core meanwhile, and memory limits so many anyway.
         adam.run_part(self._moments_only(operands), self._hyper, factor, threads, part)
 
     def _moments_only(self, operands: Operands) -> Operands:
