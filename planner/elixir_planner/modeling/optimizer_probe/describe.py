@@ -47,7 +47,8 @@ class OptimizerNeeds:
     kept_bytes: int = 0  # These two are on every device. See `WholeNeeds`.
     scratch_bytes: int = 0
     fp32_gradients: bool = False
-    can_defer_moments: bool = False  # Whether it is an Adam whose moments do not depend on the weights.
+    # Whether it is an Adam whose moments do not depend on the weights. That saves time, and stores nothing.
+    can_defer_moments: bool = field(default=False, compare=False)
 
     @property
     def spec(self) -> OptimizerSpec:
