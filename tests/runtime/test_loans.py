@@ -160,6 +160,37 @@ def test_an_edit_that_the_trace_did_not_see_is_refused(backend):
         assert isinstance(model.blocks[1].up.weight, LazyTensor)
 
 
+def _only_the_last_block_offloaded(chunk):
+    is_last = any(member.name.startswith("blocks.3.") for member in chunk.members)
+    return OFFLOADED if is_last else ROUTES["resident"]
+
+
+@pytest.mark.parametrize("edit", [None, *_EDITS])
+@on_ranks(2)
+def test_a_persistent_weight_takes_no_loan_and_keeps_its_edits(edit):
+    def loop(run):
+        run.inner.blocks[0].edit = edit
+        plain_loop()(run)
+
+    (model,) = compare(_stack_of(_Editing), loop, plans=[lending(_only_the_last_block_offloaded)])
+    assert {type(weight) for weight in model.blocks[0].parameters()} == {nn.Parameter}
+    lazy = [weight for weight in model.blocks.parameters() if isinstance(weight, LazyTensor)]
+    before = model.memory_stats()["loans"]
+    with torch.no_grad():
+        model(models.features().to(gpu_device()))
+    assert model.memory_stats()["loans"] - before == len(lazy) > 0
+
+
+@on_ranks(1)
+def test_a_block_may_not_change_a_persistent_weights_dtype():
+    model, _ = wrap(models.Stack, lending(_only_the_last_block_offloaded))
+    up = model.blocks[0].up
+    up.register_forward_pre_hook(lambda *_: setattr(up.weight, "data", up.weight.data.double()))
+    with pytest.raises(ElixirError, match="fixed by the plan"):
+        model(models.features().to(gpu_device()))
+    assert type(up.weight) is nn.Parameter
+
+
 @pytest.mark.parametrize("edit", list(_EDITS))
 @on_ranks(1)
 def test_a_compiled_block_that_edits_its_weights_keeps_them_lazy(edit):

@@ -65,7 +65,6 @@ def _compile_and_lend(engine: Engine, lender: Lender) -> list[ForwardOverride]:
     by_user = [name for name in plan.plain_weight_blocks if is_compiled_by_user(find(name))]
     overrides = compile_blocks(map(find, dict.fromkeys([*plan.compiled_blocks, *by_user])))
     if not all(flat_param.is_persistent for flat_param in engine.flat_params):
-        # Persistent weights are lent too, since blocks share a graph only if their weights are of one class.
         slots = [slot for slot in engine.slots if type(slot.parameter) in (LazyTensor, nn.Parameter)]
         overrides += [PlainWeights(name, find(name), lender, slots) for name in plan.plain_weight_blocks]
     return overrides

@@ -21,7 +21,7 @@ from torch import nn
 
 from elixir_planner.utils.torch_compat import in_backward, storage_id
 from elixir_runtime.memory.buffer_pool import Allocation
-from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
+from elixir_runtime.memory.flat_param import FlatParam, ParamSlot, changed_in_kind
 from elixir_runtime.utils.observability import logger
 from elixir_runtime.utils.torch_compat import has_grad_hooks, outside_modes, run_first_in_backward
 
@@ -56,6 +56,8 @@ class LentParameter(nn.Parameter):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise changed_in_kind("a block's weight")
         self.detach().copy_(value)
 
 

@@ -37,7 +37,10 @@ class _SavedLoans:
 
 
 class PlainWeights(ForwardOverride):
-    """While the block runs, its modules hold loans of the weights of these `slots`."""
+    """While the block runs, its modules hold loans of the lazy weights among these `slots`.
+
+    A persistent weight needs no loan. It only takes their class, since blocks share a graph only if their weights do.
+    """
 
     def __init__(self, name: str, module: nn.Module, lender: Lender, slots: list[ParamSlot]) -> None:
         super().__init__(module)
@@ -46,15 +49,27 @@ class PlainWeights(ForwardOverride):
         self._name, self._lender = name, lender
         self._borrows = True  # As of its last forward pass, which a recomputation must repeat.
         by_id = {id(slot.parameter): slot for slot in slots}
-        self._entries = [
+        entries = [
             (owner, key, by_id[id(held)])
             for owner in module.modules()
             for key, held in owner._parameters.items()
             if id(held) in by_id and by_id[id(held)].meta.numel()
         ]
+        self._entries = [entry for entry in entries if not entry[2].flat_param.is_persistent]
+        self._persistent = [slot.parameter for _, _, slot in entries if slot.flat_param.is_persistent]
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        persistent = [parameter for parameter in self._persistent if type(parameter) is nn.Parameter]
+        try:
+            for parameter in persistent:
+                parameter.__class__ = LentParameter
+            return self._call_with_loans(args, kwargs)
+        finally:
+            for parameter in persistent:
+                parameter.__class__ = nn.Parameter
+
+    def _call_with_loans(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # `functional_call` may have put other tensors there, and torch.func allows no saved-tensor hooks.
         entries = [
             (owner, key, slot)
