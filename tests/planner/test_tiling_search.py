@@ -7,13 +7,15 @@ from torch.nn.functional import cross_entropy
 
 import models
 from elixir_planner import ElixirError, InfeasibleError, Plan, search
+from elixir_planner.api import prepare
 from elixir_planner.report.explain import explain
 from elixir_planner.report.page import render_page
 from elixir_planner.solver import config
 from parity import least_bytes
 
 CLASSES, WIDTH = 65536, 1024
-OPTIONS = {"hardware": "h100", "host_memory": "256GiB", "precision": "bf16", "solver": "greedy"}
+HARDWARE = {"hardware": "h100", "host_memory": "256GiB", "precision": "bf16"}
+OPTIONS = {**HARDWARE, "solver": "greedy"}
 
 
 class Layer(nn.Module):
@@ -77,6 +79,16 @@ def test_the_least_budget_is_true_with_tiles():
     with pytest.raises(InfeasibleError):
         search(model, inp, device_memory=least - 1, **OPTIONS)
     assert least_bytes(model, inp, 1, tile=False, **OPTIONS) > 2 * least
+
+
+def test_the_hosts_work_for_each_tile_is_priced_in_both_passes():
+    def extra_launches(tokens, phase):
+        trace = prepare(*job(tokens, classes=64), 1, tile=True, **HARDWARE)[0].trace
+        return sum(op.extra_launches for op in trace.ops if trace.passes[op.pass_index][0] == phase)
+
+    few, many = 64, 131072  # Three tiles, and eight.
+    assert extra_launches(many, "backward") / 8 == extra_launches(few, "backward") / 3 > 0
+    assert extra_launches(many, "forward") > extra_launches(few, "forward") > extra_launches(few, "backward")
 
 
 def test_without_recomputation_only_the_head_is_tiled():

@@ -18,16 +18,11 @@ from elixir_planner.modeling.compilation import compile_alone, compile_blocks, i
 from elixir_planner.modeling.eager_tail import with_eager_tail
 from elixir_planner.utils import dynamo_compat
 from elixir_planner.utils.forward_override import ForwardOverride
-from elixir_planner.utils.torch_compat import active_dispatch_modes
 
 from .fusion import FusedGraph
-from .recorder import Recorder
+from .recorder import active_recorder
 
 _MAX_REPEATED_GRAPHS = 2
-
-
-def _recorder() -> Recorder:
-    return next(mode for mode in active_dispatch_modes() if isinstance(mode, Recorder))
 
 
 class PricingBackend:
@@ -54,7 +49,7 @@ class PricingBackend:
     @staticmethod
     def _runner(module: fx.GraphModule) -> dynamo_compat.GraphRunner:
         graph = FusedGraph(module)
-        return lambda inputs: graph.run(_recorder(), inputs)
+        return lambda inputs: graph.run(active_recorder(), inputs)
 
     @contextmanager
     def pricing(self, leaves_tail: bool = False) -> Iterator[None]:
@@ -97,6 +92,6 @@ class _Priced(ForwardOverride):
         self._pricing = pricing
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        _recorder().stop_watching(list(self.module.modules())[1:])  # Its hooks would break the graph.
+        active_recorder().stop_watching(list(self.module.modules())[1:])  # Its hooks would break the graph.
         with self._pricing():
             return self.__wrapped__(*args, **kwargs)

@@ -22,6 +22,7 @@ from elixir_planner.tiling.logits import DeferredLogits
 from elixir_planner.utils.pytree import reachable_tensors, tensors_in
 from elixir_planner.utils.torch_compat import (
     TorchDispatchMode,
+    active_dispatch_modes,
     backward_fills_all_grads,
     backward_id,
     in_backward,
@@ -328,3 +329,7 @@ class Recorder(TorchDispatchMode):
             return saved  # type: ignore[no-any-return]
         saved.save.unpacked = min(saved.save.unpacked, len(self.trace.ops))
         return saved.twin
+
+
+def active_recorder() -> Recorder:
+    return next(mode for mode in active_dispatch_modes() if isinstance(mode, Recorder))

@@ -23,10 +23,15 @@ from elixir_planner.utils.dynamo_compat import Compile
 from elixir_planner.utils.state.replay import BlockRecord
 
 from .ir import Call, Storage, Trace
+from .recorder import active_recorder
 from .step_runner import Override
 
 _LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
 _PRODUCTS = ("mm", "addmm", "bmm")
+# The host's work for a tiled part, in operator launches, beyond that for its operators.
+_PART_LAUNCHES = 150.0  # Recording its state and following the probe's dataflow, in each call.
+_TILE_LAUNCHES = 21.0  # The checkpoint, each time that a tile runs.
+_WEIGHT_LAUNCHES = 14.0  # Likewise, for each weight. It is taken to be lazy, as it is when memory is short.
 Tracer = Callable[[Sequence[Override]], Trace]  # Traces the step with these overrides.
 
 
@@ -86,16 +91,30 @@ def _host_generators() -> object:
     return random.getstate(), np.asarray(keys).tobytes(), rest
 
 
+def _charge(launches: float) -> None:
+    for op in active_recorder().trace.ops[-1:]:
+        op.extra_launches += launches
+
+
 class _TriedPart(TiledPart):
     """Makes the checks that a step has no time for, and adds its name to `tiled` if it passes them.
 
     `operators` are those of the part on the whole sample. On a few tokens it must take the same path, and its
-    constants must not depend on how many there are.
+    constants must not depend on how many there are. It also adds the host's work for the tiles to the trace.
     """
 
     def __init__(self, module: nn.Module, planned: TiledModule, operators: set[str], tiled: set[str]) -> None:
         super().__init__(module, planned.tokens)
         self._name, self._operators, self._tiled = planned.name, operators, tiled
+        self._run_launches = _TILE_LAUNCHES + _WEIGHT_LAUNCHES * len(list(module.parameters()))
+
+    def _run_in_tiles(self, inp: torch.Tensor) -> object:
+        _charge(_PART_LAUNCHES)
+        return super()._run_in_tiles(inp)
+
+    def _run(self, tile: torch.Tensor) -> torch.Tensor:
+        _charge(self._run_launches)  # Not afterwards, since a recomputation stops early.
+        return super()._run(tile)
 
     def _is_tokenwise(self, inp: torch.Tensor, record: BlockRecord) -> bool:
         if self._name in self._tiled:
