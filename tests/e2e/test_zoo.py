@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from elixir_runtime import seed_all
 from models import rank
@@ -38,7 +39,9 @@ def _takes_steps(name, max_norm):
     batches = [ZOO[name].build()[1] for _ in range(12)]
     plans = [in_groups(by_turns(*ROUTES.values()), "recompute")]
     loop, options = steps_of(batches.__getitem__, count=4), {"max_norm": max_norm, "reference": Averaged}
-    (model,) = compare(lambda: without_noise(ZOO[name].build()[0]), loop, batches[0], plans, **options)
+    # RWKV normalises tiny embeddings, which magnifies fp32's rounding to the size of the tolerance on some CPUs.
+    dtype = torch.float64 if name == "RWKV" else torch.float32
+    (model,) = compare(lambda: without_noise(ZOO[name].build()[0]).to(dtype), loop, batches[0], plans, **options)
     assert model.memory_stats()["groups"] >= 3
 
 
