@@ -52,10 +52,10 @@ def _vit(batch_size: int, **sizes: Any) -> Built:
     return model.train(), {"pixel_values": images, "labels": torch.randint(1000, (batch_size,))}
 
 
-def _torchvision(name: str, batch_size: int) -> Built:
+def _torchvision(name: str, batch_size: int, device: torch.device = META) -> Built:
     from torchvision.models import get_model
 
-    with META:
+    with device:
         model = Classifier(get_model(name).to(memory_format=torch.channels_last))
     images = torch.randn(batch_size, 224, 224, 3, dtype=torch.bfloat16).permute(0, 3, 1, 2)
     return model, {"images": images, "labels": torch.randint(1000, (batch_size,))}
@@ -129,5 +129,5 @@ JOBS = {
     "bart-large": Job(_BART, "16GiB"),
     "phi3-3.8b": Job(_PHI, "24GiB"),
     "olmo2-1.5b-compiled": Job(_OLMO, "16GiB", compile=True),
-    "convnext-large": Job(partial(_torchvision, "convnext_large", 128), "16GiB"),
+    "convnext-large": Job(partial(_torchvision, "convnext_large", 128, HOST), "16GiB"),  # No reset_parameters.
 }
