@@ -205,9 +205,13 @@ def test_a_base_to_quantise_is_streamed_in_too(source, tmp_path, monkeypatch, st
     assert all(parameter.is_meta != parameter.requires_grad for parameter in ours.model.parameters())
     ours.train()
     assert_same(outcome(ours), outcome(stock := trained("SFT", False, source, tmp_path, **keywords)))
+    # Merging quantises again, which makes much of an adapter's last bit. So both merge the same adapters.
+    adapters = {name: value for name, value in ours.elixir.state_dict().items() if "lora_" in name}
+    assert adapters and not stock.model.load_state_dict(adapters, strict=False).unexpected_keys
     for name, trainer in {"ours": ours, "stock": stock}.items():
         trainer.model.merge_and_unload().save_pretrained(tmp_path / name, save_original_format=False)
-    assert_same(*(load_file(tmp_path / name / "model.safetensors") for name in ("ours", "stock")))
+    merged = [load_file(tmp_path / name / "model.safetensors") for name in ("ours", "stock")]
+    torch.testing.assert_close(*merged, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("copied", ["lm_head", thorough("embed_tokens")])
