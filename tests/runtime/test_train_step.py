@@ -1,6 +1,7 @@
 """`train_step` gives the weights of the ordinary loop, and moves each chunk once for a group of micro-batches."""
 
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import models
-from elixir_planner import ElixirError, search
+from elixir_planner import ElixirError, Hardware, search
 from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, seed_all
 from parity import OFFLOADED, ROUTES, Averaged, by_turns, compare, placed, sgd, thorough, world, wrap
 from ranks import on_ranks
@@ -177,7 +178,8 @@ def test_fp16_is_scaled_as_in_the_loop():
 @on_ranks(2)
 def test_a_searched_plan_groups_and_its_head_keeps_no_gradient(options):
     def searched(model, inp, **given):
-        options = {"accumulation": 4, "train_step": True, "zero": 3, "hardware": "rtx4090", "solver": "greedy"}
+        slow_link = replace(Hardware.load("rtx4090"), link_bandwidth=1e6)  # Or so small a model gains too little.
+        options = {"accumulation": 4, "train_step": True, "zero": 3, "hardware": slow_link, "solver": "greedy"}
         return search(model, inp, world(), **options, **given)
 
     loop = steps_of(ragged_tokens, count=4)
