@@ -155,3 +155,29 @@ def test_the_trace_of_a_compiled_loss_makes_no_real_tensor_as_large_as_the_logit
     sample = {"x": torch.ones(2048, 8), "labels": torch.zeros(2048, dtype=torch.int64)}
     workload, _ = prepare(_WideHead(), sample, hardware="h100", compile=True)
     assert workload.trace.tiled and 0 < max(sizes) < 2048 * 16_384
+
+
+class _Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.project = nn.Linear(32, 32)
+
+    def forward(self, x):
+        heads = nn.functional.dropout(self.project(x), 0.5).view(1, 2, -1, 16)
+        return x + nn.functional.scaled_dot_product_attention(heads, heads, heads).reshape_as(x)
+
+
+def test_the_traces_gpu_kernels_and_compiled_cpu_code_leave_each_other_alone():
+    model, x = models.Stack(), models.features()
+    model.blocks = nn.ModuleList(_Attending() for _ in range(2))
+
+    def gradients(block):
+        torch.manual_seed(0)
+        return torch.autograd.grad(block(x).square().sum(), list(block.parameters()))
+
+    for _ in range(2):
+        trace = prepare(model, x, 1, hardware="h100", compile=True)[0].trace
+        assert trace.compiled_blocks and "_scaled_dot_product_efficient_attention" in {op.name for op in trace.ops}
+        torch.compiler.reset()
+        compiled = torch.compile(model.blocks[0], backend="aot_eager")
+        torch.testing.assert_close(gradients(compiled), gradients(model.blocks[0]))

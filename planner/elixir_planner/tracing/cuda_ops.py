@@ -1,7 +1,6 @@
 """Makes a trace on the CPU pick the operators that a GPU would, where those save different tensors."""
 
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -33,15 +32,13 @@ def gpu_kernels(capability: int) -> Iterator[None]:
             device_type, dtype = "cpu", dtype or torch.float16
         start_autocast(self, device_type, dtype, *args, **kwargs)
 
+    kernels: dict[str, Callable[..., Any]] = {
+        "scaled_dot_product_attention": partial(attention, capability),
+        "dropout": _dropout,
+    }
+    rnn_kernels = cudnn_rnn.KERNELS if torch.backends.cudnn.enabled else {}
     with (
-        temporary_aten_kernels() as library,
+        temporary_aten_kernels({**kernels, **rnn_kernels}, "AutogradCPU"),
         overridden(torch.autocast, "__init__", on_the_cpu),
     ):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            library.impl("scaled_dot_product_attention", partial(attention, capability), "AutogradCPU")
-            library.impl("dropout", _dropout, "AutogradCPU")
-            if torch.backends.cudnn.enabled:
-                for name, kernel in cudnn_rnn.KERNELS.items():
-                    library.impl(name, kernel, "AutogradCPU")
         yield

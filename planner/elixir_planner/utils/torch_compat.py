@@ -6,8 +6,9 @@ subclass or module wrapper needs, such as `_version`, `_base` and `_parameters`.
 
 import functools
 import types
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -104,9 +105,28 @@ def active_dispatch_modes() -> list[TorchDispatchMode]:
     return _python_dispatch._get_current_dispatch_mode_stack()
 
 
-def temporary_aten_kernels() -> AbstractContextManager[torch.library.Library]:
-    """A library for replacing built-in kernels. The originals come back when the context ends."""
-    return torch.library._scoped_library("aten", "IMPL")
+@contextmanager
+def temporary_aten_kernels(kernels: Mapping[str, Callable[..., Any]], key: str) -> Iterator[None]:
+    """Replace built-in kernels, named like `dropout` or `lstm.data`, under one dispatch key."""
+    try:
+        with torch.library._scoped_library("aten", "IMPL") as library:
+            with warnings.catch_warnings(action="ignore"):
+                for name, kernel in kernels.items():
+                    library.impl(name, kernel, key)
+            _forget_kernels(kernels)
+            yield
+    finally:
+        _forget_kernels(kernels)
+
+
+def _forget_kernels(names: Iterable[str]) -> None:
+    """torch.compile dispatches in Python, where each operator remembers which kernel it found.
+
+    One that remembered a removed kernel would skip autograd, and so give no gradient.
+    """
+    for name in names:
+        packet, _, overload = name.partition(".")
+        getattr(getattr(torch.ops.aten, packet), overload or "default")._dispatch_cache.clear()
 
 
 # Attention.
