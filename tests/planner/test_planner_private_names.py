@@ -51,7 +51,7 @@ def owners():
         **dict.fromkeys(("_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"), [module]),
         "_backward_pre_hooks": [module],
         "_current_frames": [sys],
-        **dict.fromkeys(("_schema", "_overloadname"), [operator]),
+        **dict.fromkeys(("_schema", "_overloadname", "_dispatch_cache"), [operator]),
         "_cdata": [tensor.untyped_storage(), torch.Generator()],
         "_sequence_nr": [(tensor * 2).grad_fn],
         **dict.fromkeys(("_compiled_call_impl", "_modules"), [module]),
