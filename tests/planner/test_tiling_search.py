@@ -1,5 +1,7 @@
 """When the search tiles, and what it says about the peak and the throughput."""
 
+from collections import Counter
+
 import pytest
 import torch
 from torch import nn
@@ -82,13 +84,15 @@ def test_the_least_budget_is_true_with_tiles():
 
 
 def test_the_hosts_work_for_each_tile_is_priced_in_both_passes():
-    def extra_launches(tokens, phase):
-        trace = prepare(*job(tokens, classes=64), 1, tile=True, **HARDWARE)[0].trace
-        return sum(op.extra_launches for op in trace.ops if trace.passes[op.pass_index][0] == phase)
+    def extra_launches(tokens):
+        trace, by_phase = prepare(*job(tokens, classes=64), 1, tile=True, **HARDWARE)[0].trace, Counter()
+        for op in trace.ops:
+            by_phase[trace.passes[op.pass_index][0]] += op.extra_launches
+        return by_phase
 
-    few, many = 64, 131072  # Three tiles, and eight.
-    assert extra_launches(many, "backward") / 8 == extra_launches(few, "backward") / 3 > 0
-    assert extra_launches(many, "forward") > extra_launches(few, "forward") > extra_launches(few, "backward")
+    few, many = extra_launches(64), extra_launches(131072)  # Three tiles, and eight.
+    assert many["backward"] / 8 == few["backward"] / 3 > 0
+    assert many["forward"] > few["forward"] > few["backward"]
 
 
 def test_without_recomputation_only_the_head_is_tiled():

@@ -11,10 +11,9 @@ from torch.overrides import TorchFunctionMode
 from elixir_planner.modeling.input_casts import InputCasts
 from elixir_planner.modeling.step import StepFn, call_model, loss_of
 from elixir_planner.tracing.ir import Trace
-from elixir_planner.tracing.recorder import Recorder
+from elixir_planner.tracing.recorder import Recorder, active_recorder
 from elixir_planner.tracing.tracer import trace_step
 from elixir_planner.utils.pytree import tensors_in
-from elixir_planner.utils.torch_compat import active_dispatch_modes
 
 Found = TypeVar("Found")
 
@@ -58,7 +57,7 @@ class Step:
         found: list[tuple[Trace, Found]] = []
 
         def step_fn(_: nn.Module, inp: Any) -> Any:
-            recorder = next(mode for mode in active_dispatch_modes() if isinstance(mode, Recorder))
+            recorder = active_recorder()
             result, findings = run(recorder, inp)
             found.append((recorder.trace, findings))
             return result

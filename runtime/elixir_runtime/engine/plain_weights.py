@@ -72,9 +72,7 @@ class PlainWeights(ForwardOverride):
     def _call_with_loans(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # `functional_call` may have put other tensors there, and torch.func allows no saved-tensor hooks.
         entries = [
-            (owner, key, slot)
-            for owner, key, slot in self._entries
-            if owner._parameters.get(key) is slot.parameter and not slot.is_repointed()
+            (owner, key, slot) for owner, key, slot in self._entries if owner._parameters.get(key) is slot.parameter
         ]
         if not in_backward():
             self._lender.turn_to(self._name)
