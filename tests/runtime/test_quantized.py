@@ -289,6 +289,34 @@ def test_a_checkpoint_of_another_quantisation_is_refused(tmp_path):
         load_checkpoint(tmp_path, other)
 
 
+class _TorchaoBase(_FourBit):
+    def __init__(self, kind):
+        nn.Module.__init__(self)
+        ao = pytest.importorskip("torchao.quantization")
+        self.first, self.base = nn.Linear(32, 64), nn.Linear(64, 64).requires_grad_(False)
+        configs = {
+            "e4m3": partial(ao.Float8WeightOnlyConfig, weight_dtype=torch.float8_e4m3fn),
+            "e5m2": partial(ao.Float8WeightOnlyConfig, weight_dtype=torch.float8_e5m2),
+            "int8": ao.Int8WeightOnlyConfig,
+        }
+        ao.quantize_(self.base, configs[kind](set_inductor_config=False))
+
+
+@pytest.mark.parametrize(("kind", "other_kind"), [("e4m3", "e5m2"), ("int8", "e4m3")])
+def test_a_checkpoint_restores_torchaos_weights_only_in_their_own_scheme(kind, other_kind, tmp_path):
+    """The two kinds of float8 have one class and the same number of bytes."""
+    batch = models.features()
+    saver, same, other = (
+        ElixirModule(net, placed()(net, batch)) for net in map(_TorchaoBase, (kind, kind, other_kind))
+    )
+    save_checkpoint(tmp_path, saver)
+    assert same(batch) != saver(batch)
+    load_checkpoint(tmp_path, same)
+    assert same(batch) == saver(batch)
+    with pytest.raises(ElixirError, match=f"for another model: base.weight is .*{other_kind}.*{kind}"):
+        load_checkpoint(tmp_path, other)
+
+
 def test_the_models_own_save_does_not_write_packed_weights(tmp_path):
     inner = quantize(models.llama(hidden_size=64, num_hidden_layers=1))
     model = ElixirModule(inner, placed()(inner, models.tokens()))

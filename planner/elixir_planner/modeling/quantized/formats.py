@@ -238,7 +238,9 @@ class Torchao(Format):
                 "Use a weight-only scheme that can be dequantised, such as Int8WeightOnlyConfig or NF4"
             )
         self.metas = {name: _meta(part.dtype, *part.shape) for name, part in inner.items()}
-        self.scheme = f"torchao {self._kind.__name__}"
+        # One class serves several schemes, such as both kinds of float8, or scales for rows and for columns.
+        parts = ", ".join(f"{name}: {meta.dtype} {tuple(meta.shape)}" for name, meta in self.metas.items())
+        self.scheme = f"torchao {self._kind.__name__} ({parts})"
         self._config = vars(layer).get(_TORCHAO_CONFIG)
 
     def parts_of(self, layer: Any) -> Parts:
