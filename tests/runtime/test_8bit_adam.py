@@ -9,7 +9,7 @@ from torch import nn
 
 import models
 from elixir_planner import ElixirError, search
-from elixir_runtime import ElixirOptimizer, check, gpu_device, load_checkpoint, save_checkpoint, seed_all
+from elixir_runtime import ElixirModule, ElixirOptimizer, check, gpu_device, load_checkpoint, save_checkpoint, seed_all
 from elixir_runtime.api.module import runtime_of
 from elixir_runtime.memory import blockwise
 from elixir_runtime.optim.kernels import adam
@@ -187,6 +187,25 @@ def test_the_trainers_names_give_8_bit_state(name, tmp_path, monkeypatch):
     assert (dtypes["up_proj"], dtypes["norm"]) == (torch.uint8, torch.float32)
     assert dtypes["embed_tokens"] == (torch.uint8 if "torch" in name else torch.float32)
     assert all(slot.flat_param.state[1].any() for slot in slots)
+
+
+@pytest.mark.parametrize("by_module", [False, True])
+def test_an_exempted_parameter_keeps_its_32_bits_through_replan(by_module, monkeypatch):
+    monkeypatch.setattr(bnb.optim.GlobalOptimManager, "_instance", None)
+    net, manager = Net(), bnb.optim.GlobalOptimManager.get_instance()
+    if by_module:
+        manager.register_module_override(net[0], "weight", {"optim_bits": 32})
+    else:
+        manager.override_config(net[0].weight, "optim_bits", 32)
+    plain = bitsandbytes(net.parameters())
+    model = ElixirModule(net, roomiest(net, models.features(), optimizer=plain))
+    optimizer = ElixirOptimizer(model, plain)
+    train(model, optimizer, range(2))
+    state, overridden = optimizer.state_dict()["state"], dict(manager.pid2config)
+    model.replan(solver="greedy")
+    torch.testing.assert_close(optimizer.state_dict()["state"], state, rtol=0, atol=0)
+    assert (state[0]["state1"].dtype, state[2]["state1"].dtype) == (torch.float32, torch.uint8)
+    assert manager.pid2config == overridden
 
 
 def test_another_8_bit_optimizer_gets_whole_parameters_and_resumes(tmp_path):

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from elixir_planner import ElixirError, InfeasibleError, Plan, search
+from elixir_planner.modeling.optimizer_probe.adam_variants import sharing_overrides
 from elixir_planner.modeling.optimizer_probe.combined import members_of
 from elixir_planner.plan.schema import FORMAT_VERSION
 from elixir_planner.utils import serde, system
@@ -74,11 +75,14 @@ def replan(
 @contextlib.contextmanager
 def _following_the_model(runtime: ModelRuntime, optimizers: list[WrappedOptimizer]) -> Iterator[None]:
     """Inside, the optimizers list the parameters that the model shows. A search matches the two by identity."""
-    shown, known = dict(runtime.model.named_parameters()), runtime.param_map.by_id
+    shown, known = runtime.model.named_parameters(), runtime.param_map.by_name
+    stand_ins = {id(known[name].parameter): parameter for name, parameter in shown if name in known}
     with contextlib.ExitStack() as undo:
+        for member in (member for each in optimizers for member in members_of(each.optimizer)):
+            undo.enter_context(sharing_overrides(member, stand_ins))
         for group in (group for each in optimizers for group in each.optimizer.param_groups):
             undo.callback(group.__setitem__, "params", own := group["params"])
-            group["params"] = [shown[known[id(p)].name] if id(p) in known else p for p in own]
+            group["params"] = [stand_ins.get(id(p), p) for p in own]
         yield
 
 

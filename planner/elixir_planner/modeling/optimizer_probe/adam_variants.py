@@ -3,6 +3,8 @@
 Neither library is imported here: whoever has such an optimizer has imported it already.
 """
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,6 +93,19 @@ def _bitsandbytes_overrides(optimizer: Any) -> dict[int, Options]:
             if config := by_module.get(key) or by_position | manager.pid2config.get(key, {}):
                 overrides[key] = config
     return overrides
+
+
+@contextlib.contextmanager
+def sharing_overrides(optimizer: Any, stand_ins: Mapping[int, torch.Tensor]) -> Iterator[None]:
+    """Inside, bitsandbytes' settings for the parameter with each id also hold for the tensor that stands in for it."""
+    by_id = optimizer.mng.pid2config if type(optimizer).__module__ in _BITSANDBYTES_MODULES else {}
+    shared = {id(new): by_id[key] for key, new in stand_ins.items() if key in by_id}
+    by_id.update(shared)
+    try:
+        yield
+    finally:
+        for key in shared:
+            by_id.pop(key, None)  # All of its optimizers have one manager.
 
 
 def adam_variant(optimizer: Any) -> AdamVariant | None:
