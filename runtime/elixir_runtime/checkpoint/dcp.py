@@ -119,8 +119,10 @@ class CheckpointReader(dcp.StorageReader):
         self._files: dict[int, TensorFile] = {}
         self._verified: dict[tuple[str, int], torch.Tensor | None] = {}
         self._kept_bytes = 0
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def _read(self, key: str, number: int) -> torch.Tensor:
+        """A stored box, until the next is read. A new tensor for each would fragment the heap, and so make it grow."""
         if (kept := self._verified.get((key, number))) is not None:
             return kept
         offsets, sizes, rank, checksum = self._tensors[key]["boxes"][number]
@@ -131,12 +133,14 @@ class CheckpointReader(dcp.StorageReader):
         file, name = self._files[rank], _entry_name(key, offsets)
         if name not in file.entries or file.entries[name][:2] != (dtype_named(self._tensors[key]["dtype"]), (*sizes,)):
             raise file.damaged(f"it lacks its part of {key}")
-        tile = file.read(name)
+        if len(self._buffer) < file.entries[name].nbytes:
+            self._buffer = self._buffer.new_empty(file.entries[name].nbytes)
+        tile = file.read_into(name, self._buffer)
         if (key, number) not in self._verified:
             if _checksum(tile) != checksum:
                 raise file.damaged(f"{key} does not match its checksum")
             is_kept = tile.nbytes <= _SMALL_BYTES and self._kept_bytes < _KEPT_BYTES
-            self._verified[key, number] = tile if is_kept else None
+            self._verified[key, number] = tile.clone() if is_kept else None
             self._kept_bytes += tile.nbytes if is_kept else 0
         return tile
 
@@ -165,7 +169,7 @@ class CheckpointReader(dcp.StorageReader):
             part.write(box.span, flat)
 
     def close(self) -> None:
-        self._verified, self._kept_bytes = {}, 0
+        self._verified, self._kept_bytes, self._buffer = {}, 0, self._buffer.new_empty(0)
         while self._files:
             self._files.popitem()[1].close()
 

@@ -44,6 +44,10 @@ class Entry(NamedTuple):
     offset_bytes: int
 
     @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
     def meta(self) -> torch.Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
 
@@ -109,6 +113,12 @@ class TensorFile:
     def read(self, name: str) -> torch.Tensor:
         shape = self.entries[name].shape
         return self.read_flat(name, 0, math.prod(shape)).view(shape)
+
+    def read_into(self, name: str, buffer: torch.Tensor) -> torch.Tensor:
+        """The tensor, as a view of the start of a buffer of bytes."""
+        entry = self.entries[name]
+        self._fill(raw(buffer := buffer[: entry.nbytes]), entry.offset_bytes)
+        return buffer.view(entry.dtype).view(entry.shape)
 
     def close(self) -> None:
         self._file.close()
