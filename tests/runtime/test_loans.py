@@ -181,6 +181,50 @@ def test_a_persistent_weight_takes_no_loan_and_keeps_its_edits(edit):
     assert model.memory_stats()["loans"] - before == len(lazy) > 0
 
 
+class _Swapping(models.Residual):
+    """Once it is told to, it also computes with another weight, and then puts its own back."""
+
+    swaps = False
+
+    def forward(self, x):
+        if not self.swaps:
+            return super().forward(x)
+        backup = self.up.weight.data
+        self.up.weight.data = backup * 0.5
+        with torch.no_grad():
+            other = super().forward(x)
+        self.up.weight.data = backup
+        return super().forward(x) + 0.1 * other
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+@on_ranks(1)
+def test_a_block_may_swap_a_weight_and_put_it_back(backend):
+    def build():
+        torch.compiler.reset()
+        model = _stack_of(_Swapping)()
+        for block in model.blocks if backend else ():
+            block.compile(backend=backend)
+        return model
+
+    def loop(run):
+        run.inner.blocks[0].swaps = run.inner.blocks[3].swaps = True  # One is persistent, and one is lent.
+        plain_loop()(run)
+
+    (model,) = compare(build, loop, plans=[lending(_only_the_last_block_offloaded)])
+    assert model.memory_stats()["loans"] > 0
+
+
+@on_ranks(1)
+def test_autograd_overlooks_an_edit_through_a_persistent_weights_data():
+    def loop(run):
+        run.inner.blocks[0].edit = "through data"
+        (run(models.features(0)) + run(models.features(1))).backward()
+        run.step()
+
+    compare(_stack_of(_Editing), loop, plans=[lending(_only_the_last_block_offloaded)], reference=Averaged)
+
+
 @on_ranks(1)
 def test_a_block_may_not_change_a_persistent_weights_dtype():
     model, _ = wrap(models.Stack, lending(_only_the_last_block_offloaded))

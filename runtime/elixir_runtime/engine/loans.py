@@ -28,6 +28,7 @@ from elixir_runtime.utils.torch_compat import has_grad_hooks, outside_modes, run
 from .lazy_source import ParamProvider
 
 _LAZY_ATTRIBUTES = ("source", "geometry", "_is_planned")
+_DATA: Any = torch.Tensor.data
 
 
 class Place(NamedTuple):
@@ -48,17 +49,28 @@ class Place(NamedTuple):
 
 
 class LentParameter(nn.Parameter):
-    """An edit through its `data` counts as an edit, and so is noticed."""
+    """An edit through a loan's `data` counts as an edit, and so is noticed.
+
+    A persistent weight may have this class too. It was lent from nothing, and its `data` is any parameter's.
+    """
 
     @property
     def data(self) -> torch.Tensor:
-        return self.detach()
+        if torch.compiler.is_dynamo_compiling() or hasattr(self, "lent_from"):  # Dynamo detaches any parameter so.
+            return self.detach()
+        return _DATA.__get__(self)  # type: ignore[no-any-return]
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
-            raise changed_in_kind("a block's weight")
-        self.detach().copy_(value)
+        _repoint(self, value)
+
+
+@torch.compiler.disable
+def _repoint(weight: torch.Tensor, value: torch.Tensor) -> None:
+    """A copy into the weight would overwrite what `backup = weight.data` still shows."""
+    if (value.shape, value.dtype, value.device) != (weight.shape, weight.dtype, weight.device):
+        raise changed_in_kind("a block's weight")
+    _DATA.__set__(weight, value)
 
 
 class _Lend(torch.autograd.Function):
