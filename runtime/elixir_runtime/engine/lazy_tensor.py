@@ -26,7 +26,7 @@ from elixir_planner.utils.torch_compat import (
     write_targets,
 )
 from elixir_runtime.memory.flat_param import changed_in_kind
-from elixir_runtime.utils.torch_compat import is_composite, wait_for_collective, wrapper_like
+from elixir_runtime.utils.torch_compat import is_being_compiled, is_composite, wait_for_collective, wrapper_like
 
 from .lazy_source import Source
 from .param_io import GRAD
@@ -133,6 +133,8 @@ class LazyTensor(torch.Tensor):
             return self.over(allocation.tensor[slot.span]).data_ptr()
 
     def untyped_storage(self) -> Any:
+        if self.source.what == GRAD and is_being_compiled():  # Dynamo describes each input's `.grad`, even if unused.
+            return self.geometry.untyped_storage()
         raise ElixirError(
             f"{self.source.name} is placed by a plan and has no storage of its own. To save it, use the ElixirModule's "
             "state_dict() or save_pretrained(). For a plain model, call unwrap(). For one tensor, use .clone()"

@@ -49,6 +49,11 @@ def in_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_being_compiled() -> bool:
+    """Whether Dynamo is at work on this thread. The flag of `torch.compiler` is for all threads."""
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def never_compile(function: Callable[..., Any]) -> None:
     """Like `torch.compiler.disable` for a function that C++ calls, but at no cost per call."""
     skip = torch._C._dynamo.eval_frame._FrameAction.SKIP
