@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 import models
 from elixir_planner import ElixirError, search
 from elixir_planner.modeling import compilation
 from elixir_runtime import gpu_device
-from parity import OFFLOADED, ROUTES, Averaged, by_turns, compare, placed, plain_loop, thorough, tightest, wrap
+from parity import OFFLOADED, ROUTES, Averaged, by_turns, compare, placed, plain_loop, sgd, thorough, tightest, wrap
 from ranks import on_ranks
 
 
@@ -91,6 +92,86 @@ def test_ranks_that_branch_differently():
 
     for model in compare(build, loop, plans=[placed(depth=0), placed(mode="recompute")]):
         assert model.backend.graphs == 2 and (model.memory_stats()["misses"] > 0 or models.rank() == 0)
+
+
+@on_ranks(1)
+def test_a_block_compiles_again_while_its_weights_have_gradients():
+    def loop(run):
+        for step, rows in enumerate((8, 7)):
+            run(models.features(step, rows=rows)).backward()
+        run.step()
+
+    plans = [placed(ROUTES["resident"]), placed(_BY_TURNS)]
+    for model in compare(_compiled_stack(in_place=True), loop, plans=plans, reference=Averaged):
+        assert model.backend.graphs == 4
+
+
+class _SquareMlp(nn.Module):
+    """Its tensors have one shape, so that torch's checkpoint cannot tell when it is given the wrong ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        return self.down(torch.tanh(self.up(x)))
+
+
+class _Checkpointing(nn.Module):
+    def __init__(self, backend, in_place):
+        super().__init__()
+        self.norm, self.mlp = nn.LayerNorm(32), _SquareMlp()
+        if in_place:
+            self.mlp.compile(backend=backend, fullgraph=True)
+        else:
+            self.mlp = torch.compile(self.mlp, backend=backend, fullgraph=True)
+
+    def forward(self, x):
+        return x + checkpoint(self.mlp, self.norm(x), use_reentrant=False)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+@on_ranks(2)
+def test_a_compiled_part_under_the_blocks_own_checkpoint(in_place):
+    def build():
+        torch.compiler.reset()
+        model = models.Stack()
+        model.backend = Counting()
+        model.blocks = nn.ModuleList(_Checkpointing(model.backend, in_place) for _ in range(4))
+        return model
+
+    def square(step=0):
+        return models.features(step, rows=32)
+
+    for model in compare(build, plain_loop(square, steps=2), square(), [placed(), placed(_BY_TURNS)]):
+        assert (model.backend.graphs, model.backend.runs) == (1, 2 * 2 * 4)
+
+
+class _Viewing(models.Residual):
+    def __init__(self):
+        super().__init__()
+        nn.init.normal_(self.norm.bias)
+
+    def forward(self, x):
+        weight = self.norm.bias
+        views = weight.view(4, 8).diagonal(), weight.unfold(0, 8, 4)[5], weight[7:23], weight.as_strided((16,), (2,))
+        return super().forward(torch.tanh(sum(x * view.repeat(32 // len(view)) for view in views)))
+
+
+@pytest.mark.thorough
+@on_ranks(1, timeout=280)
+def test_blocks_share_a_graph_of_views_of_weights_at_different_offsets():
+    def build():
+        torch.compiler.reset()
+        model = models.Stack()
+        model.blocks = nn.ModuleList(_Viewing() for _ in range(4))
+        return model
+
+    def placement(chunk):
+        return OFFLOADED if any(member.name.startswith("blocks.1.") for member in chunk.members) else ROUTES["resident"]
+
+    (model,) = compare(build, plain_loop(steps=2), plans=[placed(placement)], optimizer=sgd, compile=True)
+    assert model.plan.compiled_blocks and any(block.norm.bias.storage_offset() for block in model.blocks)
 
 
 @on_ranks(1)

@@ -60,6 +60,13 @@ def is_compiled_by_user(block: nn.Module) -> bool:
     return any(compiler_of(module) is not None for module in block.modules())
 
 
+def compiled_parts(module: nn.Module, name: str) -> list[str]:
+    """The names of the outermost modules that the user has compiled: this one, which is called `name`, or its parts."""
+    if compiler_of(module) is not None:
+        return [name]
+    return [part for key, child in module.named_children() for part in compiled_parts(child, f"{name}.{key}")]
+
+
 class Compiled(ForwardOverride):
     """A block that the plan compiles.
 

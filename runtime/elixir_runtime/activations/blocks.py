@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from elixir_planner.modeling.compilation import compile_alone, compile_blocks, is_compiled_by_user
+from elixir_planner.modeling.compilation import compile_alone, compile_blocks, compiled_parts
 from elixir_planner.plan.schema import Block
 from elixir_planner.tiling.apply import apply_tiling
 from elixir_planner.utils.forward_override import ForwardOverride
@@ -61,12 +61,18 @@ def _tied_slots(engine: Engine) -> list[ParamSlot]:
 
 
 def _compile_and_lend(engine: Engine, lender: Lender) -> list[ForwardOverride]:
+    """A compiled part of a block borrows for itself: the block's own checkpoint may call it again in backward, and
+    it would then save other tensors if its weights were of another kind.
+    """
     plan, find = engine.plan, engine.module.get_submodule
-    by_user = [name for name in plan.plain_weight_blocks if is_compiled_by_user(find(name))]
-    overrides = compile_blocks(map(find, dict.fromkeys([*plan.compiled_blocks, *by_user])))
+    by_user = {block: compiled_parts(find(block), block) for block in plan.plain_weight_blocks}
+    parts = [part for names in by_user.values() for part in names]
+    overrides = compile_blocks(dict.fromkeys(map(find, [*plan.compiled_blocks, *parts])))
     if not all(flat_param.is_persistent for flat_param in engine.flat_params):
         slots = [slot for slot in engine.slots if type(slot.parameter) in (LazyTensor, nn.Parameter)]
-        overrides += [PlainWeights(name, find(name), lender, slots) for name in plan.plain_weight_blocks]
+        for name in dict.fromkeys([*by_user, *parts]):
+            apart = [find(part) for part in by_user.get(name, ()) if part != name]
+            overrides.append(PlainWeights(name, find(name), lender, slots, apart))
     return overrides
 
 

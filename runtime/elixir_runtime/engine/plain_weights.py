@@ -37,12 +37,14 @@ class _SavedLoans:
 
 
 class PlainWeights(ForwardOverride):
-    """While the block runs, its modules hold loans of the lazy weights among these `slots`.
+    """While the block runs, its modules hold loans of the lazy weights among these `slots`, but for those in `apart`.
 
     A persistent weight needs no loan. It only takes their class, since blocks share a graph only if their weights do.
     """
 
-    def __init__(self, name: str, module: nn.Module, lender: Lender, slots: list[ParamSlot]) -> None:
+    def __init__(
+        self, name: str, module: nn.Module, lender: Lender, slots: list[ParamSlot], apart: list[nn.Module]
+    ) -> None:
         super().__init__(module)
         never_compile(_SavedLoans.pack)
         never_compile(_SavedLoans.unpack)
@@ -51,7 +53,7 @@ class PlainWeights(ForwardOverride):
         by_id = {id(slot.parameter): slot for slot in slots}
         entries = [
             (owner, key, by_id[id(held)])
-            for owner in module.modules()
+            for _, owner in module.named_modules(memo=set(apart))
             for key, held in owner._parameters.items()
             if id(held) in by_id and by_id[id(held)].meta.numel()
         ]
