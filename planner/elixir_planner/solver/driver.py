@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from elixir_planner.errors import InfeasibleError
 from elixir_planner.plan import Plan
 from elixir_planner.plan.placement import Placement
 from elixir_planner.plan.schema import Baseline, Chunk, Mode
@@ -44,6 +43,10 @@ class Proposal(NamedTuple):
     space: SearchSpace
     assignment: Assignment
 
+    @property
+    def memory(self) -> MemoryUse:
+        return self.space.memory(self.assignment)
+
 
 def layouts(workload: TracedWorkload) -> Iterator[list[Chunk]]:
     """The ways to cut the weights into chunks that the search tries, from a few large chunks to many small ones."""
@@ -74,7 +77,7 @@ def _smallest(spaces: list[SearchSpace], budget: Budget) -> Proposal | None:
     least = min(space.depth for space in spaces)
     limits = budget.host_bytes, budget.disk_bytes
     found = [p for each in spaces if each.depth == least for p in _propose(each, solve_smallest(each, *limits))]
-    return min(found, key=lambda p: p.space.memory(p.assignment).needed_bytes, default=None)
+    return min(found, key=lambda p: p.memory.needed_bytes, default=None)
 
 
 @log_time("the ILP")
@@ -144,29 +147,32 @@ def fit(spaces: list[SearchSpace], budget: Budget, zero: int | None) -> Proposal
     if proposals:
         return _fastest(proposals)
     smallest = _smallest(spaces, budget)
-    if smallest is None or not smallest.space.memory(smallest.assignment).fits(budget):
-        raise _infeasible(spaces, budget, smallest, zero)
+    if smallest is None or not smallest.memory.fits(budget):
+        smallest = _last_resort(spaces, budget, smallest, zero)
     return _propose(smallest.space, speed_up(smallest.space, budget, smallest.assignment))[0]
 
 
-def _infeasible(
-    spaces: list[SearchSpace], budget: Budget, within: Proposal | None, zero: int | None
-) -> InfeasibleError:
-    """Explain why nothing fits. `within` is the smallest proposal that keeps to the host budget, if any does."""
+def _last_resort(spaces: list[SearchSpace], budget: Budget, within: Proposal | None, zero: int | None) -> Proposal:
+    """The proposal that needs the least host memory. If it does not fit, the error asks for that amount.
+
+    `within` is the smallest proposal that was found to keep to the host budget, if any was.
+    """
     free = _smallest(spaces, replace(budget, host_bytes=UNLIMITED))
     assert free is not None, "without a host limit every assignment is allowed"
-    least_free = free.space.memory(free.assignment)
-    fits_device = least_free.needed_bytes <= budget.device_bytes
-    host_bytes = _least_host_bytes(spaces, budget, least_free) if fits_device else None
-    return refusal(*(within or free)[1:], budget, least_free, host_bytes, zero)
+    host_bytes = None
+    if free.memory.needed_bytes <= budget.device_bytes:
+        least = _least_host(spaces, budget, free)
+        if least.memory.fits(budget):
+            return least
+        host_bytes = least.memory.host_bytes
+    raise refusal(*(within or free)[1:], budget, free.memory, host_bytes, zero)
 
 
 @log_time("finding the least host memory")
-def _least_host_bytes(spaces: list[SearchSpace], budget: Budget, fitting: MemoryUse) -> int:
+def _least_host(spaces: list[SearchSpace], budget: Budget, fitting: Proposal) -> Proposal:
     """`fitting` keeps to the device's budget. The most chunks, with the least prefetching, pack the device best."""
     space = min(spaces, key=lambda space: (space.depth, -len(space.chunks)))
-    assignment = solve_least_host(space, budget)
-    return min(fitting.host_bytes, space.memory(assignment).host_bytes if assignment else UNLIMITED)
+    return min([fitting, *_propose(space, solve_least_host(space, budget))], key=lambda p: p.memory.host_bytes)
 
 
 @log_time("simulating the classic placements")
