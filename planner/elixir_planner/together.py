@@ -174,6 +174,8 @@ class _Trained:
                 f"the models need a device_memory of at least {least_bytes:,} bytes together. The frozen ones take "
                 f"{taken}, which the figures below leave out. For the trained one, {refusal}",
                 least_bytes,
+                refusal.fits_host,
+                None if refusal.min_host_bytes is None else refusal.min_host_bytes + host_bytes,
             ) from None
         return replace(plan, notes=(*plan.notes, f"Frozen models take another {taken}.")) if frozen else plan
 

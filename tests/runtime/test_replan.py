@@ -8,7 +8,7 @@ from peft import LoraConfig, get_peft_model
 from torch.nn.parallel import DistributedDataParallel
 
 import models
-from elixir_planner import ElixirError, InfeasibleError, quantize
+from elixir_planner import ElixirError, InfeasibleError, quantize, search, search_together
 from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, seed_all
 from elixir_runtime.engine.engine import Engine
 from parity import adamw, least_bytes, placed, roomiest, thorough, tightest, world
@@ -247,3 +247,26 @@ def test_a_quantised_base_carries_on(tmp_path, monkeypatch):
         return dict(model.unwrap().state_dict())
 
     torch.testing.assert_close(run(True), run(False))
+
+
+def test_every_refusal_says_how_much_host_memory_would_do():
+    def net():
+        return torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(8)))
+
+    x, teacher = torch.ones(4, 256), torch.nn.Linear(256, 256).requires_grad_(False)
+    options = {"device_memory": "4MiB", "solver": "greedy", "hardware": "cpu"}
+
+    def together(**host):
+        return search_together(net(), x, frozen=[teacher], step_fn=lambda m, x: m(teacher(x)).sum(), **options, **host)
+
+    def alone(**host):
+        return search(net(), x, **options, **host)
+
+    def again(**host):
+        return ElixirModule(inner := net(), roomiest(inner, x)).replan(x, **options, **host)
+
+    for find in (alone, together, again) if gpu_device().type == "cpu" else (alone, together):  # A GPU has a reserve.
+        with pytest.raises(InfeasibleError) as refusal:
+            find(host_memory=0)
+        assert refusal.value.min_host_bytes > 0
+        find(host_memory=refusal.value.min_host_bytes)

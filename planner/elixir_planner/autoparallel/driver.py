@@ -214,5 +214,6 @@ class MeshSearch:
             host_bytes = (
                 None if None in needs else max(filter(None, needs), default=0) * config.ranks_per_host(grid.nproc)
             )
-            raise InfeasibleError(text, refusals[stage].min_device_bytes, min_host_bytes=host_bytes)
+            fits_host = all(refusal.fits_host for refusal in refusals.values())
+            raise InfeasibleError(text, refusals[stage].min_device_bytes, fits_host, host_bytes)
         return cost_model.plan([plans[stage] for stage in range(grid.stages)])

@@ -80,7 +80,8 @@ def max_batch(
         if isinstance(trial.result, Plan):
             fitting, best = batch, (search, trial.result)
         elif batch == 1:
-            raise InfeasibleError(f"even for a batch of {unit}, {trial.result}", trial.result.min_device_bytes)
+            trial.result.args = (f"even for a batch of {unit}, {trial.result}",)
+            raise trial.result
         else:
             failing, needs[batch] = batch, trial.result.min_device_bytes
         if needs:

@@ -140,7 +140,8 @@ def _search(runtime: ModelRuntime, inp: Any, options: dict[str, Any], optimizers
             if comm.rank == searcher:
                 outcome["plan"] = search_again(inp, recorded, options).to_json()
         except InfeasibleError as refusal:
-            outcome["refusal"] = f"{refusal}\nThe old plan carries on.", refusal.min_device_bytes
+            needs = refusal.min_device_bytes, refusal.fits_host, refusal.min_host_bytes
+            outcome["refusal"] = f"{refusal}\nThe old plan carries on.", *needs
     outcome = comm.broadcast_value(outcome, searcher, _DOING)
     if "refusal" in outcome:
         raise InfeasibleError(*outcome["refusal"])
