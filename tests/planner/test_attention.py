@@ -73,6 +73,16 @@ def test_grouped_queries_with_a_mask_depend_on_the_release(release, kernel, monk
     assert attention.choose_kernel(attention.Call(*model.arguments(model.sample())), 89) == kernel
 
 
+@pytest.mark.parametrize(
+    ("release", "dropout", "kernel"), [("2.11.0", 0.1, "cudnn"), ("2.14.1", 0.1, "flash"), ("2.14.1", 0.125, "cudnn")]
+)
+def test_dropout_on_a_hopper_card_depends_on_the_release(release, dropout, kernel, monkeypatch):
+    model = Attention(dropout=dropout)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch, "__version__", TorchVersion(release))
+    assert attention.choose_kernel(attention.Call(*model.arguments(model.sample())), 90) == kernel
+
+
 def test_the_users_choice_of_kernels_counts():
     with sdpa_kernel(SDPBackend.MATH):
         assert traced_kernel(Attention(), 90) == "math"
@@ -88,9 +98,9 @@ def test_a_plan_for_a_card_without_bf16_has_room_for_the_scores():
 def test_torch_picks_the_same_kernels_on_this_card():
     major, minor = torch.cuda.get_device_capability()
     names = {"cudnn": "CUDNN_ATTENTION", "flash": "FLASH_ATTENTION", "efficient": "EFFICIENT_ATTENTION", "math": "MATH"}
-    for dtype, groups, width, masked in itertools.product((BF16, FP32), (2, 4), (64, 128), (False, True)):
-        model = Attention(dtype, groups, width, masked).cuda()
+    for options in itertools.product((BF16, FP32), (2, 4), (64, 128), (False, True), (0.0, 0.1)):
+        model = Attention(*options).cuda()
         arguments = model.arguments(model.sample().cuda())
-        real = SDPBackend(torch._fused_sdp_choice(*arguments, enable_gqa=groups < 4))
+        real = SDPBackend(torch._fused_sdp_choice(*arguments, enable_gqa=model.groups < 4))
         ours = attention.choose_kernel(attention.Call(*arguments), 10 * major + minor)
-        assert names[ours] == real.name, (dtype, groups, width, masked)
+        assert names[ours] == real.name, options

@@ -53,7 +53,7 @@ def _takes_cudnn(call: Call, capability: int) -> bool:
         and call.is_half
         and all(width <= 128 and width % 8 == 0 for width in call.widths)
         and call.key.shape[-2] > 1
-        and (16 * call.dropout).is_integer()
+        and ((16 * call.dropout).is_integer() or torch.__version__ < "2.12")  # Until then, it rounded in silence.
         and (call.mask is None or not call.mask.requires_grad)
     )
 
