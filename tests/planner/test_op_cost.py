@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from elixir_planner.solver.budget import resolve_hardware
+from elixir_planner.tracing.op_cost import seconds_of
 from elixir_planner.tracing.tracer import trace_step
 
 
@@ -63,3 +64,54 @@ def test_attention_is_faster_on_longer_and_wider_heads(length, width, teraflops)
     priced = sum(flops(Causal(), torch.empty(1, 1, length, width, device="meta"), "attention"))
     rate = resolve_hardware("h100").attention_flops * (3.5 * 2 * length**2 * width) / priced
     assert rate == pytest.approx(teraflops * 1e12, rel=0.08)
+
+
+def priced(model, x, name, gpu=True):
+    return [op for op in trace_step(model, x, None, "bf16", gpu).ops if op.name.startswith(name)]
+
+
+@pytest.mark.parametrize(("vocabulary", "teraflops"), [(50_265, 120), (30_522, 245), (32_000, 714)])
+def test_a_product_with_unaligned_rows_is_slow(vocabulary, teraflops):
+    """The rates are an H100's, for the three products of an output head."""
+    with torch.device("meta"):
+        model, x = nn.Sequential(nn.PReLU(), nn.Linear(1024, vocabulary, bias=False)), torch.empty(2048, 1024)
+    products, h100 = priced(model, x, "mm"), resolve_hardware("h100")
+    assert [op.flops / seconds_of(op, h100) for op in products] == pytest.approx([teraflops * 1e12] * 3, rel=0.03)
+    assert not any(op.float_flops for op in priced(model, x, "mm", gpu=False))
+
+
+def test_only_a_depthwise_convolution_goes_without_tensor_cores():
+    x = torch.randn(2, 8, 9, 9)
+    for groups in (1, 4, 8):
+        ops = priced(nn.Conv2d(8, 8, 7, groups=groups), x, "convolution")
+        assert [op.float_flops > op.flops for op in ops] == [groups == 8] * 2
+
+
+class Reduce(nn.PReLU):
+    def __init__(self, dim):
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, x):
+        return super().forward(x).mean(self.dim)
+
+
+REDUCTIONS = [((32_768, 1024), 0), ((4096, 4096), 0), ((1000, 4096), 0), ((32_768, 1024), -1), ((8, 4096, 512), 1)]
+
+
+def workspace_bytes(shape, dim):
+    return priced(Reduce(dim), torch.empty(shape, device="meta"), "mean")[0].workspace_bytes
+
+
+def test_a_sum_over_many_rows_has_a_workspace():
+    assert [workspace_bytes(*case) / 2**20 for case in REDUCTIONS] == [148, 128, 0, 0, 128]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "dim"), [*REDUCTIONS, ((400_000, 192), 0), ((2048, 30_522), 0), ((65_536, 16), 0)])
+def test_that_workspace_covers_the_real_one(shape, dim):
+    x = torch.ones(shape, dtype=torch.bfloat16, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    _result = x.mean(dim)
+    used_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    assert used_bytes <= workspace_bytes(shape, dim) + 2**21  # The allocator rounds up.

@@ -110,7 +110,7 @@ class _Run(fx.Interpreter):
         elif _is_fusible(node) and ops:
             paid = self._read[self._fused.depths[node]]
             tensors = {storage_id(each): each for each in (*self._sources_of(node), *tensors_of(result))}
-            ops[-1].kind = "dense"
+            ops[-1].kind, ops[-1].workspace_bytes = "dense", 0
             ops[-1].moved_bytes = sum(read_bytes(each) for key, each in tensors.items() if key not in paid)
             paid.update(tensors)
         for op in ops:

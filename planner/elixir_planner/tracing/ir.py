@@ -34,6 +34,7 @@ class Op:
     uses: tuple[int, ...] = ()
     grads: tuple[int, ...] = ()
     is_triton: bool = False
+    float_flops: float = 0.0  # It also takes as long as this much arithmetic in fp32, if its kernel is a slow one.
 
 
 @dataclass(slots=True)

@@ -142,7 +142,8 @@ def seconds_of(op: Op, hardware: Hardware) -> float:
         "convolution": hardware.convolution_flops,
     }.get(op.kind, hardware.float_flops)
     bandwidth = hardware.strided_bandwidth if op.kind == "strided" else hardware.memory_bandwidth
-    return op.waiting_seconds + hardware.kernel_seconds + max(op.flops / flops, op.moved_bytes / bandwidth)
+    work = max(op.flops / flops, op.float_flops / hardware.float_flops, op.moved_bytes / bandwidth)
+    return op.waiting_seconds + hardware.kernel_seconds + work
 
 
 def launches_of(op: Op) -> float:

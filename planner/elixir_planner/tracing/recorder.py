@@ -41,6 +41,7 @@ from .buffer_dtypes import BufferDtypes
 from .custom_kernels import allow_for_unknown
 from .data_dependent import strided
 from .fake_mode import FakeRunner
+from .gpu_cost import add_gpu_cost
 from .input_dtypes import InputDtypes
 from .ir import Call, Op, Save, Storage, Trace
 from .op_cost import measure
@@ -62,8 +63,9 @@ class _Saved:
 
 
 class Recorder(TorchDispatchMode):
-    def __init__(self, trace: Trace, fake_runner: FakeRunner, inputs: InputDtypes) -> None:
+    def __init__(self, trace: Trace, fake_runner: FakeRunner, inputs: InputDtypes, on_gpu: bool = False) -> None:
         super().__init__()
+        self._on_gpu = on_gpu
         self.trace, self.fake_runner, self.inputs = trace, fake_runner, inputs
         self.buffer_dtypes, self._recompute_checker = BufferDtypes(), RecomputeChecker(trace)
         self._storages = WeakIdKeyDictionary()
@@ -177,6 +179,8 @@ class Recorder(TorchDispatchMode):
         self.inputs.follow(uncast_inputs, outputs)
         op = Op(func.overloadpacket.__name__, self._current_call(), self._current_pass())
         measure(op, func, args, kwargs, result, inputs, outputs)
+        if self._on_gpu:
+            add_gpu_cost(op, func, args, kwargs, inputs, result)
         allow_for_unknown(op, func, inputs + outputs, self.trace)
         if not func.is_view:
             op.uses = self._weights_among(inputs)

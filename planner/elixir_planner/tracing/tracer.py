@@ -125,7 +125,7 @@ def _trace_with(draw: float, setup: TraceSetup) -> tuple[Trace, ValueGuesser]:
     while True:
         trace = Trace(weights_of(model, precision, uncast), input_shapes=shapes, cast_buffers=cast_buffers)
         inputs = InputDtypes(precision, cast_inputs, setup.input_casts)
-        recorder = Recorder(trace, FakeRunner(ValueGuesser(draw, outcomes)), inputs)
+        recorder = Recorder(trace, FakeRunner(ValueGuesser(draw, outcomes)), inputs, bool(setup.gpu))
         try:
             record_step(recorder, setup)
         except KeepsOwnDtype as kept:
