@@ -72,3 +72,13 @@ def test_the_ilp_defers_the_chunks_that_brute_force_does():
     assert set(best.options) == {0, 1}
     found = FastestProgram(space, Budget(UNLIMITED, UNLIMITED)).solve(60)
     assert space.seconds(found) == pytest.approx(space.seconds(best), rel=1e-6)
+
+
+def test_launches_are_slower_beside_the_cpus_update():
+    def seconds(**rates):
+        plan = placed(OFFLOADED)(models.Stack(6), models.features(), precision="bf16", hardware=_machine(**rates))
+        return plan.predicted.step_seconds
+
+    launches, update = seconds(launch_seconds=1e-3), seconds(host_update_rate=1e7)
+    assert update < launches / 20  # So the host thread hardly waits for it.
+    assert seconds(launch_seconds=1e-3, host_update_rate=1e7) - launches == pytest.approx(0.41 * update, rel=0.02)

@@ -22,6 +22,9 @@ Time = Any  # A float or a linear expression.
 _RESOURCES = ("compute", "launch", "upload", "download", "network", "cpu", "shared")
 # The fraction of the host's work that comes in pauses, such as garbage collections, long enough to starve the device.
 _PAUSE_FRACTION = 0.04
+# Beside the CPU's update, which takes the caches and the memory, a launch takes 1.7 times as long. So the host thread
+# loses this fraction of the update's time, if it has work for all of that time.
+_CONTENTION_FRACTION = 1 - 1 / 1.7
 
 
 class Clock(Protocol):
@@ -168,12 +171,15 @@ class _Group:
         self.opened: dict[int, int] = {}
         self.draining: list[tuple[int, int, Time]] = []  # Ranges of the gradient buffer pool, and when each is free.
         self.taken: Time = 0.0  # From the computation, by other work on its cores.
+        self.contended: Time = 0.0  # When this pass's launches would end if they never paused, beside the update.
 
     def _queue(self, resource: str, action: Action | None, ready: Time, seconds: Time) -> Time:
         if _is_free(seconds):
             return ready
         if self.work.shares_cores and resource not in ("compute", "shared"):
             self.taken = self.taken + seconds
+        if resource in ("launch", "cpu"):
+            self.contended = self.contended + (seconds if resource == "launch" else _CONTENTION_FRACTION * seconds)
         self.resources[resource] = self.clock.spend(
             resource, action, self.clock.latest(self.resources[resource], ready), seconds
         )
@@ -200,6 +206,8 @@ class _Group:
                     self._compute(action, segment, each.phase, times._replace(launch=times.launch + watching))
                 elif action.kind != "release":
                     getattr(self, f"_{action.kind}")(action, self.work.costs[action.index])
+            if not self.work.shares_cores:
+                self.contended = self.resources["launch"] = self.clock.latest(self.resources["launch"], self.contended)
         self._queue_shared(None, self.early_shared)
         return self.clock.latest(*self.resources.values(), self.early_done) + self.taken
 
@@ -209,6 +217,7 @@ class _Group:
         issued = self.clock.latest(self.resources["launch"], *updates)
         compute, shared, launch, copy, stall = times if self.size == 1 else (self.size * seconds for seconds in times)
         self.resources["launch"] = self.clock.spend("launch", action, issued, launch)
+        self.contended = self.contended + launch
         needs = [("fetch", chunk) for chunk in segment.uses] + [("open", chunk) for chunk in segment.grads]
         waits = [self.arriving.pop(need) for need in needs if need in self.arriving]
         self._queue_shared(action, shared)
