@@ -1,5 +1,6 @@
 """`train_step` gives the weights of the ordinary loop, and moves each chunk once for a group of micro-batches."""
 
+import gc
 import math
 from dataclasses import replace
 from functools import partial
@@ -274,3 +275,17 @@ def test_bad_arguments_are_refused_and_the_models_own_method_wins():
     own = ElixirModule(inner := _OwnStep(), model.plan)
     assert own.train_step(batch) == "the model's own"
     assert ElixirModule.train_step(own, iter([batch]), ElixirOptimizer(own, sgd(inner.parameters()))).shape == (1,)
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_a_group_runs_without_the_garbage_collector_and_leaves_it_as_it_was(was_enabled, monkeypatch):
+    model, optimizer = wrap(models.Stack, in_groups(size=4))
+    batches, seen, backward = [ragged_features(number) for number in range(4)], [], ElixirModule.backward
+    model.train_step(batches, optimizer)
+    monkeypatch.setattr(ElixirModule, "backward", lambda *args: seen.append(gc.isenabled()) or backward(*args))
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        model.train_step(batches, optimizer)
+        assert seen == [False] and gc.isenabled() == was_enabled
+    finally:
+        gc.enable()

@@ -18,6 +18,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from elixir_planner.utils.collector import collector_paused
 from elixir_planner.utils.state.kinds import Limits, RecordContext
 from elixir_planner.utils.state.record import Record
 from elixir_planner.utils.state.replay import reach_of_block
@@ -174,16 +175,13 @@ def left_as_found(model: nn.Module, others: list[Any], edits: TensorEditLog) -> 
 @contextmanager
 def repeatable() -> Iterator[None]:
     """Seed every generator and put it back afterwards. The cycle collector would free tensors at odd times."""
-    python_state, numpy_state, collecting = random.getstate(), np.random.get_state(), gc.isenabled()
-    with torch.random.fork_rng(devices=[]):
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]), collector_paused():
         random.seed(0)
         np.random.seed(0)
         torch.default_generator.manual_seed(0)
-        gc.disable()
         try:
             yield
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
-            if collecting:
-                gc.enable()

@@ -1,7 +1,6 @@
 """The steps by which all ranks write or read one checkpoint. `save_checkpoint` and `load_checkpoint` describe them."""
 
 import contextlib
-import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +12,7 @@ import torch
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.utils import system
+from elixir_planner.utils.collector import collector_paused
 from elixir_planner.utils.dtypes import dtype_name
 from elixir_planner.utils.units import format_bytes
 from elixir_runtime.checkpoint import contents, manifest
@@ -34,18 +34,6 @@ _THREAD = "elixir-checkpoint"
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Listing many tensors makes many small objects and no cycles, which Python would search again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@contextlib.contextmanager
 def _train_state(runtime: ModelRuntime, optimizer: WrappedOptimizer | None, call: str) -> Iterator[TrainState]:
     """Background saves finish first: a later save would delete their files, and a load should see them."""
     for thread in threading.enumerate():
@@ -54,7 +42,7 @@ def _train_state(runtime: ModelRuntime, optimizer: WrappedOptimizer | None, call
     with (
         profiled(call, type(runtime.model).__name__),
         runtime.engine.quiesced(f"in {call}()", among="world"),
-        _collector_paused(),
+        collector_paused(),  # Listing the tensors makes many objects, and no cycles.
     ):
         yield TrainState(runtime.param_map, runtime.loss_scale, optimizer._current_state() if optimizer else None)
 

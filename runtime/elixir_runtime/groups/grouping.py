@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from elixir_planner.errors import ElixirError
+from elixir_planner.utils.collector import collector_paused
 from elixir_runtime.activations.recompute import Stillness, stillness
 from elixir_runtime.engine.engine import Engine
 from elixir_runtime.utils.observability import logger
@@ -190,8 +191,12 @@ class Grouping:
     def _run_group(
         self, batches: Sequence[Any], step: Accumulation, history: _History, draws: Callable[[], Draws], is_last: bool
     ) -> list[torch.Tensor]:
-        """Returns no losses if the group was undone."""
-        with nullcontext() if is_last else step.no_sync():
+        """Returns no losses if the group was undone.
+
+        Its autograd graphs would set off a full garbage collection every few steps. The plan has room for what the
+        collector would have freed, since the trace ran without it too.
+        """
+        with collector_paused(), nullcontext() if is_last else step.no_sync():
             with self._engine.microbatching():
                 losses = self._forward_in_turns(batches, step, history, draws)
             if losses:
