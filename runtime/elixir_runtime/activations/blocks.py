@@ -18,6 +18,7 @@ from elixir_planner.utils.forward_override import ForwardOverride
 from elixir_planner.utils.pytree import tensors_in
 from elixir_planner.utils.torch_compat import in_backward
 from elixir_runtime.engine.engine import Engine
+from elixir_runtime.engine.landmarks import place_landmarks
 from elixir_runtime.engine.lazy_tensor import LazyTensor
 from elixir_runtime.engine.loans import Lender
 from elixir_runtime.engine.plain_weights import PlainWeights
@@ -94,6 +95,7 @@ class Blocks:
             if offloads or not not_kept.isdisjoint(map(id, module.modules())):
                 host_buffer = HostBuffer(engine, block.name, block.host_bytes) if "offload" in block.mode else None
                 self._forwards.append(_Forward(self, module, block, host_buffer))
+        self._landmarks = place_landmarks(engine)
 
     @property
     def moved_bytes(self) -> int:
@@ -106,6 +108,8 @@ class Blocks:
 
     def close(self) -> None:
         self.lender.release()
+        while self._landmarks:
+            self._landmarks.pop().remove()
         for forward in self._forwards:
             forward.remove()
             forward.host_buffer = None

@@ -274,6 +274,11 @@ class Engine:
             self._backward.recover()
         return self._executor.use(flat_param)
 
+    def pass_by(self, flat_param: FlatParam) -> None:
+        """The model is about to use a persistent chunk. See `landmarks`."""
+        with self.lock:
+            self._executor.pass_by(flat_param, "backward" if in_backward() else "forward")
+
     def holds(self, flat_param: FlatParam, allocation: Allocation) -> bool:
         return self.weights.present(flat_param) is allocation
 

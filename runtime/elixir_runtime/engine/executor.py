@@ -3,11 +3,11 @@
 The schedule of a pass is a list of actions: fetch or release a chunk's weights, open or reduce its gradient buffer,
 update it, and compute. Each compute action is a segment, a stretch of the model's work that needs one set of chunks.
 
-The executor does not run the model. It learns which segment the pass has reached from each use of a weight and from
-each gradient. It then carries out the actions before that segment, and as many after it as disturb nothing, which is
-how weights are prefetched. Every rank carries out all of a pass's actions in their order, whichever segments it
-skips, so the collectives always match. What the schedule does not cover is negotiated with the other ranks, one
-request at a time.
+The executor does not run the model. It learns which segment the pass has reached from each use of a weight, each
+gradient and each landmark (see `landmarks`). It then carries out the actions before that segment, and as many after it
+as disturb nothing, which is how weights are prefetched. Every rank carries out all of a pass's actions in their order,
+whichever segments it skips, so the collectives always match. What the schedule does not cover is negotiated with the
+other ranks, one request at a time.
 """
 
 import bisect
@@ -42,7 +42,7 @@ class _IndexedPass:
 
     def __init__(self, planned: Pass, carried: dict[int, int]) -> None:
         self.phase, self.is_out_of_module = planned.phase, planned.loose
-        self.actions, self.carried = planned.actions, carried
+        self.actions, self.stages, self.carried = planned.actions, planned.stages, carried
         self.segments: dict[tuple[str, int], list[int]] = defaultdict(list)
         for index, segment in enumerate(planned.stages):
             for key in [("use", chunk) for chunk in segment.uses] + [("grad", chunk) for chunk in segment.grads]:
@@ -199,8 +199,10 @@ class Executor:
         assert self._pass is not None
         segments = self._pass.segments.get((event, flat_param.index), ())
         position = bisect.bisect_left(segments, self._segment)
+        self._reach(segments[position] if position < len(segments) else self._segment)
+
+    def _reach(self, segment: int) -> None:
         self._active_at = time.monotonic()
-        segment = segments[position] if position < len(segments) else self._segment
         if segment != self._segment or self._held_up:
             self._advance(segment)
 
@@ -222,6 +224,19 @@ class Executor:
             self._negotiator.ask(Request(RequestKind.FETCH, flat_param.index, room))
         allocation.ready(self._streams.compute)
         return allocation
+
+    def pass_by(self, flat_param: FlatParam, phase: Phase) -> None:
+        """Move on to a persistent chunk's segment. This is only a hint, so it skips no segment that would be seen."""
+        current = self._pass
+        if current is None or current.phase != phase or (phase == "backward" and not self.is_in_backward()):
+            return
+        for index in range(max(self._segment, 0), len(current.stages)):
+            uses, grads = current.stages[index].uses, current.stages[index].grads
+            if flat_param.index in uses or flat_param.index in grads:
+                self._reach(index)
+                return
+            if index > self._segment and (grads or not all(self._flat_params[chunk].is_persistent for chunk in uses)):
+                return
 
     def _begin_out_of_module(self, flat_param: FlatParam) -> None:
         """Weights used outside a call of the model start a pass, if the trace had one start like that."""
