@@ -240,7 +240,7 @@ class PlanData:
     batch_tokens: int = field(default=0, compare=False)  # Of the traced batch, or 0 if it has none.
     train_step: bool = False  # The argument of `search`.
     group_size: int = 1  # The most micro-batches in a group.
-    turn_blocks: tuple[str, ...] = ()  # Where the micro-batches of a group take turns, in the order of their calls.
+    turn_blocks: tuple[str, ...] = ()  # All blocks, in the order of their calls. A group takes turns at each.
 
     @property
     def grid(self) -> Grid:

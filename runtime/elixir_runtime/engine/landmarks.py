@@ -51,8 +51,9 @@ def place_landmarks(engine: Engine) -> list[ForwardOverride]:
         return []
     homes = {id(slot.parameter): slot.flat_param for slot in engine.slots}
     landmarks: list[ForwardOverride] = []
-    for block in engine.plan.blocks:
-        module = engine.module.get_submodule(block.name)
+    # Older plans list only the blocks that have modes, which one under the model's own checkpoint does not.
+    for name in engine.plan.turn_blocks or [block.name for block in engine.plan.blocks]:
+        module = engine.module.get_submodule(name)
         chunks = [homes[id(parameter)] for parameter in module.parameters() if id(parameter) in homes]
         if chunks and all(flat_param.is_persistent for flat_param in chunks):
             landmarks.append(Landmark(module, partial(engine.pass_by, chunks[0])))
