@@ -25,6 +25,7 @@ from elixir_runtime import ElixirModule, ElixirOptimizer, load_checkpoint, save_
 from elixir_runtime.api.module import runtime_of
 from elixir_runtime.cli import calibrate
 from elixir_runtime.memory import disk
+from elixir_runtime.optim.updater import Updater
 from followers import MAX_NORM, train
 from parity import (
     adamw,
@@ -320,3 +321,18 @@ def test_a_disk_that_fails_on_one_rank_stops_the_save_on_all(tmp_path):
         save_checkpoint(tmp_path / "saved", model, optimizer)
     model.close()
     assert not (tmp_path / "saved").exists()
+
+
+def test_tiles_from_the_disk_never_queue_behind_those_from_the_host(tmp_path):
+    turns, streams = by_turns(Placement(1, state="disk"), Placement(1, state="host")), {"disk": set(), "host": set()}
+    model, optimizer = wrap(_net, placed(turns), wrapping={"disk_dir": tmp_path}, disk_memory="1GiB")
+    stream = Updater._stream
+
+    def note(self, placement, rule, tile, factor, buffer):
+        streams[placement.state].add(buffer.data_ptr())  # Each staging stream has its own buffer.
+        stream(self, placement, rule, tile, factor, buffer)
+
+    with mock.patch.object(Updater, "_stream", note):
+        train(model, optimizer, range(2))
+        model.synchronize()
+    assert (len(streams["disk"]), len(streams["host"]), streams["disk"] & streams["host"]) == (1, 2, set())

@@ -10,7 +10,6 @@ That second part reads the gradient again, so the next gradient, like any read o
 """
 
 import itertools
-import threading
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, cast
@@ -24,12 +23,14 @@ from elixir_runtime.engine.engine import Engine
 from elixir_runtime.engine.grad_reduce import piece_norms
 from elixir_runtime.memory.disk import DiskTensor
 from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
-from elixir_runtime.memory.streams import Event, wait_on_host
+from elixir_runtime.memory.streams import Event, Stream, wait_on_host
 from elixir_runtime.optim.kernels.adam import Part
 from elixir_runtime.optim.kernels.args import Operands
 from elixir_runtime.utils.observability import profiled
 
 from .step_fn import Rule
+
+_Lanes = Iterator[tuple[Stream, torch.Tensor]]  # Staging streams with their buffers, which take turns.
 
 
 class _Run(NamedTuple):
@@ -67,8 +68,10 @@ class Updater:
         reduced = dict.fromkeys(a.index for each in plan.passes for a in each.actions if a.kind == "reduce")
         self._by_next_gradient = [engine.flat_params[index] for index in reduced]
         buffers = engine.staging.chunk(len(streams.staging)) if len(engine.staging) else []
-        self._staging = itertools.cycle(zip(streams.staging, buffers, strict=False))
-        self._staging_lock = threading.Lock()  # The CPU's thread stages what comes from the disk.
+        lanes = list(zip(streams.staging, buffers, strict=False))
+        # The CPU's thread stages what comes from the disk. Behind the other tiles, it would leave the disk idle.
+        apart = int(any(chunk.placement.state == "disk" and chunk.placement.update != "host" for chunk in plan.chunks))
+        self._disk_lanes, self._lanes = itertools.cycle(lanes[:apart]), itertools.cycle(lanes[apart:])
         self._small_numel = min(plan.tile_numel, SCRATCH_TILE_NUMEL)
         # An update in the computation's own order runs while the activations' memory is free.
         room = max(plan.predicted.activation_bytes, default=0) // (2 * SCRATCH_BYTES_PER_ELEMENT)
@@ -140,7 +143,7 @@ class Updater:
                     deferred[flat_param] = runs
                     done = [streams.cpu.run(self._part(flat_param, runs, factor, Part.WEIGHTS), [ready])]
                 else:
-                    done = self._update_runs(flat_param.placement, runs, _operands(flat_param), 0, factor, ready)
+                    done = self._update_whole(flat_param.placement, runs, _operands(flat_param), factor, ready)
             flat_param.updated = [ready, *done]
             engine.weights.invalidate(flat_param)
         for flat_param in sorted(deferred, key=self._by_next_gradient.index):
@@ -175,10 +178,10 @@ class Updater:
                 slots = list(run)
                 yield _Run(rule, slots[0].piece.start, slots[-1].padded_stop)
 
-    def _update_runs(
-        self, placement: Placement, runs: list[_Run], operands: Operands, start: int, factor: _Factor, ready: Event
+    def _update_whole(
+        self, placement: Placement, runs: list[_Run], operands: Operands, factor: _Factor, ready: Event
     ) -> list[Event]:
-        parts = _parts(runs, operands, start)
+        parts = _parts(runs, operands, 0)
         return [done for rule, part in parts for done in self._dispatch(placement, rule, part, factor, ready)]
 
     def _update_from_disk(self, flat_param: FlatParam, runs: list[_Run], factor: _Factor, ready: Event) -> list[Event]:
@@ -186,7 +189,7 @@ class Updater:
         engine, whole = self._engine, _operands(flat_param)
         whole = whole._replace(state=whole.state[: max((run.rule.state_count for run in runs), default=0)])
         if whole.remainder is None and not whole.state:
-            return self._update_runs(flat_param.placement, runs, whole, 0, factor, ready)
+            return self._update_whole(flat_param.placement, runs, whole, factor, ready)
         numel = disk_tile_numel(flat_param.chunk.operands(engine.comm.size), engine.plan.tile_numel)
 
         def use(start: int, inside: list[_Run], tile: Operands, tensors: list[torch.Tensor], arrived: Event) -> Event:
@@ -207,12 +210,12 @@ class Updater:
     def _update_now(self, placement: Placement, runs: list[_Run], tile: Operands, start: int, factor: _Factor) -> None:
         """In the CPU's thread, so that the training loop's own never waits for the disk."""
         device, threads = self._engine.device, self._engine.streams.cpu_threads
-        if placement.update == "host":
-            for rule, part in _parts(runs, tile, start):
+        for rule, part in _parts(runs, tile, start):
+            if placement.update == "host":
                 rule.apply(part, factor.host, SCRATCH_TILE_NUMEL, threads)
-            return
-        with torch.cuda.device(device if device.type == "cuda" else -1):
-            wait_on_host(self._update_runs(placement, runs, tile, start, factor, None))
+            else:
+                with torch.cuda.device(device if device.type == "cuda" else -1):
+                    wait_on_host(self._stage(self._disk_lanes, placement, rule, part, factor, None))
 
     def _dispatch(
         self, placement: Placement, rule: Rule, operands: Operands, factor: _Factor, ready: Event
@@ -227,11 +230,15 @@ class Updater:
                     partial(rule.apply, operands, factor.device, self._large_numel, streams.cpu_threads)
                 )
             ]
+        return self._stage(self._lanes, placement, rule, operands, factor, ready)
+
+    def _stage(
+        self, lanes: _Lanes, placement: Placement, rule: Rule, operands: Operands, factor: _Factor, ready: Event
+    ) -> list[Event]:
         done = {}
         for tile in operands.tiles(self._engine.plan.tile_numel):
-            with self._staging_lock:
-                stream, buffer = next(self._staging)
-                done[stream] = stream.run(partial(self._stream, placement, rule, tile, factor.device, buffer), [ready])
+            stream, buffer = next(lanes)
+            done[stream] = stream.run(partial(self._stream, placement, rule, tile, factor.device, buffer), [ready])
         return list(done.values())
 
     def _stream(
