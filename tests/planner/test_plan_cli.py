@@ -53,9 +53,9 @@ def searched(batch, nproc=1, **keywords):
     return search(model, inp, nproc, hardware="profile.json", **{"solver": "greedy"} | keywords)
 
 
-def least_bytes(batch):
+def least_bytes(batch, **keywords):
     with pytest.raises(InfeasibleError) as caught:
-        searched(batch, device_memory=1)
+        searched(batch, device_memory=1, **keywords)
     return caught.value.min_device_bytes
 
 
@@ -139,9 +139,10 @@ def test_profiles_are_listed_with_their_source(run):
 
 @pytest.mark.parametrize("start", ["", thorough("--batch 500")])
 def test_max_batch_is_exact(run, start):
-    budget = least_bytes(45)
-    assert least_bytes(46) > budget
-    assert "Largest batch: 45 per device" in run(f"max-batch {JOB} --device-memory {budget} {start} -o largest.json")
+    """Without token tiles, which start at a batch of 33 here, the least budget only grows with the batch."""
+    budget, options = least_bytes(45, tile=False), f"--no-tile {start} -o largest.json"
+    assert least_bytes(46, tile=False) > budget
+    assert "Largest batch: 45 per device" in run(f"max-batch {JOB} --device-memory {budget} {options}")
     assert Plan.load("largest.json").input_shapes == ((45, 64, 256),)
 
 
