@@ -119,8 +119,8 @@ def _measure_attention(op: Op, named: dict[str, Any]) -> None:
         op.flops, keys = op.flops / 2, keys // 2
     if op.kind == "attention" and "for_cpu" not in op.name and op.flops:
         op.flops *= _overhead(keys, round_up(sizes[2], tile[2])) / _overhead(_CALIBRATED_KEYS, _CALIBRATED_WIDTH)
-    if named.get("dropout_p"):  # Drawing the random numbers takes as long as the products.
-        op.flops *= 2
+    if named.get("dropout_p"):  # Drawing the random numbers takes as long as the products, but less in cuDNN's kernel.
+        op.flops *= 2 if "cudnn" not in op.name else 1 if "backward" in op.name else 1.5
     if "backward" in op.name:
         op.flops *= 2.5
         # The query's gradient accumulates in fp32; grouped keys and values get one gradient per query head.

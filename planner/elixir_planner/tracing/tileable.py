@@ -29,9 +29,11 @@ from .step_runner import Override
 _LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
 _PRODUCTS = ("mm", "addmm", "bmm")
 # The host's work for a tiled part, in operator launches, beyond that for its operators.
-_PART_LAUNCHES = 150.0  # Recording its state and following the probe's dataflow, in each call.
-_TILE_LAUNCHES = 21.0  # The checkpoint, each time that a tile runs.
-_WEIGHT_LAUNCHES = 14.0  # Likewise, for each weight. It is taken to be lazy, as it is when memory is short.
+_PART_LAUNCHES = 60.0  # Recording its state, in each call.
+_PROBE_LAUNCHES = 12.0  # Following the probe's dataflow, in each call and for each operator.
+_TILE_LAUNCHES = 14.0  # The checkpoint, each time that a tile runs.
+_SAVE_LAUNCHES = 3.0  # Likewise, its hooks for what each operator saves.
+_WEIGHT_LAUNCHES = 4.0  # Likewise, for each weight. It is taken to be lazy, as it is when memory is short.
 Tracer = Callable[[Sequence[Override]], Trace]  # Traces the step with these overrides.
 
 
@@ -86,6 +88,10 @@ def _operators(trace: Trace, call: Call) -> set[str]:
     return names - {"clone", "_to_copy"}
 
 
+def _kernel_count(trace: Trace, call: Call) -> int:
+    return sum(op.kind != "view" for op in trace.ops[call.start : call.stop])
+
+
 def _host_generators() -> object:
     _, keys, *rest = np.random.get_state()
     return random.getstate(), np.asarray(keys).tobytes(), rest
@@ -99,17 +105,19 @@ def _charge(launches: float) -> None:
 class _TriedPart(TiledPart):
     """Makes the checks that a step has no time for, and adds its name to `tiled` if it passes them.
 
-    `operators` are those of the part on the whole sample. On a few tokens it must take the same path, and its
+    `call` is the part's on the whole sample, in the `plain` trace. On a few tokens it must take the same path, and its
     constants must not depend on how many there are. It also adds the host's work for the tiles to the trace.
     """
 
-    def __init__(self, module: nn.Module, planned: TiledModule, operators: set[str], tiled: set[str]) -> None:
+    def __init__(self, module: nn.Module, planned: TiledModule, plain: Trace, call: Call, tiled: set[str]) -> None:
         super().__init__(module, planned.tokens)
-        self._name, self._operators, self._tiled = planned.name, operators, tiled
-        self._run_launches = _TILE_LAUNCHES + _WEIGHT_LAUNCHES * len(list(module.parameters()))
+        self._name, self._operators, self._tiled = planned.name, _operators(plain, call), tiled
+        kernels, weights = _kernel_count(plain, call), len(list(module.parameters()))
+        self._call_launches = _PART_LAUNCHES + _PROBE_LAUNCHES * kernels
+        self._run_launches = _TILE_LAUNCHES + _SAVE_LAUNCHES * kernels + _WEIGHT_LAUNCHES * weights
 
     def _run_in_tiles(self, inp: torch.Tensor) -> object:
-        _charge(_PART_LAUNCHES)
+        _charge(self._call_launches)
         return super()._run_in_tiles(inp)
 
     def _run(self, tile: torch.Tensor) -> torch.Tensor:
@@ -120,6 +128,7 @@ class _TriedPart(TiledPart):
         if self._name in self._tiled:
             return super()._is_tokenwise(inp, record)
         generators = _host_generators()
+        _charge(-self._run_launches)  # A step has only one of these two probes.
         signature = self._probe(inp, (*[1] * (inp.dim() - 2), PROBE_TOKENS), record)
         if signature is None or signature != self._probe(inp, tuple(range(2, inp.dim() + 1)), record):
             return False
@@ -137,7 +146,7 @@ def trace_tiled(plain: Trace, wanted: Sequence[TiledModule], tracer: Tracer, com
         tiled.clear()
         apply_tiling(model, heads, compile)
         for part in parts:
-            _TriedPart(model.get_submodule(part.name), part, _operators(plain, calls[part.name]), tiled)
+            _TriedPart(model.get_submodule(part.name), part, plain, calls[part.name], tiled)
 
     trace = tracer([install])
     if heads and len(_loss_ticks(trace)) == len(_loss_ticks(plain)):  # Every loss read its logits after all.
