@@ -91,6 +91,9 @@ _BART = _transformer("BartForConditionalGeneration", 50265, (32, 512))
 _PHI = _transformer("Phi3ForCausalLM", 32064, (4, 2048))
 _OLMO_SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 16}
 _OLMO = _transformer("Olmo2ForCausalLM", 100_352, (4, 4096), **_OLMO_SIZES)
+_QWEN3_SIZES = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "num_attention_heads": 16}
+_QWEN3 = _transformer("Qwen3ForCausalLM", 151_936, (4, 2048), num_key_value_heads=8, **_QWEN3_SIZES)
+_STABLELM = _transformer("StableLmForCausalLM", 50304, (4, 2048))
 
 JOBS = {
     "fits": Job(_workload("fits"), "76GiB", fitted=True),
@@ -116,9 +119,9 @@ JOBS = {
     "mixtral-1.8b": Job(_MIXTRAL, "40GiB"),
     "densenet201": Job(partial(_torchvision, "densenet201", 256), "20GiB"),
     "fits-compiled": Job(_workload("fits"), "76GiB", fitted=True, compile=True),
-    "fits-least-compiled": Job(_workload("fits"), "least", compile=True),
+    "fits-least-compiled": Job(_workload("fits"), "least", fitted=True, compile=True),
     "qwen2-1.5b-compiled": Job(_QWEN, "32GiB", compile=True),
-    "gpt2-xl-compiled": Job(_GPT2_XL, "32GiB", compile=True),
+    "gpt2-xl-compiled": Job(_GPT2_XL, "32GiB", fitted=True, compile=True),
     "vit-large-compiled": Job(partial(_vit, 128, **_LARGE), "16GiB", compile=True),
     "fits-32k": Job(_workload("fits", sequence=32_768, batch_size=1), "24GiB", fitted=True),
     "fits-32k-least": Job(_workload("fits", sequence=32_768, batch_size=1), "least"),
@@ -126,8 +129,12 @@ JOBS = {
     "accumulated": Job(_workload("accumulated"), "8GiB", accumulation=8),
     "fits-x4": Job(_workload("fits", batch_size=1), "6GiB", accumulation=4),
     "gemma2-2.6b": Job(_GEMMA, "24GiB"),
-    "bart-large": Job(_BART, "16GiB"),
+    "bart-large": Job(_BART, "16GiB", fitted=True),
     "phi3-3.8b": Job(_PHI, "24GiB"),
     "olmo2-1.5b-compiled": Job(_OLMO, "16GiB", compile=True),
-    "convnext-large": Job(partial(_torchvision, "convnext_large", 128, HOST), "16GiB"),  # No reset_parameters.
+    # It has no reset_parameters().
+    "convnext-large": Job(partial(_torchvision, "convnext_large", 128, HOST), "16GiB", fitted=True),
+    "qwen3-2b-compiled": Job(_QWEN3, "24GiB", compile=True),
+    "stablelm-2.8b": Job(_STABLELM, "24GiB"),
+    "resnext101": Job(partial(_torchvision, "resnext101_32x8d", 128), "10GiB"),
 }

@@ -9,8 +9,10 @@ from __future__ import annotations
 import argparse
 import gc
 import json
+import statistics
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from elixir_runtime import ElixirModule, ElixirOptimizer
 from jobs import JOBS, Built, Job
 from workloads import GIB, LEARNING_RATE, MAX_NORM
 
-_WINDOW_SECONDS = 1.5
+_WINDOW_SECONDS = 1.0
 _WARM_UP_STEPS = 3  # The first compiles, and recomputation is checked in most of the first few.
 
 
@@ -68,7 +70,8 @@ def measure(built: Built, plan: Plan) -> dict[str, float]:
         model.synchronize()
         stats = model.memory_stats()
         return {
-            "seconds": events[0].elapsed_time(events[-1]) / 1000 / steps,
+            # The median, since one of so few steps may check its recomputation, as only ten of the first 1,000 do.
+            "seconds": statistics.median(start.elapsed_time(stop) for start, stop in pairwise(events)) / 1000,
             "device_bytes": torch.cuda.max_memory_allocated(),
             "retries": torch.cuda.memory_stats()["num_alloc_retries"],
             "misses": stats["misses"] + stats["late_reductions"],
