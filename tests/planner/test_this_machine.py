@@ -189,3 +189,9 @@ def test_a_first_search_really_measures_this_machine(tmp_path, monkeypatch, capl
 def test_the_calibration_counts_launches_as_a_trace_does(on_gpu):
     trace = trace_step(*calibrate.thin_model(), None, None, on_gpu)
     assert sum(map(launches_of, trace.ops)) == pytest.approx(calibrate.THIN_LAUNCHES, rel=0.01)
+
+
+@pytest.mark.parametrize(("free_gib", "numel"), [(120, 2**28), (16, 2**28), (6, 2**26), (0.1, 2**24)])
+def test_the_hosts_rates_are_timed_on_far_more_than_a_cache_holds_if_there_is_room(free_gib, numel, monkeypatch):
+    monkeypatch.setattr(system, "host_memory", lambda: (int(free_gib * 2**30), 128 * 2**30))
+    assert calibrate.host_sample_numel(on_gpu=True) == numel

@@ -7,6 +7,7 @@ A search waits for this process, so it uses nothing that imports torch's compile
 """
 
 import contextlib
+import itertools
 import os
 import statistics
 import sys
@@ -182,17 +183,28 @@ def _update(bench: _Bench, tier: Tier, numel: int, is_8bit: bool = False) -> Cal
     return update
 
 
+def host_sample_numel(on_gpu: bool) -> int:
+    """How many parameters the host's rates are timed on. Each takes 26 bytes in all.
+
+    A server's CPU has hundreds of MB of cache, which no model's state fits, so the sample must be far larger than that.
+    """
+    numel = 2**28 if on_gpu else 2**24
+    while numel > 2**24 and 64 * numel > system.host_memory()[0]:
+        numel //= 2
+    return numel
+
+
 def _host_path(bench: _Bench) -> dict[str, float]:
-    numel = 2**24 if not bench.on_gpu else 2**26 if bench.is_quick else 2**27
-    streams, size = bench.streams, 2 * numel
-    host = [bench.memory.zeros("host", size, torch.uint8) for _ in range(2)]
+    numel = host_sample_numel(bench.on_gpu)
+    streams, size, device_numel = bench.streams, min(2 * numel, 128 * MIB), min(numel // 2, 2**26)
+    host = [itertools.cycle(bench.memory.zeros("host", 2 * numel, torch.uint8).split(size)) for _ in range(2)]
     device = [bench.memory.zeros("device", size, torch.uint8) for _ in range(2)]
 
     def upload() -> None:
-        streams.upload.run(lambda: device[0].copy_(host[0], non_blocking=True))
+        streams.upload.run(lambda: device[0].copy_(next(host[0]), non_blocking=True))
 
     def download() -> None:
-        streams.download.run(lambda: host[1].copy_(device[1], non_blocking=True))
+        streams.download.run(lambda: next(host[1]).copy_(device[1], non_blocking=True))
 
     def both() -> None:
         upload()
@@ -221,7 +233,7 @@ def _host_path(bench: _Bench) -> dict[str, float]:
         "host_8bit_speed": speed_of(_update(bench, "host", numel, True)),
         "host_weights_speed": speed_of(lambda: update(adam.Part.WEIGHTS)),
         "host_moments_speed": speed_of(lambda: update(adam.Part.MOMENTS)),
-        "device_update_rate": numel / 2 / bench.seconds(_update(bench, "device", numel // 2)),
+        "device_update_rate": device_numel / bench.seconds(_update(bench, "device", device_numel)),
     }
 
 
