@@ -94,13 +94,17 @@ class Cluster:
         return seconds
 
     def _in_two_sweeps(self, whole: Costs, touched_bytes: int, moment_bytes: int, grad_bytes: int) -> Costs:
-        """The first writes no moments. The second reads the gradient and the moments again, and writes those."""
+        """The first writes no moments. The second reads the gradient and the moments again, and writes those.
+
+        Each keeps the host's memory as busy as a whole update does, for as long as it lasts.
+        """
         first_bytes, second_bytes = touched_bytes - moment_bytes, grad_bytes + 2 * moment_bytes
         first_speed = self.hardware.host_weights_speed or touched_bytes / first_bytes
         second_speed = self.hardware.host_moments_speed or touched_bytes / second_bytes
+        second_bytes = int(touched_bytes / second_speed)  # As far as other traffic can tell.
         return whole._replace(
             update_cpu=whole.update_cpu / first_speed,
-            update_shared=self.shared_seconds(0, first_bytes),
+            update_shared=whole.update_shared / first_speed,
             # New gradients arrive meanwhile, and slow the second sweep down.
             deferred_cpu=max(whole.update_cpu / second_speed, self.shared_seconds(grad_bytes, second_bytes)),
             deferred_shared=self.shared_seconds(0, second_bytes),
