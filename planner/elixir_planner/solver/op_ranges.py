@@ -16,6 +16,7 @@ from elixir_planner.tracing.op_cost import launch_seconds_of, seconds_of
 # The host's work for a block's mode, in operator launches.
 _CHECKPOINT_LAUNCHES = 20.0  # For the block in forward, and twice as much in backward.
 _HOOK_LAUNCHES = 1.7  # Likewise, for each tensor that it would have saved.
+_RECORD_LAUNCHES, _REWIND_LAUNCHES = 60.0, 20.0  # Noting the block's state in forward, and putting it back in backward.
 _MOVE_LAUNCHES = 12.0  # For each offloaded tensor, each way.
 _REPLAY_LAUNCHES = 12.0  # For each weight that is used again, if the runtime intercepts its uses.
 # In a group, no state is rewound. The figure for each weight includes that work, which for a lent one is most of it.
@@ -105,6 +106,9 @@ def op_ranges_of(
             if "recompute" in mode:
                 hooks = (checkpoint_launches + _HOOK_LAUNCHES * len(run.saves)) * hardware.launch_seconds
                 out.launch_seconds += hooks
+                if not is_grouped:
+                    out.launch_seconds += _RECORD_LAUNCHES * hardware.launch_seconds
+                    back.launch_seconds += _REWIND_LAUNCHES * hardware.launch_seconds
                 back.seconds += sum(seconds_of(op, hardware) for op in replayed)
                 back.launch_seconds += 2 * hooks + sum(launch_seconds_of(op, hardware) for op in replayed)
             forward.extras.append((run.block, mode, out))
