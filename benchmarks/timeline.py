@@ -72,8 +72,11 @@ def _in_ticks(spans: list[tuple[int, int]], origin: int) -> list[tuple[int, int]
 
 
 def seconds_of(timeline: Timeline) -> dict[str, float]:
-    """For one step. Each moment at which the GPU runs no kernel is put down to one cause."""
-    first, last = timeline["step"][0][0], timeline["step"][-1][0]
+    """For the last whole step. Each moment at which the GPU runs no kernel is put down to one cause.
+
+    In the earlier ones the profiler is starting, and the host has a lead that it does not keep.
+    """
+    first, last = timeline["step"][-2][0], timeline["step"][-1][0]
     busy = defaultdict(lambda: np.zeros(last, dtype=bool))
     for kind, spans in timeline.items():
         for start, stop in spans:
@@ -90,7 +93,7 @@ def seconds_of(timeline: Timeline) -> dict[str, float]:
         "Uploads": busy["upload"],
         "Downloads": busy["download"],
     }
-    return {name: mask[first:].sum() * _TICK_NS / 1e9 / (STEPS - 1) for name, mask in masks.items()}
+    return {name: mask[first:].sum() * _TICK_NS / 1e9 for name, mask in masks.items()}
 
 
 def main() -> None:
