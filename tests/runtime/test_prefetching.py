@@ -7,10 +7,14 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
+from transformers import BartConfig, BartForConditionalGeneration
 
 import models
+from elixir_planner.api import prepare
 from elixir_planner.plan.placement import Placement
-from elixir_runtime import gpu_device
+from elixir_planner.solver.chunking import cut_chunks
+from elixir_planner.solver.space import Assignment, SearchSpace
+from elixir_runtime import ElixirModule, gpu_device
 from parity import OFFLOADED, Averaged, compare, placed, plain_loop, wrap
 from ranks import on_ranks
 
@@ -90,3 +94,20 @@ def test_ranks_that_take_blocks_in_other_orders_get_the_right_gradients():
 
     plans, sample = [placed(_alternating)], models.features()
     compare(partial(models.Routed, 6), plain_loop(batch), sample, plans, reference=Averaged)
+
+
+def _bart():
+    sizes = {"d_model": 16, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64, "max_position_embeddings": 32}
+    heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+    return BartForConditionalGeneration(BartConfig(vocab_size=128, use_cache=False, **sizes, **heads)).train()
+
+
+def test_a_block_whose_backward_touches_no_chunk_does_not_move_the_pass_on():
+    """The decoder's embedding is tied, so its gradient arrives only with the encoder's, at the very end."""
+    model, batch = _bart(), {key: value.to(gpu_device()) for key, value in models.tokens().items()}
+    workload, budget = prepare(model, models.tokens(), 1, tile=True)
+    chunks = cut_chunks(workload, workload.weight_bytes // 3)
+    space = SearchSpace(workload, chunks, 1, lambda chunk: [OFFLOADED if chunk is chunks[-1] else Placement(0)])
+    model = ElixirModule(model, space.plan(Assignment((0,) * len(chunks), dict.fromkeys(space.modes, "keep")), budget))
+    model(**batch).loss.backward()
+    assert model.memory_stats()["misses"] == model.memory_stats()["late_reductions"] == 0

@@ -96,6 +96,7 @@ class Segment:
     moved_bytes: int = 0  # Activations offloaded or brought back.
     launch_seconds: float = 0.0  # What the host needs to issue its operators.
     stall_seconds: float = 0.0  # The part of `seconds` in which the device waits for those activations.
+    first_block: str = ""  # The segment starts when the pass comes to this block. Empty if no block marks that.
 
 
 @dataclass(frozen=True)
@@ -240,7 +241,7 @@ class PlanData:
     batch_tokens: int = field(default=0, compare=False)  # Of the traced batch, or 0 if it has none.
     train_step: bool = False  # The argument of `search`.
     group_size: int = 1  # The most micro-batches in a group.
-    turn_blocks: tuple[str, ...] = ()  # All blocks, in the order of their calls. A group takes turns at each.
+    turn_blocks: tuple[str, ...] = ()  # Where the micro-batches of a group take turns, in the order of their calls.
 
     @property
     def grid(self) -> Grid:

@@ -4,7 +4,7 @@ A chunk is a flat buffer of weights that are first used at about the same time. 
 that needs the same chunks throughout, and is made of one or more operator ranges.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from elixir_planner.modeling.weights import Weight
 from elixir_planner.plan.schema import Chunk, Member, Phase
@@ -62,7 +62,11 @@ def _chunk(weights: list[Weight], storage: Storage, nproc: int) -> Chunk:
 def cut_segments(
     trace: Trace, op_ranges: list[OpRange], chunks: list[Chunk]
 ) -> list[tuple[Phase, bool, list[OpRange]]]:
-    """Merge neighbouring ranges that need the same chunks, and passes that need none into their neighbours."""
+    """Merge neighbouring ranges that need the same chunks, and passes that need none into their neighbours.
+
+    A segment keeps the block of its first range, if the pass comes to that block only once.
+    """
+    stays = Counter((op_range.pass_index, op_range.block) for op_range in op_ranges)
     chunk_of = {member.name: index for index, chunk in enumerate(chunks) for member in chunk.members}
     passes: dict[int, list[OpRange]] = defaultdict(list)
     last: OpRange | None = None
@@ -72,7 +76,8 @@ def cut_segments(
         grads = {chunk_of[trace.weights[index].name] for index in op_range.grads}
         if uses or grads:
             if last is None or last.pass_index != op_range.pass_index or uses | grads != last.uses | last.grads:
-                passes[op_range.pass_index].append(last := OpRange(op_range.pass_index, None, op_range.start))
+                block = op_range.block if stays[op_range.pass_index, op_range.block] == 1 else None
+                passes[op_range.pass_index].append(last := OpRange(op_range.pass_index, block, op_range.start))
             last.uses |= uses
             last.grads |= grads
             for (block, index), seconds in op_range.replays.items():

@@ -69,7 +69,10 @@ def build_schedule(
             actions += [action for _, action in sorted(before[position], key=lambda entry: entry[0])]
             actions += [Action("compute", index), *after[position]]
             position += 1
-        listed = tuple(Segment(tuple(sorted(segment.uses)), tuple(sorted(segment.grads))) for segment in segments)
+        listed = tuple(
+            Segment(tuple(sorted(each.uses)), tuple(sorted(each.grads)), first_block=each.block or "")
+            for each in segments
+        )
         result.append(Pass(phase, loose, listed, tuple(actions)))
     return tuple(result)
 

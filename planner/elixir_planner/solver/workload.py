@@ -50,7 +50,7 @@ class TracedWorkload:
                 "parametrization once, before search(), or use torch.func.functional_call, or freeze that weight"
             )
         owners = find_blocks(trace)
-        self.turn_blocks = tuple(filter(None, dict.fromkeys(owners)))
+        self.turn_blocks = tuple(filter(None, dict.fromkeys(owners))) if group_size > 1 else ()
         group = Group(group_size, optimizer.fp32_gradients) if group_size > 1 else None
         self.activations = model_activations(trace, owners, modes, group)
         trace.notes += [note for note in self.activations.notes() if note not in trace.notes]

@@ -274,10 +274,10 @@ class Engine:
             self._backward.recover()
         return self._executor.use(flat_param)
 
-    def pass_by(self, flat_param: FlatParam) -> None:
-        """The model is about to use a persistent chunk. See `landmarks`."""
+    def pass_by(self, block: str) -> None:
+        """The model has come to this block, in forward or in backward. See `landmarks`."""
         with self.lock:
-            self._executor.pass_by(flat_param, "backward" if in_backward() else "forward")
+            self._executor.pass_by(block, "backward" if in_backward() else "forward")
 
     def holds(self, flat_param: FlatParam, allocation: Allocation) -> bool:
         return self.weights.present(flat_param) is allocation

@@ -18,7 +18,7 @@ from collections.abc import Callable
 import torch
 
 from elixir_planner.plan import Plan
-from elixir_planner.plan.schema import Pass, Phase
+from elixir_planner.plan.schema import Pass, Phase, Segment
 from elixir_runtime.comm.negotiation import Negotiator, Request, RequestKind
 from elixir_runtime.memory.buffer_pool import Allocation
 from elixir_runtime.memory.flat_param import FlatParam, ParamSlot
@@ -31,6 +31,10 @@ from .unshard import Unsharder
 
 _STALL_SECONDS = 5.0
 _COMPUTING_PATIENCE = 0.1  # Of the timeout.
+
+
+def has_lazy_weights(segment: Segment, flat_params: list[FlatParam]) -> bool:
+    return not all(flat_params[chunk].is_persistent for chunk in segment.uses)
 
 
 class _IndexedPass:
@@ -47,6 +51,7 @@ class _IndexedPass:
         for index, segment in enumerate(planned.stages):
             for key in [("use", chunk) for chunk in segment.uses] + [("grad", chunk) for chunk in segment.grads]:
                 self.segments[key].append(index)
+        self.starts = {segment.first_block: index for index, segment in enumerate(planned.stages)}
         self.first_uses = planned.stages[0].uses if planned.stages else ()
         self.computes = [position for position, action in enumerate(self.actions) if action.kind == "compute"]
 
@@ -225,18 +230,17 @@ class Executor:
         allocation.ready(self._streams.compute)
         return allocation
 
-    def pass_by(self, flat_param: FlatParam, phase: Phase) -> None:
-        """Move on to a persistent chunk's segment. This is only a hint, so it skips no segment that would be seen."""
+    def pass_by(self, block: str, phase: Phase) -> None:
+        """Move on to the segment that starts at this block. It is only a hint, so it skips none that would be seen."""
         current = self._pass
         if current is None or current.phase != phase or (phase == "backward" and not self.is_in_backward()):
             return
-        for index in range(max(self._segment, 0), len(current.stages)):
-            uses, grads = current.stages[index].uses, current.stages[index].grads
-            if flat_param.index in uses or flat_param.index in grads:
-                self._reach(index)
-                return
-            if index > self._segment and (grads or not all(self._flat_params[chunk].is_persistent for chunk in uses)):
-                return
+        index = current.starts.get(block, -1)
+        skipped = current.stages[self._segment + 1 : index]
+        if index > self._segment and not any(
+            each.grads or has_lazy_weights(each, self._flat_params) for each in skipped
+        ):
+            self._reach(index)
 
     def _begin_out_of_module(self, flat_param: FlatParam) -> None:
         """Weights used outside a call of the model start a pass, if the trace had one start like that."""

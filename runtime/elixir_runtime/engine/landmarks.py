@@ -1,7 +1,8 @@
-"""Tells the executor when a pass reaches a block whose weights are all persistent.
+"""Tells the executor when a pass reaches a segment whose weights are all persistent.
 
-The executor follows a pass by the uses of lazy weights, and such a block has none. Unnoticed, it would hold back the
-prefetch that is meant to run beside it, and the next block would wait for all of its upload.
+The executor follows a pass by the uses of lazy weights, and such a segment has none. Unnoticed, it would hold back
+the prefetch that is meant to run beside it, and the next segment would wait for all of its upload. A landmark is the
+block at which such a segment starts.
 """
 
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from elixir_planner.utils.torch_compat import in_backward
 from elixir_runtime.utils.torch_compat import in_function_transform
 
 from .engine import Engine
+from .executor import has_lazy_weights
 
 
 class Landmark(ForwardOverride):
@@ -49,12 +51,6 @@ def place_landmarks(engine: Engine) -> list[ForwardOverride]:
     """There are none if nothing is ever fetched."""
     if all(flat_param.is_persistent for flat_param in engine.flat_params):
         return []
-    homes = {id(slot.parameter): slot.flat_param for slot in engine.slots}
-    landmarks: list[ForwardOverride] = []
-    # Older plans list only the blocks that have modes, which one under the model's own checkpoint does not.
-    for name in engine.plan.turn_blocks or [block.name for block in engine.plan.blocks]:
-        module = engine.module.get_submodule(name)
-        chunks = [homes[id(parameter)] for parameter in module.parameters() if id(parameter) in homes]
-        if chunks and all(flat_param.is_persistent for flat_param in chunks):
-            landmarks.append(Landmark(module, partial(engine.pass_by, chunks[0])))
-    return landmarks
+    segments = (segment for each in engine.plan.passes for segment in each.stages)
+    blocks = dict.fromkeys(each.first_block for each in segments if not has_lazy_weights(each, engine.flat_params))
+    return [Landmark(engine.module.get_submodule(block), partial(engine.pass_by, block)) for block in blocks if block]

@@ -32,6 +32,7 @@ def check_match(module: nn.Module, plan: Plan) -> None:
             break
     blocks = {*(block.name for block in plan.blocks), *plan.compiled_blocks, *plan.plain_weight_blocks}
     blocks |= {each.name for each in plan.tiled}
+    blocks |= {segment.first_block for each in plan.passes for segment in each.stages}
     lacking = [*planned, *sorted(blocks - dict(module.named_modules()).keys())]
     if problem or lacking:
         raise other_model(problem or f"the model has no {lacking[0]}")

@@ -93,9 +93,8 @@ def _stack_ends(blocks: Sequence[str]) -> set[int]:
 class Grouping:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._generators = engine, default_generators(engine.device)
-        blocks = engine.plan.turn_blocks if engine.plan.group_size > 1 else ()
-        self.turns = Turns([engine.module.get_submodule(name) for name in blocks], engine.device)
-        self._stack_ends = _stack_ends(blocks)
+        self.turns = Turns([engine.module.get_submodule(name) for name in engine.plan.turn_blocks], engine.device)
+        self._stack_ends = _stack_ends(engine.plan.turn_blocks)
         self._histories: dict[object, _History] = {}
         self.count = 0  # Of the groups of several micro-batches that have run.
 
