@@ -19,6 +19,7 @@ UPDATE_BYTES = 26
 ASSUMED_DISK_READ_BANDWIDTH, ASSUMED_DISK_DUPLEX_BANDWIDTH = 3e9, 1e9
 # The runtime's own work on the host, in operator launches.
 _WATCH_LAUNCHES = 8.0  # Intercepting one weight's uses in a pass.
+_EVENT_LAUNCHES = 4.0  # On a GPU, recording an event after them.
 _DEPOSIT_LAUNCHES = 2.5  # Taking one weight's gradient from autograd.
 _STEP_LAUNCHES = 0.5  # One weight's bookkeeping in `step()` and `zero_grad()`.
 _TRANSFER_LAUNCHES = 10.0  # Queueing one chunk's fetch, or its reduction.
@@ -124,7 +125,8 @@ class Cluster:
         fetch_upload = max(fetched / hardware.upload_bandwidth, read_seconds)
         fetch_network = collective if p.zero == 3 else 0.0
         members = len(chunk.members)
-        use_launches = 0.0 if p.is_plain(nproc, chunk.trainable) else _TRANSFER_LAUNCHES + _WATCH_LAUNCHES * members
+        watch_launches = _WATCH_LAUNCHES + (_EVENT_LAUNCHES if hardware.kind == "cuda" else 0.0)
+        use_launches = 0.0 if p.is_plain(nproc, chunk.trainable) else _TRANSFER_LAUNCHES + watch_launches * members
         costs = Costs(
             refresh_upload=fetch_upload,
             refresh_network=fetch_network,

@@ -76,7 +76,7 @@ def op_ranges_of(
         last.uses.update(op.uses)
         last.grads.update(op.grads)
         last.seconds += seconds_of(op, hardware)
-        last.launch_seconds += launch_seconds_of(op, hardware)
+        last.launch_seconds += launch_seconds_of(op, trace.passes[op.pass_index][0], hardware)
         at.append(last)
     checkpoint_launches = _GROUP_CHECKPOINT_LAUNCHES if is_grouped else _CHECKPOINT_LAUNCHES
     for position, run in enumerate(activations.runs):
@@ -110,7 +110,7 @@ def op_ranges_of(
                     out.launch_seconds += _RECORD_LAUNCHES * hardware.launch_seconds
                     back.launch_seconds += _REWIND_LAUNCHES * hardware.launch_seconds
                 back.seconds += sum(seconds_of(op, hardware) for op in replayed)
-                back.launch_seconds += 2 * hooks + sum(launch_seconds_of(op, hardware) for op in replayed)
+                back.launch_seconds += 2 * hooks + sum(launch_seconds_of(op, "forward", hardware) for op in replayed)
             forward.extras.append((run.block, mode, out))
             backward.extras.append((run.block, mode, back))
     _adopt_unused(trace, op_ranges)

@@ -11,6 +11,7 @@ import torch
 from torch.utils.flop_counter import flop_registry
 
 from elixir_planner.plan.hardware import Hardware
+from elixir_planner.plan.schema import Phase
 from elixir_planner.utils.torch_compat import named_arguments
 from elixir_planner.utils.units import round_up
 
@@ -42,6 +43,7 @@ _TILE_LENGTH, _TILE_WIDTH = 128, 64  # A GPU's attention computes whole tiles of
 # the width. They cost as much as this many more keys and features, fitted on an H100 from 512 to 131,072 tokens.
 _EXTRA_KEYS, _EXTRA_WIDTH = 512, 40
 _CALIBRATED_KEYS, _CALIBRATED_WIDTH = 1024, 128  # A profile's rate is for these: causal attention over 2,048 tokens.
+_FORWARD_FRACTION = 0.6  # What a model's own Python adds to the launch of an operator that it calls.
 
 
 def read_bytes(tensor: torch.Tensor) -> int:
@@ -152,5 +154,7 @@ def launches_of(op: Op) -> float:
     return own + op.extra_launches
 
 
-def launch_seconds_of(op: Op, hardware: Hardware) -> float:
-    return hardware.launch_seconds * launches_of(op)
+def launch_seconds_of(op: Op, phase: Phase, hardware: Hardware) -> float:
+    """A recomputed operator's `phase` is forward."""
+    own = launches_of(op) - max(op.extra_launches, 0.0)
+    return hardware.launch_seconds * (launches_of(op) + (_FORWARD_FRACTION * own if phase == "forward" else 0.0))
