@@ -1,11 +1,14 @@
 """A chunk is fetched while the block before it computes, also if that block's own weights never move."""
 
+import gc
 import re
+import weakref
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import BartConfig, BartForConditionalGeneration
 
@@ -111,3 +114,31 @@ def test_a_block_whose_backward_touches_no_chunk_does_not_move_the_pass_on():
     model = ElixirModule(model, space.plan(Assignment((0,) * len(chunks), dict.fromkeys(space.modes, "keep")), budget))
     model(**batch).loss.backward()
     assert model.memory_stats()["misses"] == model.memory_stats()["late_reductions"] == 0
+
+
+def test_a_loss_that_is_still_held_does_not_keep_the_engine_alive():
+    model, optimizer = wrap(partial(models.Stack, DEPTH), placed(_alternating))
+    engine, loss = weakref.ref(model._engine), model(models.features().to(gpu_device()))
+    loss.backward()
+    del model, optimizer
+    gc.collect()
+    assert engine() is None and loss.grad_fn is not None
+
+
+class Staged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = nn.Sequential(*models.Stack(DEPTH).blocks), models.Stack(2)
+        self.encoder.compile(backend="aot_eager", fullgraph=True)
+
+    def forward(self, x):
+        return self.decoder(self.encoder(x))
+
+
+@on_ranks(1)
+def test_persistent_blocks_can_lie_inside_one_graph():
+    def placement(chunk):
+        return Placement(0) if any(member.name.startswith("encoder") for member in chunk.members) else OFFLOADED
+
+    (model,) = compare(Staged, plans=[placed(placement)])
+    assert any(segment.first_block.startswith("encoder.") for segment in model.plan.passes[0].stages)

@@ -5,6 +5,7 @@ the prefetch that is meant to run beside it, and the next segment would wait for
 block at which such a segment starts.
 """
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -22,21 +23,22 @@ from .executor import has_lazy_weights
 
 
 class Landmark(ForwardOverride):
-    """Calls `reached` before the block's forward, and again before its backward."""
+    """Calls `reached` before the block's forward, and again before its backward, unless it is inside a graph."""
 
     def __init__(self, module: nn.Module, reached: Callable[[], None]) -> None:
         super().__init__(module)
         self._reached = reached
 
-    @torch.compiler.disable(recursive=False)
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.__wrapped__(*args, **kwargs)
         self._before()
         output = self.__wrapped__(*args, **kwargs)
         self._after(output)
         return output
 
     @torch.compiler.disable
-    def _before(self, *_: object) -> None:
+    def _before(self) -> None:
         if not in_function_transform():
             self._reached()
 
@@ -44,7 +46,14 @@ class Landmark(ForwardOverride):
     def _after(self, output: Any) -> None:
         if not in_backward() and not in_function_transform():
             for node in [tensor.grad_fn for tensor in tensors_in(output) if tensor.grad_fn is not None][:1]:
-                node.register_prehook(self._before)
+                node.register_prehook(partial(_before_backward, weakref.ref(self)))
+
+
+@torch.compiler.disable
+def _before_backward(landmark: "weakref.ref[Landmark]", _: object) -> None:
+    """Autograd's hooks are invisible to the garbage collector, so they must not keep the engine alive."""
+    if (alive := landmark()) is not None:
+        alive._before()
 
 
 def place_landmarks(engine: Engine) -> list[ForwardOverride]:
