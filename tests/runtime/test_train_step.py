@@ -2,6 +2,7 @@
 
 import gc
 import math
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -289,3 +290,40 @@ def test_a_group_runs_without_the_garbage_collector_and_leaves_it_as_it_was(was_
         assert seen == [False] and gc.isenabled() == was_enabled
     finally:
         gc.enable()
+
+
+_GARBAGE = weakref.WeakSet()
+
+
+class _Cycle:
+    def __init__(self):
+        self.itself = self
+        _GARBAGE.add(self)
+
+
+@pytest.mark.parametrize("mode", ["keep", "recompute"])
+def test_a_group_holds_no_more_reference_cycles_than_one_forward_computation_makes(mode):
+    """A custom operator makes them, since the step's own code may not change anything that outlasts it."""
+    counts = []
+
+    @torch.library.custom_op(f"test_cycles_{mode}::make", mutates_args=())
+    def make(x: torch.Tensor) -> torch.Tensor:
+        _Cycle()
+        counts.append(len(_GARBAGE))
+        return x.clone()
+
+    make.register_fake(torch.empty_like)
+    make.register_autograd(lambda _, grad: grad)
+    model, optimizer = wrap(lambda: _calling(make), in_groups(mode=mode, size=4))
+    for _ in range(3):
+        counts.clear()
+        model.train_step([ragged_features(number) for number in range(8)], optimizer)
+    assert model.memory_stats()["groups"] >= 4
+    assert max(counts) == 4 * len(model.module.blocks)
+
+
+def _calling(operator):
+    model = models.Stack()
+    for block in model.blocks:
+        block.norm.register_forward_hook(lambda _, __, output: operator(output))
+    return model

@@ -5,6 +5,7 @@ Groups follow only after a probe in which no rank saw a change. They are compare
 up after all, the group's forward computation is undone before any gradient exists, and probing starts again.
 """
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -193,17 +194,20 @@ class Grouping:
     ) -> list[torch.Tensor]:
         """Returns no losses if the group was undone.
 
-        Its autograd graphs would set off a full garbage collection every few steps. The plan has room for what the
-        collector would have freed, since the trace ran without it too.
+        Its autograd graphs would set off a full garbage collection every few steps, so the collector is paused. The
+        trace ran without it too, so the plan has room for one forward computation's reference cycles. Those are freed
+        before recomputation makes them again, and before the next group does.
         """
         with collector_paused(), nullcontext() if is_last else step.no_sync():
             with self._engine.microbatching():
                 losses = self._forward_in_turns(batches, step, history, draws)
+            gc.collect(0)
             if losses:
                 self.count += 1
                 with self._failing_together(), step.last_pass() if is_last else nullcontext():
                     step.backward(losses)
                 self._agree(_Vote.FINE)
+            gc.collect(1)
         return [loss.detach() for loss in losses]
 
     def _forward_in_turns(
