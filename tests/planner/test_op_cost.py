@@ -115,3 +115,23 @@ def test_that_workspace_covers_the_real_one(shape, dim):
     _result = x.mean(dim)
     used_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
     assert used_bytes <= workspace_bytes(shape, dim) + 2**21  # The allocator rounds up.
+
+
+@torch.library.custom_op("test_op_cost::mean", mutates_args=())
+def own_mean(x: torch.Tensor, dim: int) -> torch.Tensor:
+    return x.mean(dim)
+
+
+own_mean.register_fake(lambda x, dim: x.mean(dim))
+
+
+class Unusual(nn.PReLU):
+    def forward(self, x):
+        product = torch.mm(x, x.t(), out_dtype=torch.float32)
+        return super().forward(x).sum() + product.sum() + own_mean(x, 0).sum()
+
+
+def test_other_overloads_and_namesakes_of_those_operators_are_traced():
+    x = torch.empty(2048, 1023, dtype=torch.bfloat16, device="meta")
+    (product,), (mean,) = (priced(Unusual(), x, name) for name in ("mm", "mean"))
+    assert product.float_flops > 0 and mean.workspace_bytes < 2 * x.nbytes

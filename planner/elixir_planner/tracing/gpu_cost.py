@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from elixir_planner.utils.torch_compat import named_arguments
+from elixir_planner.utils.torch_compat import named_arguments, tensors_of
 
 from .ir import Op
 
@@ -23,10 +23,11 @@ _BLOCK_COLUMNS, _LEAST_BLOCK_ROWS, _MOST_BLOCK_ROWS, _CARD_BLOCKS = 128, 64, 102
 
 def add_gpu_cost(op: Op, func: Any, args: Any, kwargs: Any, inputs: list[torch.Tensor], result: Any) -> None:
     """After `op_cost.measure`."""
-    if any(tensor.layout != torch.strided for tensor in inputs):
+    if func.namespace != "aten" or any(tensor.layout != torch.strided for tensor in inputs):
         return
     if op.name in _PRODUCTS and op.kind == "half":
-        alignment = math.gcd(8, *map(_row_stride, (*args[-2:], result)))
+        *_, left, right = tensors_of(*args)
+        alignment = math.gcd(8, *map(_row_stride, (left, right, result)))
         op.float_flops = op.flops / _UNALIGNED_SPEEDS.get(alignment, math.inf)
     elif op.kind == "convolution":
         named = named_arguments(func, args, kwargs)
