@@ -195,7 +195,8 @@ def host_sample_numel(on_gpu: bool) -> int:
 
 
 def _host_path(bench: _Bench) -> dict[str, float]:
-    numel = host_sample_numel(bench.on_gpu)
+    has_kernel = adam.find_kernel(torch.device("cpu"), torch.bfloat16, True) is not None
+    numel = host_sample_numel(bench.on_gpu) if has_kernel else 2**24  # Else memory does not limit the update.
     streams, size, device_numel = bench.streams, min(2 * numel, 128 * MIB), min(numel // 2, 2**26)
     host = [itertools.cycle(bench.memory.zeros("host", 2 * numel, torch.uint8).split(size)) for _ in range(2)]
     device = [bench.memory.zeros("device", size, torch.uint8) for _ in range(2)]
@@ -222,7 +223,6 @@ def _host_path(bench: _Bench) -> dict[str, float]:
     def speed_of(work: Callable[[], object]) -> float:
         return alone / bench.seconds(work) if has_kernel else 0.0
 
-    has_kernel = adam.find_kernel(torch.device("cpu"), torch.bfloat16, True) is not None
     combined = (numel * UPDATE_BYTES + 2 * rounds * size) / bench.seconds(everything, 1.0)
     return {
         "upload_bandwidth": size / bench.seconds(upload),
