@@ -10,8 +10,12 @@ from elixir_planner.tracing.op_cost import seconds_of
 from elixir_planner.tracing.tracer import trace_step
 
 
+def priced(model, x, part, gpu=True):
+    return [op for op in trace_step(model, x, None, "bf16", gpu).ops if part in op.name]
+
+
 def flops(model, x, part, gpu=True):
-    return [op.flops for op in trace_step(model, x, None, "bf16", gpu).ops if part in op.name]
+    return [op.flops for op in priced(model, x, part, gpu)]
 
 
 @pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
@@ -64,10 +68,6 @@ def test_attention_is_faster_on_longer_and_wider_heads(length, width, teraflops)
     priced = sum(flops(Causal(), torch.empty(1, 1, length, width, device="meta"), "attention"))
     rate = resolve_hardware("h100").attention_flops * (3.5 * 2 * length**2 * width) / priced
     assert rate == pytest.approx(teraflops * 1e12, rel=0.08)
-
-
-def priced(model, x, name, gpu=True):
-    return [op for op in trace_step(model, x, None, "bf16", gpu).ops if op.name.startswith(name)]
 
 
 @pytest.mark.parametrize(("vocabulary", "teraflops"), [(50_265, 120), (30_522, 245), (32_000, 714)])

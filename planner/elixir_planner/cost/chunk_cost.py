@@ -99,9 +99,8 @@ class Cluster:
 
         Each keeps the host's memory as busy as a whole update does, for as long as it lasts.
         """
-        first_bytes, second_bytes = touched_bytes - moment_bytes, grad_bytes + 2 * moment_bytes
-        first_speed = self.hardware.host_weights_speed or touched_bytes / first_bytes
-        second_speed = self.hardware.host_moments_speed or touched_bytes / second_bytes
+        first_speed = self.hardware.host_weights_speed or touched_bytes / (touched_bytes - moment_bytes)
+        second_speed = self.hardware.host_moments_speed or touched_bytes / (grad_bytes + 2 * moment_bytes)
         second_bytes = int(touched_bytes / second_speed)  # As far as other traffic can tell.
         return whole._replace(
             update_cpu=whole.update_cpu / first_speed,

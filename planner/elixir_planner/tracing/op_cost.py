@@ -156,5 +156,7 @@ def launches_of(op: Op) -> float:
 
 def launch_seconds_of(op: Op, phase: Phase, hardware: Hardware) -> float:
     """A recomputed operator's `phase` is forward."""
-    own = launches_of(op) - max(op.extra_launches, 0.0)
-    return hardware.launch_seconds * (launches_of(op) + (_FORWARD_FRACTION * own if phase == "forward" else 0.0))
+    launches = launches_of(op)
+    if phase == "forward":
+        launches += _FORWARD_FRACTION * (launches - max(op.extra_launches, 0.0))
+    return hardware.launch_seconds * launches

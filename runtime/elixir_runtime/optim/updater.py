@@ -143,7 +143,7 @@ class Updater:
                     deferred[flat_param] = runs
                     done = [streams.cpu.run(self._part(flat_param, runs, factor, Part.WEIGHTS), [ready])]
                 else:
-                    done = self._update_whole(flat_param.placement, runs, _operands(flat_param), factor, ready)
+                    done = self._update_runs(flat_param.placement, runs, _operands(flat_param), factor, ready)
             flat_param.updated = [ready, *done]
             engine.weights.invalidate(flat_param)
         for flat_param in sorted(deferred, key=self._by_next_gradient.index):
@@ -178,7 +178,7 @@ class Updater:
                 slots = list(run)
                 yield _Run(rule, slots[0].piece.start, slots[-1].padded_stop)
 
-    def _update_whole(
+    def _update_runs(
         self, placement: Placement, runs: list[_Run], operands: Operands, factor: _Factor, ready: Event
     ) -> list[Event]:
         parts = _parts(runs, operands, 0)
@@ -189,7 +189,7 @@ class Updater:
         engine, whole = self._engine, _operands(flat_param)
         whole = whole._replace(state=whole.state[: max((run.rule.state_count for run in runs), default=0)])
         if whole.remainder is None and not whole.state:
-            return self._update_whole(flat_param.placement, runs, whole, factor, ready)
+            return self._update_runs(flat_param.placement, runs, whole, factor, ready)
         numel = disk_tile_numel(flat_param.chunk.operands(engine.comm.size), engine.plan.tile_numel)
 
         def use(start: int, inside: list[_Run], tile: Operands, tensors: list[torch.Tensor], arrived: Event) -> Event:
