@@ -146,6 +146,12 @@ def test_max_batch_is_exact(run, start):
     assert Plan.load("largest.json").input_shapes == ((45, 64, 256),)
 
 
+def test_max_batch_is_exact_where_token_tiles_are_allowed(run):
+    budget = least_bytes(77)
+    assert least_bytes(78) > budget
+    assert "Largest batch: 77 per device" in run(f"max-batch {JOB} --device-memory {budget} --batch 64")
+
+
 def test_max_batch_says_when_it_stopped_early(run):
     assert "Largest batch: at least 3 per device" in run(f"max-batch {JOB} --up-to 3 --solver ilp")
 
