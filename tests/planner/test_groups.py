@@ -66,6 +66,7 @@ _FP32_SUMS = {"precision": "bf16", "gradient_dtype": "fp32"}
         (partial(models.Stack, 8), _ROWS, "recompute", {}, 0.05),
         (_llama, _TOKENS, "recompute", {}, 0.2),
         thorough(partial(_llama, tie_word_embeddings=True), _FEW_TOKENS, "recompute", {"tile": True}, 0.45),
+        (partial(_llama, tie_word_embeddings=True, vocab_size=2049), _FEW_TOKENS, "recompute", {"tile": True}, 0.45),
         thorough(partial(models.Stack, 8), _ROWS, "offload", {}, 1.2),
         thorough(partial(models.Stack, 8), _ROWS, "recompute+offload", {}, 0.25),
         thorough(partial(_llama, use_cache=True), _TOKENS, "keep", {}, 0.1),

@@ -129,6 +129,18 @@ def test_any_other_use_gets_the_real_logits(name):
     assert not pair.tiles
 
 
+@pytest.mark.parametrize(("classes", "computed"), [(16, 16), (17, 24), (23, 24)])
+def test_a_tile_has_a_multiple_of_8_classes(classes, computed):
+    widths = set()
+
+    def noting(function):
+        return lambda logits, *rest: widths.add(logits.shape[1]) or function(logits, *rest)
+
+    pair = Pair(compile=noting, head=nn.Linear(WIDTH, classes))
+    pair.compare(trained_on(lambda z, y: flat(z, y, label_smoothing=0.3)))
+    assert widths == {computed}
+
+
 def test_a_mean_computes_each_tile_once():
     pair = Pair()
     pair.compare(trained_on(flat))

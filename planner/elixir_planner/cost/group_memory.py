@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from elixir_planner.modeling.weights import Weight
-from elixir_planner.tracing.ir import Trace
+from elixir_planner.tiling.weight_copies import padded_shape
+from elixir_planner.tracing.ir import Op, Storage, Trace
 
 from .spans import Span
 
@@ -45,8 +46,14 @@ class OtherMicroBatches:
     def _weight_copies(self) -> set[int]:
         """The storages in which a tiled head keeps its weights."""
         trace, heads = self.trace, {each.name for each in self.trace.tiled if each.kind == "head"}
-        makers = ((number, trace.ops[s.born]) for number, s in enumerate(trace.storages) if s.born < len(trace.ops))
-        return {n for n, op in makers if op.name == "_to_copy" and op.uses and trace.calls[op.call].name in heads}
+        padded = {padded_shape(shape) for each in trace.weights for shape in (each.shape, each.shape[::-1]) if shape}
+
+        def is_copy(storage: Storage, op: Op) -> bool:
+            is_padded = op.name == "constant_pad_nd" and storage.shape in padded
+            return (is_padded or (op.name == "_to_copy" and bool(op.uses))) and trace.calls[op.call].name in heads
+
+        made = (entry for entry in enumerate(trace.storages) if entry[1].born < trace.backward_start)
+        return {number for number, storage in made if is_copy(storage, trace.ops[storage.born])}
 
     def _find_partial_sums(self) -> dict[int, int]:
         """The storages in which the gradient of a weight that several turns use waits for the last, and the weights.

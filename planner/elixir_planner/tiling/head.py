@@ -10,12 +10,12 @@ from torch.overrides import TorchFunctionMode
 
 from elixir_planner.plan.schema import TiledModule
 from elixir_planner.utils.forward_override import ForwardOverride
-from elixir_planner.utils.torch_compat import FakeTensor, in_custom_function, in_transform
+from elixir_planner.utils.torch_compat import in_custom_function, in_transform
 
 from .logits import defer_linear
 from .loss import HeadTiling, Linear
 from .tile_loss import tile_loss
-from .weight_copies import copy_of
+from .weight_copies import copy_of, is_ordinary
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 _MATMULS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
@@ -65,9 +65,10 @@ class _Deferring(TorchFunctionMode):
             return None
         hidden = layer.hidden.to(dtype, copy=not is_training)
         weight, bias = (None if each is None else copy_of(each, dtype) for each in (layer.weight, layer.bias))
-        if not {type(hidden), type(weight)} <= {torch.Tensor, FakeTensor}:  # A subclass may have a product of its own.
+        copies = Linear(hidden, weight, bias)
+        if not all(each is None or is_ordinary(each) for each in copies):
             return None
-        return defer_linear(Linear(hidden, weight, bias), self._tiling)
+        return defer_linear(copies, len(layer.weight), self._tiling)
 
 
 class TiledHead(ForwardOverride):

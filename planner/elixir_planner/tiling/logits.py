@@ -30,6 +30,8 @@ from elixir_planner.utils.torch_compat import (
 
 from .loss import HeadTiling, Linear, LossSpec, tiled_cross_entropy
 from .recipe import Operator, Recipe
+from .tile_loss import Step
+from .weight_copies import with_rows
 
 _READERS = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "share_memory_", "record_stream"}
 _READERS |= {"__repr__", "__format__", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
@@ -52,11 +54,14 @@ class _Values:
 
 
 class HeadCall:
-    """One call of a head. `layer` has its operands until the logits are computed, and is None from then on."""
+    """One call of a head. `layer` has its operands until the logits are computed, and is None from then on.
 
-    def __init__(self, layer: Linear, tiling: HeadTiling) -> None:
+    Their rows after the first `classes` are padding.
+    """
+
+    def __init__(self, layer: Linear, classes: int, tiling: HeadTiling) -> None:
         self.layer: Linear | None = layer
-        self.tiling = tiling
+        self.classes, self.tiling = classes, tiling
         self.is_watched = threading.Event()  # Set when the logits' gradient is asked for. It outlives this object.
         self.results = weakref.WeakSet[_Values]()
         self._version = None if layer.hidden.is_inference() else layer.hidden._version
@@ -74,7 +79,8 @@ class HeadCall:
             torch.no_grad(),
             torch.autocast(layer.hidden.device.type, enabled=False),
         ):
-            _fill(list(self.results), functional.linear(*layer))
+            bias = None if layer.bias is None else layer.bias[: self.classes]
+            _fill(list(self.results), functional.linear(layer.hidden, layer.weight[: self.classes], bias))
         self.layer = None
 
 
@@ -163,7 +169,7 @@ class _DeferredLinear(torch.autograd.Function):
     def forward(ctx: Any, call: HeadCall, hidden: torch.Tensor, weight: torch.Tensor, bias: Any) -> DeferredLogits:
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(hidden, weight)
-        return DeferredLogits(call, Recipe.start((*hidden.shape[:-1], len(weight)), hidden.dtype))
+        return DeferredLogits(call, Recipe.start((*hidden.shape[:-1], call.classes), hidden.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> Any:  # type: ignore[override]
@@ -172,15 +178,15 @@ class _DeferredLinear(torch.autograd.Function):
         (hidden, weight), needed, rows = ctx.saved_tensors, Linear(*ctx.needs_input_grad[1:]), grad.flatten(0, -2)
         return (
             None,
-            grad @ weight if needed.hidden else None,
-            rows.t() @ hidden.flatten(0, -2) if needed.weight else None,
-            rows.sum(0) if needed.bias else None,
+            grad @ weight[: grad.shape[-1]] if needed.hidden else None,
+            with_rows(rows.t() @ hidden.flatten(0, -2), len(weight)) if needed.weight else None,
+            with_rows(rows.sum(0), len(weight)) if needed.bias else None,
         )
 
 
-def defer_linear(layer: Linear, tiling: HeadTiling) -> DeferredLogits:
-    """`linear(*layer)`, for operands of one dtype. Nobody may edit its weight and bias."""
-    return _DeferredLinear.apply(HeadCall(layer, tiling), *layer)  # type: ignore[no-any-return]
+def defer_linear(layer: Linear, classes: int, tiling: HeadTiling) -> DeferredLogits:
+    """`linear(*layer)[..., :classes]`, for operands of one dtype. Nobody may edit its weight and bias."""
+    return _DeferredLinear.apply(HeadCall(layer, classes, tiling), *layer)  # type: ignore[no-any-return]
 
 
 def _has_plain_history(logits: DeferredLogits) -> bool:
@@ -209,9 +215,10 @@ def _cross_entropy(*args: Any, **kwargs: Any) -> torch.Tensor | None:
     if call.is_watched.is_set() or (logits.requires_grad and not _has_plain_history(logits)):
         return None
     call.check_input(layer)
+    unpad = [Step("slice", (0, call.classes))] if call.classes < len(layer.weight) else []
     spec = LossSpec(
         tiling=call.tiling,
-        steps=recipe.steps,
+        steps=(*unpad, *recipe.steps),
         ignore_index=given["ignore_index"],
         reduction=reduction,
         smoothing=given["label_smoothing"],

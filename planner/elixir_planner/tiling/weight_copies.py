@@ -1,4 +1,8 @@
-"""The copies that deferred logits keep of a head's weights. The micro-batches of a group share one."""
+"""The copies that deferred logits keep of a head's weights. The micro-batches of a group share one.
+
+A copy has rows of zeros after the head's own, up to a multiple of 8. Matrix products on an H100 are six times slower
+without them, as for GPT-2's 50,257 classes or any vocabulary to which a padding token was added.
+"""
 
 import contextvars
 from collections.abc import Iterator
@@ -7,7 +11,12 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 
+from elixir_planner.utils.torch_compat import FakeTensor
+from elixir_planner.utils.units import round_up
+
+_ALIGN_ROWS = 8
 _shared = contextvars.ContextVar[dict[object, torch.Tensor] | None]("shared_copies", default=None)
 
 
@@ -17,11 +26,33 @@ class _Alias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, copy: torch.Tensor) -> torch.Tensor:
         ctx.set_materialize_grads(False)
+        ctx.rows = len(weight)
         return copy.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> Any:  # type: ignore[override]
-        return grad, None
+        return None if grad is None else with_rows(grad, ctx.rows), None
+
+
+def with_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    """Without its later rows, or with more that are zero."""
+    return (
+        tensor if len(tensor) == rows else functional.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, rows - len(tensor)))
+    )
+
+
+def padded_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (round_up(shape[0], _ALIGN_ROWS), *shape[1:])
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """A subclass may have a product of its own."""
+    return type(tensor) in (torch.Tensor, FakeTensor)
+
+
+def _copy(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    copy = weight.to(dtype, copy=True)
+    return with_rows(copy, padded_shape(copy.shape)[0]) if is_ordinary(copy) else copy
 
 
 @contextmanager
@@ -39,8 +70,8 @@ def sharing_copies() -> Iterator[None]:
 def copy_of(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     copies, base = _shared.get(), weight if weight._base is None else weight._base
     if copies is None or not (isinstance(base, nn.Parameter) and base.is_leaf):
-        return weight.to(dtype, copy=True)
+        return _copy(weight, dtype)
     key = id(base), weight.shape, weight.stride(), weight.storage_offset(), dtype
     if key not in copies:
-        copies[key] = weight.detach().to(dtype, copy=True)
+        copies[key] = _copy(weight.detach(), dtype)
     return _Alias.apply(weight, copies[key])  # type: ignore[no-any-return]
