@@ -9,6 +9,7 @@ from elixir_planner import search
 from elixir_planner.api import prepare
 from elixir_planner.modeling.eager_tail import with_eager_tail
 from elixir_planner.tracing.fake_mode import FakeRunner
+from elixir_planner.tracing.op_cost import launches_of, seconds_of
 from elixir_planner.utils.torch_compat import tensors_of
 
 _ROWS, _WIDTH = 4096, 256
@@ -59,6 +60,17 @@ def test_fusion_frees_memory_and_time_but_not_across_a_graph_break():
     assert (_saved_tensors(plain), _saved_tensors(fused)) == (5, 3)
     assert _seconds(fused) < _seconds(plain)
     assert _saved_tensors(_workload(_stack(is_broken=True), compile=True)) == 5
+
+
+def test_a_fused_dropout_pays_for_its_random_numbers():
+    """On an H100, GPT-2's fused dropout and LayerNorm take 5.4 ps for each element beyond their traffic."""
+    model = _stack()
+    model.blocks[1].up = nn.Sequential(model.blocks[1].up, nn.Dropout(0.1))
+    workload = _workload(model, compile=True)
+    (draw,) = [op for op in workload.trace.ops if op.name == "rand"]
+    hardware = workload.cluster.hardware
+    assert seconds_of(draw, hardware) - hardware.kernel_seconds == pytest.approx(5.4e-12 * _ROWS * _WIDTH, rel=0.05)
+    assert launches_of(draw) == 0
 
 
 @pytest.mark.parametrize(("options", "saved"), [({}, 3), ({"backend": "eager"}, 5), ({"mode": "reduce-overhead"}, 5)])

@@ -19,10 +19,13 @@ from .fake_mode import MAX_REAL_NUMEL
 from .op_cost import launches_of, read_bytes
 from .recorder import Recorder
 
+_RANDOM = {"rand", "rand_like"}
 _ELEMENT_WISE = {"convert_element_type", "_to_copy", "clone", "copy", "cat", "constant_pad_nd", "repeat", "flip"}
 _ELEMENT_WISE |= {"slice_scatter", "select_scatter", "full", "full_like", "scalar_tensor", "iota", "arange", "fma"}
-_ELEMENT_WISE |= {"embedding", "gather", "index", "_unsafe_index", "rand", "rand_like"}
+_ELEMENT_WISE |= {"embedding", "gather", "index", "_unsafe_index", *_RANDOM}
 _REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "var", "var_mean", "prod", "any"}
+# A fused kernel runs Philox's ten rounds for each random number. On an H100 that takes as long as this much arithmetic.
+_RANDOM_FLOPS = 280
 _GRAPH_LAUNCHES = 8.0  # The host's work to check a graph's guards and to enter it, in operator launches.
 
 
@@ -105,6 +108,8 @@ class _Run(fx.Interpreter):
                 storage.size_bytes = 0
             for op in ops:
                 op.kind, op.moved_bytes = "view", 0
+            if _name(node) in _RANDOM:
+                ops[-1].kind, ops[-1].flops = "float", _RANDOM_FLOPS * result.numel()
         elif _is_view(node) and node.all_input_nodes[0] in self._sources:
             self._sources[node] = self._sources[node.all_input_nodes[0]]
         elif _is_fusible(node) and ops:
@@ -114,7 +119,7 @@ class _Run(fx.Interpreter):
             ops[-1].moved_bytes = sum(read_bytes(each) for key, each in tensors.items() if key not in paid)
             paid.update(tensors)
         for op in ops:
-            if op.kind == "view":
+            if op.kind == "view" or node in self._fused.inlined:
                 op.extra_launches -= launches_of(op)
         for finished in self.user_to_last_uses.get(node, ()):
             self._sources.pop(finished, None)
