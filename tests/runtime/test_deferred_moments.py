@@ -10,6 +10,7 @@ import torch
 
 import models
 from elixir_runtime.optim.kernels import adam
+from elixir_runtime.optim.kernels.args import Operands
 from parity import OFFLOADED, ROUTES, adamw, compare, placed, sgd, thorough, wrap
 from ranks import on_ranks
 from train_steps import in_groups, steps_of
@@ -98,3 +99,24 @@ def test_train_step_defers_only_in_steps_without_early_updates(max_norm, deferri
     with _late_moments():
         (model,) = compare(models.Stack, steps_of(), plans=[in_groups(DEFERRED)], optimizer=adamw, max_norm=max_norm)
     assert _deferred(model) == deferring_steps * len(model.plan.chunks)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("parts", [[adam.Part.ALL], [adam.Part.WEIGHTS, adam.Part.MOMENTS]])
+def test_a_long_stretch_gets_the_bits_of_short_ones(dtype, parts):
+    """The kernel prefetches only in a stretch of over 1,000 elements, and shares one of over 65,536 among threads."""
+    if adam.find_kernel(torch.device("cpu"), dtype) is None:
+        pytest.skip("the kernel needs a C compiler")
+    numel, hyper = 2 * 65_536 + 1_301, adam.hyperparameters(torch.optim.AdamW([torch.ones(1)]).defaults, 3)
+
+    def updated(stretch, parts):
+        torch.manual_seed(0)
+        weights, grad, mean, square = (torch.randn(numel, device="cpu") for _ in range(4))
+        remainder = torch.randint(-999, 999, (numel,), dtype=torch.int16) if dtype == torch.bfloat16 else None
+        operands = Operands(weights.to(dtype), remainder, grad.to(dtype), (mean, square.square()), ())
+        for part in parts:
+            for tile in operands.tiles(stretch):
+                adam.run_part(tile, hyper, torch.tensor(0.7), 2, part)
+        return operands.written
+
+    torch.testing.assert_close(updated(numel, parts), updated(1_000, [adam.Part.ALL]), rtol=0, atol=0)

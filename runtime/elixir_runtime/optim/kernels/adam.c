@@ -5,7 +5,10 @@
 #include <string.h>
 
 #define TASK 65536 /* The elements that a thread takes at a time. */
-#define BLOCK 256  /* The elements that share a scale. */
+#define STRIDE 128 /* The elements between two rounds of prefetching, which asks for those that lie AHEAD further on. */
+#define AHEAD 1024
+#define CACHE_LINE 64
+#define BLOCK 256 /* The elements that share a scale. */
 #define LINES 14
 #define MIN_SCALE 1e-37f
 #define INLINE static inline __attribute__((always_inline))
@@ -98,6 +101,26 @@ INLINE void update(const Operands *o, int64_t at, int64_t n, float *m, float *v,
     else update_bf16(halves, o->remainder + at, g, 2, m, v, n, h, part);
 }
 
+INLINE void prefetch(const void *array, int64_t at, int64_t element_bytes) {
+    for (int64_t byte = 0; byte < STRIDE * element_bytes; byte += CACHE_LINE)
+        __builtin_prefetch((const char *)array + at * element_bytes + byte);
+}
+
+/* For fp32 moments. Memory limits this, and an Intel CPU's own prefetcher stops at the end of each 4 KiB page. */
+INLINE void update_ahead(const Operands *o, int64_t start, int64_t n, const Hyper h, const int part) {
+    float *m = o->state[0], *v = o->state[1];
+    int64_t at = start, stop = start + n;
+    for (; at + AHEAD + STRIDE <= stop; at += STRIDE) {
+        prefetch(m, at + AHEAD, 4);
+        prefetch(v, at + AHEAD, 4);
+        prefetch(o->grad, at + AHEAD, o->grad_bytes);
+        if (part != MOMENTS) prefetch(o->weights, at + AHEAD, o->remainder ? 2 : 4);
+        if (part != MOMENTS && o->remainder) prefetch(o->remainder, at + AHEAD, 2);
+        update(o, at, STRIDE, m + at, v + at, h, part);
+    }
+    update(o, at, stop - at, m + at, v + at, h, part);
+}
+
 INLINE void decode(float *restrict out, const uint8_t *restrict codes, float scale, const float *restrict values) {
     int32_t places[BLOCK]; /* Compilers gather only by 32-bit indices. */
     for (int i = 0; i < BLOCK; i++) places[i] = codes[i];
@@ -148,13 +171,9 @@ void adam_step(const Operands *o, const Hyper *h, int threads, int part) {
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (o->numel > TASK)
     for (int64_t at = 0; at < o->numel; at += TASK) {
         int64_t n = o->numel - at < TASK ? o->numel - at : TASK;
-        if (o->scales[0]) {
-            update_8bit(o, at, n, *h);
-            continue;
-        }
-        float *m = (float *)o->state[0] + at, *v = (float *)o->state[1] + at;
-        if (part == ALL) update(o, at, n, m, v, *h, ALL);
-        else if (part == WEIGHTS) update(o, at, n, m, v, *h, WEIGHTS);
-        else update(o, at, n, m, v, *h, MOMENTS);
+        if (o->scales[0]) update_8bit(o, at, n, *h);
+        else if (part == ALL) update_ahead(o, at, n, *h, ALL);
+        else if (part == WEIGHTS) update_ahead(o, at, n, *h, WEIGHTS);
+        else update_ahead(o, at, n, *h, MOMENTS);
     }
 }
