@@ -146,7 +146,8 @@ class _TiledLoss(torch.autograd.Function):
             needed = Linear(*ctx.needs_input_grad[3:])
             _, grads = _run_tiles(spec, Linear(*operands), labels, _token_scales(spec, labels, grad), needed)
             return None, None, None, *grads
-        factor = grad.reshape(1)  # Without a dimension, it would be rounded to the gradients' 16 bits.
+        # Without a dimension, a GPU rounds it to the gradients' 16 bits. With one, a CPU widens a copy of those.
+        factor = grad if grad.is_cpu else grad.reshape(1)
         return None, None, None, *(None if each is None else each.mul_(factor) for each in grads)
 
 
