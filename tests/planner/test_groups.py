@@ -7,6 +7,8 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional
 
 import models
 from elixir_planner import ElixirError, InfeasibleError, Plan, search
@@ -54,6 +56,23 @@ def _llama(**options):
     )
 
 
+class _Head(nn.Module):
+    """`matrix` makes the linear layer's weight of the parameter."""
+
+    def __init__(self, shape, matrix):
+        super().__init__()
+        self.weight, self.matrix = nn.Parameter(0.05 * torch.randn(shape)), matrix
+
+    def forward(self, x):
+        return functional.linear(x, self.matrix(self.weight))
+
+
+def _with_head(shape, matrix=lambda weight: weight):
+    model = _llama(vocab_size=max(shape), intermediate_size=64)
+    model.model.embed_tokens, model.lm_head = nn.Embedding(96, 64), _Head(shape, matrix)
+    return model
+
+
 _ROWS, _TOKENS = partial(models.features, rows=2048), partial(models.tokens, rows=1, length=256)
 _FEW_TOKENS = partial(models.tokens, rows=1, length=32)
 _FP32_SUMS = {"precision": "bf16", "gradient_dtype": "fp32"}
@@ -79,6 +98,25 @@ def test_the_predicted_peak_covers_that_of_a_real_group(build, batch, mode, opti
     # A spot check of recomputation holds 512 bytes for each saved tensor, which a plan leaves to its reserve.
     monkeypatch.setattr(fingerprints.Schedule, "is_due", lambda *_: False)
     measured, predicted = _measured_and_predicted(build(), batch, mode, 4, **options)
+    assert measured <= predicted <= (1 + slack) * measured
+
+
+@pytest.mark.parametrize(
+    ("build", "tile", "length", "slack"),
+    [
+        (partial(_with_head, (8192, 64)), False, 2, 0.05),
+        (partial(_with_head, (8193, 64)), True, 8, 0.05),
+        (partial(_with_head, (8193, 64)), True, 512, 0.05),
+        (partial(_with_head, (64, 8192), torch.t), True, 8, 0.05),
+        (partial(_with_head, (8193, 64), functional.normalize), True, 8, 0.3),
+        (partial(_llama, vocab_size=8192), True, 8, 0.05),
+        (partial(_llama, hidden_size=512, intermediate_size=4096, num_hidden_layers=2, vocab_size=96), False, 2, 0.05),
+    ],
+    ids=["plain head", "padded head", "padded tiles", "transposed head", "computed head", "embedding", "blocks"],
+)
+def test_it_does_where_one_weight_or_tile_makes_the_peak(build, tile, length, slack, on_the_cpu):
+    batch = partial(models.tokens, rows=1, length=length)
+    measured, predicted = _measured_and_predicted(build(), batch, "keep", 4, tile=tile)
     assert measured <= predicted <= (1 + slack) * measured
 
 

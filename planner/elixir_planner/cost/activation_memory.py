@@ -192,13 +192,15 @@ def model_activations(
     `owners` has the block of each call, from `find_blocks`.
     """
     ticks, spans = max(len(trace.ops), 1), _Spans(trace, owners, len(allowed) > 1)
-    base = curve_of(spans.base, ticks)
     keys = [(owners[op.call], op.pass_index) for op in trace.ops] or [(None, 0)]
     starts = [tick for tick, key in enumerate(keys) if tick == 0 or key != keys[tick - 1]]
-    base_peaks = np.maximum.reduceat(base, starts)
     interval_blocks = np.array([keys[tick][0] for tick in starts], dtype=object)
     others = group and OtherMicroBatches(trace, owners, starts, group)
     other_spans = _Spans(others.trace, owners, len(allowed) > 1) if others else spans
+    if others:
+        spans.base += others.brief_spans(other_spans.base)
+    base = curve_of(spans.base, ticks)
+    base_peaks = np.maximum.reduceat(base, starts)
 
     modes: dict[str, dict[Mode, ModeCost]] = {}
     obstacles: dict[str, str] = {}

@@ -31,7 +31,7 @@ from elixir_planner.utils.torch_compat import (
 from .loss import HeadTiling, Linear, LossSpec, tiled_cross_entropy
 from .recipe import Operator, Recipe
 from .tile_loss import Step
-from .weight_copies import with_rows
+from .weight_copies import padded_to
 
 _READERS = {"tolist", "numpy", "data_ptr", "untyped_storage", "storage", "share_memory_", "record_stream"}
 _READERS |= {"__repr__", "__format__", "__array__", "__dlpack__", "__reduce_ex__", "__deepcopy__"}
@@ -179,8 +179,8 @@ class _DeferredLinear(torch.autograd.Function):
         return (
             None,
             grad @ weight[: grad.shape[-1]] if needed.hidden else None,
-            with_rows(rows.t() @ hidden.flatten(0, -2), len(weight)) if needed.weight else None,
-            with_rows(rows.sum(0), len(weight)) if needed.bias else None,
+            padded_to(rows.t() @ hidden.flatten(0, -2), len(weight)) if needed.weight else None,
+            padded_to(rows.sum(0), len(weight)) if needed.bias else None,
         )
 
 

@@ -58,6 +58,7 @@ def tile_loss(
         logits = _transform(step, logits)
         history.append((step, dtype, classes, logits if step.kind == "tanh" else None))
     loss_dtype, index = logits.dtype, labels[:, None]
+    logits = logits.contiguous()  # log_softmax would copy a slice itself, and hold the whole meanwhile.
     logits = logits.log_softmax(1, dtype=torch.promote_types(loss_dtype, torch.float32))
     losses = -logits.gather(1, index)[:, 0]
     if smoothing:

@@ -31,18 +31,16 @@ class _Alias(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> Any:  # type: ignore[override]
-        return None if grad is None else with_rows(grad, ctx.rows), None
+        if grad is None or len(grad) == ctx.rows:
+            return grad, None
+        # Autograd adds the other micro-batches' gradients in place only if this one is no view.
+        return grad[: ctx.rows] if grad.requires_grad else grad[: ctx.rows].detach(), None
 
 
-def with_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
-    """Without its later rows, or with more that are zero."""
-    return (
-        tensor if len(tensor) == rows else functional.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, rows - len(tensor)))
-    )
-
-
-def padded_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return (round_up(shape[0], _ALIGN_ROWS), *shape[1:])
+def padded_to(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    """With rows of zeros after its own."""
+    added = rows - len(tensor)
+    return functional.pad(tensor, (0, 0) * (tensor.dim() - 1) + (0, added)) if added else tensor
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -50,9 +48,8 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, FakeTensor)
 
 
-def _copy(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    copy = weight.to(dtype, copy=True)
-    return with_rows(copy, padded_shape(copy.shape)[0]) if is_ordinary(copy) else copy
+def padded_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (round_up(shape[0], _ALIGN_ROWS), *shape[1:]) if shape else ()
 
 
 @contextmanager
@@ -68,10 +65,14 @@ def sharing_copies() -> Iterator[None]:
 
 
 def copy_of(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """It is of use only if it `is_ordinary`."""
     copies, base = _shared.get(), weight if weight._base is None else weight._base
     if copies is None or not (isinstance(base, nn.Parameter) and base.is_leaf):
-        return _copy(weight, dtype)
+        copies = {}
     key = id(base), weight.shape, weight.stride(), weight.storage_offset(), dtype
     if key not in copies:
-        copies[key] = _copy(weight.detach(), dtype)
+        copy = weight.detach().to(dtype, copy=True)
+        if not is_ordinary(copy):
+            return copy
+        copies[key] = padded_to(copy, padded_shape(copy.shape)[0])
     return _Alias.apply(weight, copies[key])  # type: ignore[no-any-return]
