@@ -166,7 +166,8 @@ def least_for(model, *loaders, around=contextlib.nullcontext, **options):
 
 def test_the_plan_has_room_for_the_other_loaders_batches():
     small, large = (DataLoader(rows(), batch_size=size, collate_fn=pad) for size in (2, 512))
-    assert least_for(llama(), small, large) > 512 * 17 * 96 * 4 > least_for(llama(), small)
+    logits_bytes = (512 - 2) * 17 * 96 * 4
+    assert least_for(llama(), small, large) > least_for(llama(), small) + logits_bytes
 
 
 def test_the_plan_is_for_the_autocast_around_the_first_call():

@@ -60,6 +60,7 @@ def loop(kind, name, lora, folder, resume=False, **options):
     seed_all(models.rank())
     if resume:
         accelerator.load_state(folder)
+        ema.to(accelerator.device)  # Accelerate loads such objects to the CPU.
     for epoch in range(int(resume), 2):
         losses = []
         for images in loader:

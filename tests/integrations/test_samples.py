@@ -39,5 +39,6 @@ def test_it_has_padding_if_a_batch_of_its_shape_can(lengths, size, multiple, tok
 
 def test_padding_takes_memory():
     model = models.llama(num_hidden_layers=1)
-    padded, full = (least_bytes(model, planned(lengths, 2), 1) for lengths in ([256, 256, 255], [256, 256]))
+    batches = (planned(lengths, 2) for lengths in ([256, 256, 255], [256, 256]))
+    padded, full = (least_bytes(model, batch, 1, hardware="cpu") for batch in batches)
     assert padded >= full + 2 * 256**2

@@ -40,9 +40,9 @@ def rows(count=24):
     return [{"input_ids": torch.randint(1, 96, (5 + 7 * n % 13,), generator=generator)} for n in range(count)]
 
 
-def llama(lora=False):
+def llama(lora=False, dropout=0.1):
     seed_all(0)
-    model = models.llama(attention_dropout=0.1, num_hidden_layers=2)
+    model = models.llama(attention_dropout=dropout, num_hidden_layers=2)
     return get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", r=4)) if lora else model
 
 
@@ -194,9 +194,11 @@ def mixed_precision(folder):
     assert_same(
         curve(trained(ElixirTrainer, folder, model, {"weights": folder / "source", "solver": "greedy"})), expected
     )
+    # On a GPU, attention has other kernels for 16 bits, which draw other masks.
+    expected = curve(trained(Trainer, folder, llama(dropout=0.0)))
     for flag, kind, dtype in [("bf16", ElixirTrainer, torch.bfloat16), ("fp16", Weighted, torch.float16)]:
         with torch.device("meta"):
-            model = llama()
+            model = llama(dropout=0.0)
         ours = make(kind, folder, model, {"weights": folder / "source", "solver": "greedy"}, **{flag: True})
         ours.train()
         assert ours.model.dtype == dtype
