@@ -9,7 +9,7 @@ import random
 import warnings
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -107,16 +107,27 @@ def _leaving_no_mark(kind: type) -> Iterator[None]:
 
 
 def _copy_of(optimizer: Optimizer, entries: dict[Any, Any], parameters: list[torch.Tensor]) -> Optimizer:
-    """With the same parameters, but attributes and groups of its own."""
-    own = {name: v for name, v in vars(optimizer).items() if name != "step"}
-    shared = [
-        *parameters,
-        *(v for name, v in own.items() if isinstance(v, nn.Module) or name.startswith("_optimizer_")),
-    ]
-    trial = object.__new__(type(optimizer))
-    memo = {id(value): value for value in shared} | {id(optimizer.state): entries, id(optimizer): trial}
-    vars(trial).update(copy.deepcopy(own, memo))
-    return trial
+    """With the same parameters, but attributes and groups of its own. So has each optimizer that it holds.
+
+    `deepcopy` alone would keep only an optimizer's defaults, groups and state.
+    """
+    memo: dict[int, Any] = {id(parameter): parameter for parameter in parameters} | {id(optimizer.state): entries}
+    attributes, pending = dict[Optimizer, dict[str, Any]](), [optimizer]
+    while pending:
+        if id(each := pending.pop()) not in memo:
+            memo[id(each)] = trial = object.__new__(type(each))
+            own = attributes[trial] = {name: v for name, v in vars(each).items() if name != "step"}
+            memo |= {id(v): v for name, v in own.items() if isinstance(v, nn.Module) or name.startswith("_optimizer_")}
+            pending += _optimizers_among(own.values())
+    for trial, own in attributes.items():
+        vars(trial).update(copy.deepcopy(own, memo))
+    return next(iter(attributes))
+
+
+def _optimizers_among(values: Iterable[Any]) -> list[Optimizer]:
+    """Also those in a list, a tuple or a dict."""
+    groups = (v.values() if isinstance(v, dict) else v if isinstance(v, list | tuple) else [v] for v in values)
+    return [item for group in groups for item in group if isinstance(item, Optimizer)]
 
 
 def _try(optimizer: Optimizer, parameters: list[torch.Tensor], device: str, most: int | None) -> WholeNeeds:
