@@ -109,6 +109,7 @@ class Reference:
         self.masters: dict[str, torch.Tensor] = {}
         chunks = [chunk for local in plan.rank_plans for chunk in local.chunks]
         dtypes = {member.name: dtype_named(chunk.dtype) for chunk in chunks for member in chunk.members}
+        self.stepped_whole = {member.name for chunk in chunks if chunk.storage.whole_step for member in chunk.members}
         for name, weight in self.weights.items():
             if plan.nproc > 1:
                 dist.broadcast(weight.data, 0)

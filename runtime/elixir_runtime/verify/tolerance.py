@@ -10,7 +10,7 @@ How much rounding can explain is measured, tensor by tensor, with a twin of the 
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,9 +20,11 @@ from .ddp_reference import Reference, largest, widened
 
 TWIN_LOSS_FACTOR = 13 / 16  # Exact in every dtype, not a power of two, and too small to cause an overflow.
 _TWIN_GRADIENT_FACTOR = 1 + 2**-18
+_WHOLE_TWIN_GRADIENT_FACTOR = 1 + 2**-12  # Muon rounds to bf16, which would hide the other from a small matrix.
 _NOISE_MARGIN = 4
 _UPDATE_FRACTION = 1e-3  # Of the largest change that an update makes to a tensor.
 _NORM_FRACTION = 1e-3
+_MOVE_FRACTION, _MOVE_NOISE_FRACTION = 1e-2, 1 / 8  # Noise points anywhere, so it hardly changes a move's length.
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,14 @@ class Outcome:
     losses: list[torch.Tensor]
     gradients: dict[str, torch.Tensor]
     buffers: dict[str, torch.Tensor]
+
+
+class _Move(NamedTuple):
+    """How far the reference's update has moved a tensor from `start`, and by how much the plan's may differ."""
+
+    start: torch.Tensor
+    length: torch.Tensor
+    allowed: float
 
 
 def _precision(dtype: torch.dtype) -> float:
@@ -80,6 +90,7 @@ class Judge:
         self.compared = 0
         self.gaps: dict[str, float] = {}
         self._allowed: dict[str, Any] = dict.fromkeys(reference.masters, 0.0)
+        self._moves: dict[str, _Move] = {}
 
     def differ(self, kind: str, name: str, step: int, detail: str) -> None:
         self.first = self.first or Difference(kind, name, step, detail)
@@ -115,6 +126,11 @@ class Judge:
             allowed = self._allowed[name] + torch.where(edited, _precision(weight.dtype) * _size(expected), 0.0)
             self._compare("weight", name, step, weights[name], expected, allowed)
             self._allowed[name] = 0.0
+            if (move := self._moves.pop(name, None)) is not None and not edited.any():
+                length = (widened(weights[name]) - move.start).norm()
+                self._compare(
+                    "weight", f"{name}, by the length of its update,", step, length, move.length, move.allowed
+                )
             for model in (self._reference, self._twin):
                 model.set_weight(name, weights[name])
 
@@ -145,12 +161,17 @@ class Judge:
         clip = 1.0 if max_norm is None else min(max_norm / (norm + 1e-6), 1.0)
         before = {name: reference.masters[name].clone() for name in gradients}
         reference.update(gradients, clip)
-        twin.update(gradients, clip * _TWIN_GRADIENT_FACTOR)
+        twin.update(gradients, clip * (_WHOLE_TWIN_GRADIENT_FACTOR if twin.stepped_whole else _TWIN_GRADIENT_FACTOR))
         for name, old in before.items():
             new = reference.masters[name]
             rounding = 4 * torch.finfo(new.dtype).eps * torch.maximum(new.abs(), old.abs())
-            noise = _NOISE_MARGIN * _gap(new, twin.masters[name])
-            self._allowed[name] = rounding + noise + _UPDATE_FRACTION * _size(new - old)
+            noise = _gap(new, twin.masters[name])
+            if name in twin.stepped_whole:
+                # Its step mixes the elements, so a rounding can show up in any of them. That allows each a lot.
+                length = (new - old).norm()
+                allowed = _MOVE_FRACTION * length + _MOVE_NOISE_FRACTION * noise.norm() + rounding.norm()
+                self._moves[name], noise = _Move(old, length, float(allowed)), largest(noise)
+            self._allowed[name] = rounding + _NOISE_MARGIN * noise + _UPDATE_FRACTION * _size(new - old)
         return norm
 
     def compare_norm(self, ours: torch.Tensor, norm: float, step: int) -> None:
