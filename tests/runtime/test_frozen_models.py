@@ -86,7 +86,7 @@ def test_the_budgets_are_shared():
         plans_for(model, coder, device_memory=least - 1)
     roomy = plans_for(model, coder)
     assert not any(chunk.placement.offloads for plan in roomy for chunk in plan.chunks)
-    assert max(roomy[0].predicted.activation_bytes) < weight_bytes(coder) / 2  # Its weights are not among them.
+    assert roomy[0].update_room_bytes < weight_bytes(coder) / 2  # Its weights are not among them.
     own, frozen = plans_for(model, coder, device_memory=(budget := needed_bytes(*roomy) - weight_bytes(coder) // 2))
     assert needed_bytes(own, frozen) <= budget and own.predicted.host_bytes == 0 < frozen.predicted.host_bytes
     host_bytes = weight_bytes(coder) // 2
@@ -96,10 +96,10 @@ def test_the_budgets_are_shared():
 
 def test_a_phase_gets_room_and_leaves_the_schedule_alone():
     model, large = models.Stack(), models.features(rows=4096)
-    options = {"solver": "greedy", "phases": [lambda model: model(large)]}
+    options = {"solver": "greedy", "hardware": "cpu", "phases": [lambda model: model(large)]}
     with pytest.raises(InfeasibleError) as refusal:
         search_together(model, models.features(), device_memory=1, **options)
-    assert refusal.value.min_device_bytes > 4 * large.nbytes > least_bytes(model, models.features(), 1)
+    assert refusal.value.min_device_bytes > 4 * large.nbytes > least_bytes(model, models.features(), 1, hardware="cpu")
     (plan,) = search_together(model, models.features(), **options)
     assert len(plan.passes) == len(search(model, models.features(), solver="greedy").passes)
     assert all(parameter.requires_grad for parameter in model.parameters())

@@ -129,7 +129,7 @@ def test_the_plan_counts_what_int8_kernels_take_for_each_token():
         with torch.device("meta"):
             net = nn.Sequential(quantize(nn.Sequential(nn.Linear(64, 1024)), method), nn.AdaptiveAvgPool1d(1))
             net.append(nn.Linear(1, 1))
-        return max(roomiest(net, torch.ones(4096, 64)).predicted.activation_bytes)
+        return max(roomiest(net, torch.ones(4096, 64), hardware="cpu").predicted.activation_bytes)
 
     assert peak_bytes("int8") - peak_bytes("nf4") > 4096 * 1024 * torch.int32.itemsize
 

@@ -2,17 +2,20 @@
 
 import copy
 import random
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn, optim
+from torch.utils._pytree import tree_leaves
 
 import models
 from elixir_planner import ElixirError, search
 from elixir_planner.modeling.optimizer_probe.describe import describe
-from elixir_runtime import ElixirModule, ElixirOptimizer, check, load_checkpoint, save_checkpoint
+from elixir_planner.modeling.optimizer_probe.whole_trial import whole_needs
+from elixir_runtime import ElixirModule, ElixirOptimizer, MismatchError, check, load_checkpoint, save_checkpoint
 from followers import MAX_NORM, Follower, every_route, train
 from parity import ROUTES, adamw, compare, mixed, placed, plain_loop, roomiest, thorough, tightest, wrap
 from peak_memory import within
@@ -216,11 +219,34 @@ def test_check_takes_the_name_muon():
     assert check(_net(), models.features(), optimizer="muon", solver="greedy").plan.optimizer.name == "Muon+AdamW"
 
 
-def test_a_plan_without_room_or_with_a_mesh_is_refused():
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_check_allows_for_muons_rounding_and_not_for_a_wrong_rate(is_wrong, monkeypatch):
+    """Clipping changes a gradient's last bits, and with them some of the bf16 numbers that Muon mixes."""
+    step = ElixirOptimizer.step
+
+    def step_too_far(self):
+        self.param_groups[0]["lr"] *= 1.05
+        step(self)
+
+    if is_wrong:
+        monkeypatch.setattr(ElixirOptimizer, "step", step_too_far)
+    torch.manual_seed(0)
+    with (
+        pytest.raises(MismatchError, match="length of its update, differs after step 1") if is_wrong else nullcontext()
+    ):
+        check(models.Stack(2, 256), models.features(width=256), optimizer="muon", solver="greedy", max_norm=0.01)
+
+
+@pytest.mark.parametrize("hardware", ["cpu", "h100"])
+def test_a_plan_without_room_is_refused(hardware):
+    """What a GPU's plan counts for cuBLAS is no room."""
     inner = nn.Linear(32, 4096)
-    model = ElixirModule(inner, tightest(inner, models.features(rows=1)))
+    model = ElixirModule(inner, tightest(inner, models.features(rows=1), hardware=hardware))
     with pytest.raises(ElixirError, match="Adafactor needs whole parameters.*plan leaves.*optimizer="):
         ElixirOptimizer(model, adafactor(model.parameters()))
+
+
+def test_a_plan_without_slots_or_with_a_mesh_is_refused():
     model, _ = wrap(_net, roomiest, optimizer=muon_with_adamw)
     with pytest.raises(ElixirError, match="room for 1 state tensors for blocks.0.up.weight"):
         ElixirOptimizer(model, adamw(model.parameters()))
@@ -255,6 +281,25 @@ class _Late(optim.Optimizer):
                 state["step"] = state.get("step", 0) + (not group["counts_in_group"])
                 mean = state.setdefault("mean", torch.zeros_like(parameter)).lerp_(parameter.grad, 0.1)
                 parameter.sub_(mean / mean.norm() if state["step"] + group["step"] > 3 else mean, alpha=group["lr"])
+
+
+@pytest.mark.parametrize("hold", [lambda inner: inner, lambda inner: [inner], lambda inner: {"inner": inner}])
+def test_the_trial_keeps_the_attributes_of_an_optimizer_inside(hold):
+    """On a machine with a GPU, torch's own Adafactor needs one of them."""
+
+    class Counting(optim.Adafactor):
+        def step(self, closure=None):
+            self.calls += 1
+            super().step()
+
+    class Around(optim.Optimizer):
+        def step(self, closure=None):
+            tree_leaves(self.held)[0].step()
+
+    inner = Counting(_small().parameters())
+    outer = Around(inner.param_groups, inner.defaults)
+    outer.held, outer.state, inner.calls = hold(inner), inner.state, 0
+    assert whole_needs(outer).scratch_bytes > 0 and inner.calls == 0
 
 
 def _small():

@@ -10,7 +10,7 @@ from typing import Literal
 
 from elixir_planner.errors import ElixirError
 from elixir_planner.utils import serde, system
-from elixir_planner.utils.units import slug
+from elixir_planner.utils.units import MIB, slug
 
 FORMAT_VERSION = 1
 USUAL_RANKS_PER_HOST = 8
@@ -95,6 +95,11 @@ class Hardware:
     def traced_capability(self) -> int:
         """0 for a CPU. A card that does not tell is taken for an A100."""
         return (self.capability or 80) if self.kind == "cuda" else 0
+
+    @property
+    def library_bytes(self) -> int:
+        """cuBLAS keeps a workspace for the forward thread and one for backward's. A plan counts them as activations."""
+        return 66 * MIB if self.kind == "cuda" else 0
 
     def is_measured_here(self) -> bool:
         return bool(self.machine) and self.machine == system.machine_id()

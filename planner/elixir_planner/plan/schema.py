@@ -253,6 +253,11 @@ class PlanData:
         return max((chunk.disk_buffer_bytes(self.nproc, self.tile_numel) for chunk in self.chunks), default=0)
 
     @property
+    def update_room_bytes(self) -> int:
+        """What the activations leave free on the device between two steps."""
+        return max(max(self.predicted.activation_bytes, default=0) - self.hardware.library_bytes, 0)
+
+    @property
     def microbatches(self) -> int:
         return self.mesh.microbatches if self.mesh else 1
 

@@ -19,7 +19,6 @@ from elixir_planner.utils.units import MIB
 from .budget import Budget
 from .op_ranges import op_ranges_of
 
-_LIBRARY_BYTES = 66 * MIB  # cuBLAS keeps a workspace for the forward thread and one for the backward thread.
 _GPU_SLACK_BYTES = 128 * MIB  # Partly used pages of the allocator, on every stream.
 _GPU_SLACK_FRACTION = 1 / 16  # Holes between activations.
 _MAX_TILE_NUMEL = 2**23
@@ -63,7 +62,7 @@ class TracedWorkload:
         self.tile_numel = min(max(1 << (owned_numel // 256).bit_length(), 1024), _MAX_TILE_NUMEL)
         on_gpu = cluster.hardware.kind == "cuda"
         self.may_defer_moments = optimizer.can_defer_moments and on_gpu  # Without a GPU, no core idles in backward.
-        self.library_bytes = _LIBRARY_BYTES if on_gpu else 0
+        self.library_bytes = cluster.hardware.library_bytes
         self.activations.base = [peak + self.library_bytes + optimizer.kept_bytes for peak in self.activations.base]
         self.activations.base[-1] += optimizer.scratch_bytes  # The update follows the last interval.
         scratch_bytes = (STAGING_STREAMS + 1) * min(self.tile_numel, SCRATCH_TILE_NUMEL) * SCRATCH_BYTES_PER_ELEMENT

@@ -97,10 +97,10 @@ class Diagnosis:
             found.append(f"{releases}: search with the same releases")
         if self._forwards_in_flight > plan.group_size * sum(each.phase == "forward" for each in plan.passes):
             found.append("several forward passes ran without a backward: use no_grad(), or describe them in step_fn")
-        if self.baseline_bytes > plan.predicted.reserve_bytes // 4:
-            found.append(
-                f"other tensors held {format_bytes(self.baseline_bytes)} at wrapping: lower device_memory by that"
-            )
+        # The plan counts cuBLAS's workspaces, even if an earlier product has made them.
+        other_bytes = self.baseline_bytes - max(plan.hardware.library_bytes - engine.memory.workspace_bytes, 0)
+        if other_bytes > plan.predicted.reserve_bytes // 4:
+            found.append(f"other tensors held {format_bytes(other_bytes)} at wrapping: lower device_memory by that")
         if engine.device.type == "cuda":
             free, total = torch.cuda.mem_get_info(engine.device)
             allowed = int(total * torch.cuda.get_per_process_memory_fraction(engine.device))

@@ -74,7 +74,7 @@ class Updater:
         self._disk_lanes, self._lanes = itertools.cycle(lanes[:apart]), itertools.cycle(lanes[apart:])
         self._small_numel = min(plan.tile_numel, SCRATCH_TILE_NUMEL)
         # An update in the computation's own order runs while the activations' memory is free.
-        room = max(plan.predicted.activation_bytes, default=0) // (2 * SCRATCH_BYTES_PER_ELEMENT)
+        room = plan.update_room_bytes // (2 * SCRATCH_BYTES_PER_ELEMENT)
         self._large_numel = max(self._small_numel, round_up(room, BLOCK_NUMEL))
         if engine.device.type == "cpu":
             self._large_numel = min(self._large_numel, SCRATCH_TILE_NUMEL)

@@ -44,7 +44,7 @@ class WholeStepper:
             raise self._refusal(f"the plan keeps 8-bit Adam state for {narrow[0]}", again)
         needs, predicted = whole_needs(self._optimizer), plan.predicted
         unused_bytes = plan.device_budget_bytes - predicted.device_bytes - predicted.reserve_bytes
-        room_bytes = max(predicted.activation_bytes) + unused_bytes
+        room_bytes = plan.update_room_bytes + unused_bytes
         if needs.scratch_bytes + needs.kept_bytes > room_bytes:
             needed, room = format_bytes(needs.scratch_bytes + needs.kept_bytes), format_bytes(room_bytes)
             raise self._refusal(f"its step takes {needed} on the device, where the plan leaves {room}", again)
