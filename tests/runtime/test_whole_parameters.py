@@ -130,6 +130,17 @@ def _flat(model, optimizer):
     return torch.cat([entry[key].flatten() for entry in entries for key in sorted(entry)]).tolist()
 
 
+def _resumes_as_if_unbroken(make_optimizer, source):
+    """On a rank, which has one thread as those that saved did. LayerNorm's bf16 gradients depend on that number."""
+    model, optimizer = wrap(_net, roomiest, optimizer=make_optimizer, precision="bf16", gradient_dtype="fp32")
+    for step in (0, 1, 0, 1):
+        model(torch.randn(8, 32, generator=torch.Generator().manual_seed(step))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    resumed = _resume(make_optimizer, roomiest, source, None)
+    torch.testing.assert_close(torch.tensor(resumed), torch.tensor(_flat(model, optimizer)))
+
+
 def _load_on_three(make_optimizer, source):
     return _flat(*_loaded(make_optimizer, every_route, source))
 
@@ -138,13 +149,7 @@ def _load_on_three(make_optimizer, source):
 def test_it_resumes_on_another_world_size(make_optimizer, tmp_path):
     saved, loaded = run_ranks(2, _resume, make_optimizer, every_route, None, tmp_path)[0]
     assert saved == loaded == run_ranks(3, _load_on_three, make_optimizer, tmp_path)[0]
-    model, optimizer = wrap(_net, roomiest, optimizer=make_optimizer, precision="bf16", gradient_dtype="fp32")
-    for step in (0, 1, 0, 1):
-        model(torch.randn(8, 32, generator=torch.Generator().manual_seed(step))).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    resumed = _resume(make_optimizer, roomiest, tmp_path, None)
-    torch.testing.assert_close(torch.tensor(resumed), torch.tensor(_flat(model, optimizer)))
+    run_ranks(1, _resumes_as_if_unbroken, make_optimizer, tmp_path)
 
 
 class Awkward(optim.Optimizer):
