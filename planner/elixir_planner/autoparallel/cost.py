@@ -96,7 +96,7 @@ class MeshCostModel:
         if count > 1:  # The full batch stays on the device while its parts run.
             fixed += sum(tensor.nbytes for tensor in tensors_in(config.inp))
         activations = workload.activations
-        waiting = (in_flight - 1) * (activations.base[turn] - workload.library_bytes)
+        waiting = (in_flight - 1) * (activations.base[turn] - config.hardware.library_bytes)
         activations.base = [peak + fixed + waiting for peak in activations.base]
         if in_flight > 1:
             for cost in (cost for costs in activations.modes.values() for cost in costs.values()):

@@ -62,8 +62,8 @@ class TracedWorkload:
         self.tile_numel = min(max(1 << (owned_numel // 256).bit_length(), 1024), _MAX_TILE_NUMEL)
         on_gpu = cluster.hardware.kind == "cuda"
         self.may_defer_moments = optimizer.can_defer_moments and on_gpu  # Without a GPU, no core idles in backward.
-        self.library_bytes = cluster.hardware.library_bytes
-        self.activations.base = [peak + self.library_bytes + optimizer.kept_bytes for peak in self.activations.base]
+        lasting_bytes = cluster.hardware.library_bytes + optimizer.kept_bytes
+        self.activations.base = [peak + lasting_bytes for peak in self.activations.base]
         self.activations.base[-1] += optimizer.scratch_bytes  # The update follows the last interval.
         scratch_bytes = (STAGING_STREAMS + 1) * min(self.tile_numel, SCRATCH_TILE_NUMEL) * SCRATCH_BYTES_PER_ELEMENT
         self.fixed_reserve_bytes = scratch_bytes + (_GPU_SLACK_BYTES if on_gpu else 0)
