@@ -4,7 +4,6 @@ import random
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -24,6 +23,7 @@ from elixir_planner.solver.tiling import TilingSearch
 from elixir_runtime import ElixirModule, ElixirOptimizer
 from elixir_runtime.activations import fingerprints
 from parity import least_bytes, thorough, traced_once
+from peak_memory import cpu_peak
 
 
 def _measured_and_predicted(model, batch, mode, size, **options):
@@ -41,13 +41,10 @@ def _measured_and_predicted(model, batch, mode, size, **options):
     for _ in range(2):
         wrapped.train_step([batch(number) for number in range(size)], optimizer)
     groups = wrapped.memory_stats()["groups"]
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        wrapped.train_step([batch(number) for number in range(size)], optimizer)
+    peak = cpu_peak(lambda: wrapped.train_step([batch(number) for number in range(size)], optimizer))
     assert wrapped.memory_stats()["groups"] == groups + 1 and not wrapped.memory_stats()["misses"]
     wrapped.close()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    peak = np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()
-    return int(peak), max(plan.predicted.activation_bytes)
+    return peak, max(plan.predicted.activation_bytes)
 
 
 def _llama(**options):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from elixir_planner import ElixirError
 from elixir_planner.plan.schema import TiledModule
 from elixir_planner.tiling.apply import apply_tiling
+from peak_memory import cpu_allocations
 
 BATCH, LENGTH, WIDTH, CLASSES, TILE = 2, 13, 6, 17, 8
 
@@ -309,10 +310,7 @@ def test_many_tiles_do_not_add_up_their_rounding():
 def test_scaling_a_16_bit_gradient_makes_no_wider_copy():
     pair = Pair(torch.bfloat16, head=nn.Linear(WIDTH, 8192))
     loss = flat(pair.tiled(pair.x).float(), pair.y) / 3
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        loss.backward()
-    sizes = [event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    assert 0 < max(sizes) <= pair.tiled[1].weight.nbytes
+    assert 0 < max(cpu_allocations(loss.backward)) <= pair.tiled[1].weight.nbytes
 
 
 def test_fp16_gradients_carry_the_loss_scale():

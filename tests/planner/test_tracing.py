@@ -23,6 +23,7 @@ from elixir_planner.tracing.tracer import trace_step
 from elixir_planner.utils.pytree import map_tensors
 from elixir_runtime import ElixirModule, check
 from parity import placed
+from peak_memory import cpu_peak
 
 
 def plan_of(model, inp, **options):
@@ -172,11 +173,12 @@ class Checkpointed(models.Stack):
 def allocator_peak(model, inp):
     """The most that the CPU allocator holds during a step, counting its input and not the gradients."""
     model(inp).backward()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+
+    def step():
         batch = inp.clone()
         model(batch).backward()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return int(np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max())
+
+    return cpu_peak(step)
 
 
 def test_the_models_own_checkpointing_is_traced_as_it_runs(on_the_cpu):
