@@ -82,3 +82,13 @@ def test_launches_are_slower_beside_the_cpus_update():
     launches, update = seconds(launch_seconds=1e-3), seconds(host_update_rate=1e7)
     assert update < launches / 20  # So the host thread hardly waits for it.
     assert seconds(launch_seconds=1e-3, host_update_rate=1e7) - launches == pytest.approx(0.41 * update, rel=0.02)
+
+
+def test_an_update_behind_long_kernels_still_costs_a_tenth_of_its_time():
+    def seconds(**rates):
+        plan = placed(OFFLOADED)(models.Stack(60), models.features(), precision="bf16", hardware=_machine(**rates))
+        return plan.predicted.step_seconds
+
+    kernels, update = seconds(kernel_seconds=1e-3), seconds(host_update_rate=1e7)
+    assert update < kernels / 5
+    assert seconds(kernel_seconds=1e-3, host_update_rate=1e7) - kernels == pytest.approx(0.1 * update, rel=0.02)

@@ -21,7 +21,9 @@ from .chunk_cost import Cluster, Costs
 Time = Any  # A float or a linear expression.
 _RESOURCES = ("compute", "launch", "upload", "download", "network", "cpu", "shared")
 # The fraction of the host's work that comes in pauses, such as garbage collections, long enough to starve the device.
-_PAUSE_FRACTION = 0.04
+_PAUSE_FRACTION = 0.08
+# Even where the replay hides the CPU's update behind kernels, measured steps lose about this fraction of its time.
+_EXPOSED_UPDATE_FRACTION = 0.1
 # Beside the CPU's update, which takes the caches and the memory, a launch takes 1.7 times as long. So the host thread
 # loses this fraction of the update's time, if it has work for all of that time.
 _CONTENTION_FRACTION = 1 - 1 / 1.7
@@ -178,6 +180,8 @@ class _Group:
             return ready
         if self.work.shares_cores and resource not in ("compute", "shared"):
             self.taken = self.taken + seconds
+        elif resource == "cpu":
+            self.resources["compute"] = self.resources["compute"] + _EXPOSED_UPDATE_FRACTION * seconds
         if resource in ("launch", "cpu"):
             self.contended = self.contended + (seconds if resource == "launch" else _CONTENTION_FRACTION * seconds)
         self.resources[resource] = self.clock.spend(
