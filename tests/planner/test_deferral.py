@@ -24,7 +24,8 @@ def _machine(**rates):
     """Everything else is all but free."""
     free = {f.name: 1e15 for f in dataclasses.fields(Hardware) if f.name.endswith(("_bandwidth", "_flops", "_rate"))}
     free |= {"launch_seconds": 1e-15, "kernel_seconds": 0.0}
-    return dataclasses.replace(Hardware.load("h100"), **(free | rates))
+    unmeasured = {"host_weights_speed": 0.0, "host_moments_speed": 0.0}  # So the sweeps are priced by their bytes.
+    return dataclasses.replace(Hardware.load("h100"), **(free | unmeasured | rates))
 
 
 def _tightest(solver, optimizer="adamw", **rates):

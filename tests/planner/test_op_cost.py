@@ -65,8 +65,9 @@ class Causal(nn.PReLU):
 )
 def test_attention_is_faster_on_longer_and_wider_heads(length, width, teraflops):
     """The rates are an H100's, for forward and backward together. The model's two constants were fitted to them."""
+    calibrated = 379.7e12  # The `attention_flops` of the profile that they were fitted with.
     priced = sum(flops(Causal(), torch.empty(1, 1, length, width, device="meta"), "attention"))
-    rate = resolve_hardware("h100").attention_flops * (3.5 * 2 * length**2 * width) / priced
+    rate = calibrated * (3.5 * 2 * length**2 * width) / priced
     assert rate == pytest.approx(teraflops * 1e12, rel=0.08)
 
 
