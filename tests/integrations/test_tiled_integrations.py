@@ -73,7 +73,8 @@ def test_an_evaluation_gets_room_for_tiles_and_not_for_all_logits(tmp_path, comp
     def least(**options):
         model, data = models.llama(vocab_size=8192, num_hidden_layers=1), [{"input_ids": torch.ones(512).long()}] * 32
         args = arguments(tmp_path, per_device_train_batch_size=32, per_device_eval_batch_size=32, **options)
-        trainer = ElixirTrainer(model, args, pad, data, data, device_memory=1, solver="greedy", compile=compile)
+        searched = {"device_memory": 1, "solver": "greedy", "hardware": "cpu"}  # A GPU's reserve would blur the bound.
+        trainer = ElixirTrainer(model, args, pad, data, data, compile=compile, **searched)
         with pytest.raises(InfeasibleError) as refusal:
             _ = trainer.elixir
         return refusal.value.min_device_bytes

@@ -21,7 +21,8 @@ def _llama():
 def _compiled(folder):
     stock = trained(Trainer, folder, _llama(), max_steps=2)
     graphs = torch._dynamo.utils.counters["aot_autograd"]["total"]
-    ours = trained(ElixirTrainer, folder, _llama(), {}, max_steps=2, torch_compile=True)
+    # On a GPU, Transformers would turn TF32 on with compiling.
+    ours = trained(ElixirTrainer, folder, _llama(), {}, max_steps=2, torch_compile=True, tf32=False)
     assert ours.elixir.plan.compile and "model.layers.1" in ours.elixir.plan.compiled_blocks
     assert torch._dynamo.utils.counters["aot_autograd"]["total"] > graphs
     assert_same((curve(ours), weights(ours)), (curve(stock), weights(stock)))

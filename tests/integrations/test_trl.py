@@ -120,7 +120,7 @@ def follows_trl(method, source, folder, keywords):
     ]
     for elixir in (ours.elixir, *map(ours.elixir_of, frozen)):
         stats = elixir.memory_stats()
-        assert stats["uploaded_weight_bytes"] > 0 and stats["misses"] == 0
+        assert stats["uploaded_weight_bytes"] > 0 and stats["misses"] == 0, stats
     dist.barrier()
     resume = {"resume": str(folder / "ours" / "checkpoint-2"), "device_memory": 2 * least, "solver": "greedy"}
     resumed = trained(method, True, source, folder / "resumed", **resume, **keywords)
@@ -271,7 +271,7 @@ def test_a_callback_replans_beside_the_reference_model(source, tmp_path):
 def test_generation_has_room_for_its_cache(source, tmp_path):
     def least(steps):
         options = {"steps_per_generation": steps, "max_completion_length": 64, "beta": 0.0}
-        return least_for("GRPO", True, source, tmp_path, options, reward_funcs=[few_letters])
+        return least_for("GRPO", True, source, tmp_path, options, reward_funcs=[few_letters], hardware="cpu")
 
     config = AutoModelForCausalLM.from_pretrained(source).config
     token_bytes = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 4

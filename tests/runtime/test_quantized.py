@@ -74,6 +74,13 @@ def _loop(run):
         run.optimizer.zero_grad()
 
 
+def _moved_to_the_device(model):
+    for layer in model.modules():
+        if isinstance(layer, bnb.nn.Linear8bitLt):  # Moving the model would leave its scales behind.
+            layer.weight = layer.weight.to(gpu_device())
+    return model.to(gpu_device())
+
+
 def _recomputed(model, inp, **options):
     return placed(mode="recompute")(model, inp, **options)
 
@@ -96,7 +103,7 @@ def test_it_equals_the_librarys_own_layers(method, make_plan):
     assert make_plan is roomiest or model.memory_stats()["uploaded_weight_bytes"] > 0
 
     seed_all(0)
-    fresh, unwrapped = _qlora(method), model.unwrap().to(gpu_device())
+    fresh, unwrapped = _qlora(method), _moved_to_the_device(model.unwrap())
     fresh.load_state_dict({name: p for name, p in unwrapped.named_parameters() if p.requires_grad}, strict=False)
     batch = {key: value.to(gpu_device()) for key, value in models.tokens().items()}
     assert_same(unwrapped(**batch).loss, fresh.to(gpu_device())(**batch).loss)
@@ -157,10 +164,7 @@ def test_streamed_layers_fit_their_plan_and_equal_the_librarys_on_a_gpu(method):
         (loss := model(batch)).backward()
     gradients = model.gradients()
     assert model.memory_stats()["uploaded_weight_bytes"] > 0
-    plain = model.unwrap()
-    for layer in plain.base if method == "int8" else ():  # Moving the model would leave their scales behind.
-        layer.weight = layer.weight.to(gpu_device())
-    plain.to(gpu_device())
+    plain = _moved_to_the_device(model.unwrap())
     (expected := plain(batch.to(gpu_device()))).backward()
     torch.testing.assert_close(loss, expected)
     torch.testing.assert_close(gradients["first.weight"].bfloat16(), plain.first.weight.grad.cpu())
