@@ -180,9 +180,18 @@ def test_a_first_search_really_measures_this_machine(tmp_path, monkeypatch, capl
     first, second = (search(torch.nn.Linear(8, 8), torch.randn(4, 8), solver="greedy") for _ in range(2))
     assert first == second and first.hardware.description == Hardware.load(cached_profile_path()).description
     assert caplog.text.count("measuring this machine") == 1
-    assert bool(first.predicted.step_range_seconds) == ("other work" in first.hardware.description)
+    assert first.hardware.is_measured_here() == ("other work" not in first.hardware.description)
     imported = {line.rpartition("|")[2].strip() for line in capfd.readouterr().err.splitlines()}
     assert "elixir_runtime.memory.streams" in imported and not {"torch._dynamo", "sympy"} & imported
+
+
+@pytest.mark.parametrize(
+    ("name", "is_here", "has_range"), [("h100", True, False), ("h100", False, True), ("cpu", True, True)]
+)
+def test_only_a_plan_for_this_machines_gpu_gives_its_time_without_a_range(name, is_here, has_range):
+    hardware = replace(Hardware.load(name), machine=system.machine_id() if is_here else "")
+    plan = search(torch.nn.Linear(8, 8), torch.randn(4, 8), hardware=hardware, solver="greedy")
+    assert bool(plan.predicted.step_range_seconds) == has_range
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])

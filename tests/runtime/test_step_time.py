@@ -48,7 +48,7 @@ def test_a_slow_plan_from_elsewhere_warns_once_and_replanning_takes_this_machine
     model, (warning,) = train(monkeypatch, OFFLOADED, calibrated, busy=2)
     assert "up to 50%" in warning
     model.replan(solver="greedy")
-    assert model.plan.hardware.name == "mine" and not model.plan.predicted.step_range_seconds
+    assert model.plan.hardware.name == "mine" and model.plan.hardware.is_measured_here()
     model.close()
 
 

@@ -1,4 +1,4 @@
-"""How far a step's time may stray on a machine that was not measured."""
+"""How far a step's time may stray on a machine that was not measured, or that has no GPU."""
 
 from dataclasses import replace
 
@@ -28,7 +28,7 @@ def _seconds(work: StepCosts) -> float:
 
 
 def with_step_range(plan: Plan) -> Plan:
-    """Add the range, unless the plan's rates were measured on this machine."""
-    if plan.hardware.is_measured_here():
+    """Add the range, unless the plan is for this machine's GPU. On a CPU, even measured rates predict only roughly."""
+    if plan.hardware.kind == "cuda" and plan.hardware.is_measured_here():
         return plan
     return replace(plan, predicted=replace(plan.predicted, step_range_seconds=step_range(plan)))

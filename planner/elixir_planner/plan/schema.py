@@ -172,7 +172,7 @@ class Prediction:
     reserve_bytes: int  # Left free beyond `device_bytes`, for the allocator's slack.
     activation_bytes: tuple[int, ...]  # Activations and workspaces over the step, one peak per interval.
     launch_seconds: float  # What the host needs to issue one micro-batch's operators.
-    # The least and the most to expect, if the rates were not measured on the machine that searched.
+    # The least and the most to expect, unless the rates were measured on the GPU of the machine that searched.
     step_range_seconds: tuple[float, ...] = field(default=(), compare=False)
     disk_bytes: int = 0  # Per host.
     unclipped_seconds: float = 0.0  # The step with its early updates, or 0 if it has none.
