@@ -113,6 +113,7 @@ def follows_trl(method, source, folder, keywords):
     stock = trained(method, False, source, folder / "stock", **keywords)
     ours, least = with_least_memory(partial(trained, method, True, source, folder / "ours", **keywords))
     assert_same(outcome(ours), outcome(stock))
+    assert any(block.name.endswith("layers.1") for block in ours.elixir.plan.blocks)
     frozen = [
         each
         for each in (getattr(ours, "ref_model", None), *getattr(ours, "reward_funcs", ()))

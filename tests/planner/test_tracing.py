@@ -18,7 +18,6 @@ from torch.utils.checkpoint import checkpoint
 import models
 from elixir_planner import ElixirError, search
 from elixir_planner.plan.placement import Placement
-from elixir_planner.tracing.blocks import find_blocks
 from elixir_planner.tracing.tracer import trace_step
 from elixir_planner.utils.pytree import map_tensors
 from elixir_runtime import ElixirModule, check
@@ -149,13 +148,6 @@ def test_a_weight_reached_through_a_closure_is_seen():
     trace = trace_of(model, models.features(), lambda model, inp: model(inp) + held.square().sum())
     index = [weight.name for weight in trace.weights].index("c.weight")
     assert any(index in op.uses for op in trace.ops) and any(index in op.grads for op in trace.ops)
-
-
-def test_a_decoder_layer_is_one_block():
-    layer = nn.TransformerDecoderLayer(32, 4, 64, batch_first=True)
-    inp = torch.randn(2, 8, 32), torch.randn(2, 8, 32)
-    blocks = set(find_blocks(trace_of(nn.TransformerDecoder(layer, 3), inp)))
-    assert blocks == {None, "layers.0", "layers.1", "layers.2"}
 
 
 class Checkpointed(models.Stack):

@@ -1,8 +1,12 @@
 """Picks the blocks of a model from its traced call tree: the repeated units, whatever their class.
 
-Two calls are twins if they have the same parent and run the same operators. A stack is a module that consists mostly
-of twins. The walk goes down through stacks, and through any module that is most of the model. Where it stops are the
-blocks. It also goes down through whatever holds a tiled head, which belongs to no block.
+Two calls are twins if they have the same parent and run the same operators. A stack is a call that consists mostly of
+twins, which in a large module may lie some levels down, as they do in a wrapper or in one of two towers. Stacks are
+opened, and so is any module that is most of the step, or that holds a tiled head, which belongs to no block. The
+outermost modules that stay closed are the blocks.
+
+A step may call a module several times, as DPO does with an adapter and without. All of its calls count towards its
+share of the step, and it is opened or closed for all of them.
 """
 
 from collections import Counter
@@ -13,6 +17,8 @@ from .ir import Trace
 
 _MIN_REPEATED_OPS = 8  # Fewer make a single layer, and two alike layers are not yet a stack.
 _TWIN_STACK_FRACTION = 0.9  # A repeated unit stays whole unless it is only a stack: a decoder's two attentions are not.
+_LARGE_SHARE = 1 / 8  # Of the step's operators. One layer of many has less, whatever experts it holds.
+_MIN_SHARED_CALLS = 8  # With this many alike calls, one module is a repeated unit, as ALBERT's only layer is.
 
 
 def find_blocks(trace: Trace) -> list[str | None]:
@@ -21,34 +27,51 @@ def find_blocks(trace: Trace) -> list[str | None]:
     tree = nx.DiGraph()
     tree.add_node(0)
     tree.add_edges_from((call.parent, index) for index, call in enumerate(calls) if index and not call.in_backward)
-    names = [op.name for op in trace.ops]
-    size = {index: min(calls[index].stop, len(names)) - calls[index].start for index in tree}
-    total = sum(size[child] for child in tree.successors(0))
-    shape = {index: tuple(names[calls[index].start : calls[index].stop]) for index in tree if index}
-
-    def repeated(parent: int) -> list[int]:
-        counts = Counter(shape[child] for child in tree.successors(parent))
-        return [c for c in tree.successors(parent) if counts[shape[c]] > 1 and size[c] >= _MIN_REPEATED_OPS]
-
     head_names = {each.name for each in trace.tiled if each.kind == "head"}
     heads = {index for index in tree if calls[index].name in head_names}
-    holders = {index for head in heads for index in nx.ancestors(tree, head)}
+    opened = _opened_modules(trace, tree) | {calls[index].name for head in heads for index in nx.ancestors(tree, head)}
+
     blocks: set[str] = set()
-    pending = [0]
+    pending = list(tree.successors(0))
     while pending:
-        parent = pending.pop()
-        twins = set(repeated(parent))
-        for child in tree.successors(parent):
-            fraction = _TWIN_STACK_FRACTION if child in twins else 0.5
-            is_stack = sum(size[c] for c in repeated(child)) >= fraction * size[child]
-            dominates = size[child] * 2 > total and child not in twins
-            if tree.out_degree(child) and (is_stack or dominates or child in holders):
-                pending.append(child)
-            elif child not in heads:
-                blocks.add(calls[child].name)
+        index = pending.pop()
+        if tree.out_degree(index) and calls[index].name in opened:
+            pending += tree.successors(index)
+        elif index not in heads:
+            blocks.add(calls[index].name)
 
     owners: list[str | None] = []
     for index, call in enumerate(calls):
         outer = owners[call.parent] if index else None
         owners.append(outer or (call.name if call.name in blocks else None))
     return owners
+
+
+def _opened_modules(trace: Trace, tree: "nx.DiGraph[int]") -> set[str]:
+    """The names of the stacks, and of the modules that are most of the step."""
+    calls, names = trace.calls, [op.name for op in trace.ops]
+    shape = {index: tuple(names[calls[index].start : calls[index].stop]) for index in tree if index}
+    total = sum(len(shape[child]) for child in tree.successors(0))
+    module_ops = Counter[str]()
+    for index, operators in shape.items():
+        module_ops[calls[index].name] += len(operators)
+
+    opened: set[str] = set()
+    in_twins: dict[int, int] = {}  # For each call, the operators in those of its children that have twins.
+    most_in_twins: dict[int, int] = {}  # The largest such number, in the call or anywhere below it.
+    for parent in nx.dfs_postorder_nodes(tree, 0):
+        alike: dict[tuple[str, ...], list[str]] = {}
+        for child in tree.successors(parent):
+            if len(shape[child]) >= _MIN_REPEATED_OPS:
+                alike.setdefault(shape[child], []).append(calls[child].name)
+        in_twins[parent] = sum(len(operators) * len(twins) for operators, twins in alike.items() if len(twins) > 1)
+        most_in_twins[parent] = max([in_twins[parent], *(most_in_twins[child] for child in tree.successors(parent))])
+        for child in tree.successors(parent):
+            name, twins = calls[child].name, alike.get(shape[child], [])
+            repeated = (most_in_twins if module_ops[name] > _LARGE_SHARE * total else in_twins)[child]
+            is_unit = len(set(twins)) > 1 or len(twins) >= _MIN_SHARED_CALLS
+            fraction = _TWIN_STACK_FRACTION if is_unit else 0.5
+            is_most = 2 * module_ops[name] > total and len(twins) < 2  # A layer that is applied again stays whole.
+            if is_most or (repeated and repeated >= fraction * len(shape[child])):
+                opened.add(name)
+    return opened
