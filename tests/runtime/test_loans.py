@@ -249,6 +249,42 @@ def test_a_compiled_block_that_edits_its_weights_keeps_them_lazy(edit):
     assert model.plan.plain_weight_blocks == ("blocks.0", "blocks.2", "blocks.3")
 
 
+class _TwoAdapters(models.Residual):
+    def __init__(self):
+        super().__init__()
+        self.unused = nn.Linear(32, 32).requires_grad_(False)
+        self.trained, self.frozen = nn.Linear(32, 32), nn.Linear(32, 32).requires_grad_(False)
+
+    def forward(self, x):
+        return super().forward(x) + (self.trained if torch.is_grad_enabled() else self.frozen)(x)
+
+
+def _against_the_frozen_adapter(model, x):
+    with torch.no_grad():
+        reference = model(x)
+    (model(x) - reference).square().backward()
+
+
+@pytest.mark.parametrize("mode", ["keep", "recompute"])
+@on_ranks(2)
+def test_the_schedule_has_the_weights_that_a_call_borrows_and_does_not_use(mode):
+    def build():
+        model = _stack_of(_TwoAdapters)()
+        for block in model.blocks:
+            block.compile(backend="eager")
+        return model
+
+    def loop(run):
+        for step in range(2):
+            _against_the_frozen_adapter(run, _wide(step))
+            run.step()
+
+    plans = [placed(mode=mode)]
+    (model,) = compare(build, loop, _wide(), plans, step_fn=_against_the_frozen_adapter, reference=Averaged)
+    stats = model.memory_stats()
+    assert stats["loans"] > 0 and stats["misses"] == stats["pool_overflows"] == stats["late_reductions"] == 0
+
+
 @on_ranks(2)
 def test_gradients_of_gradients_and_two_passes_in_flight():
     def loop(run):

@@ -6,6 +6,7 @@ only on the trace. Once the chunks are known, `chunking` merges neighbouring ran
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from elixir_planner.cost.activation_memory import Activations
 from elixir_planner.plan.hardware import Hardware
@@ -67,12 +68,15 @@ def op_ranges_of(
     """
     op_ranges: list[OpRange] = []
     at: list[OpRange] = []
+    borrowed = _borrowed_weights(trace, owners)
     for tick, op in enumerate(trace.ops):
         block, last = owners[op.call], op_ranges[-1] if op_ranges else None
         touches_more = block is None and last and (op.uses or op.grads) and (last.uses or last.grads)
         is_elsewhere = last is None or (last.block, last.pass_index) != (block, op.pass_index)
         if last is None or is_elsewhere or (touches_more and not is_grouped):
             op_ranges.append(last := OpRange(op.pass_index, block, tick))
+            if trace.passes[op.pass_index][0] == "forward":
+                last.uses.update(borrowed.get(block, ()))
         last.uses.update(op.uses)
         last.grads.update(op.grads)
         last.seconds += seconds_of(op, hardware)
@@ -87,7 +91,7 @@ def op_ranges_of(
         # Recomputation stops as soon as the last saved tensor exists again.
         replayed = trace.ops[call.start : max(save.packed for save in run.saves)]
         weights = {index for op in trace.ops[call.start : call.stop] for index in op.uses}
-        backward.uses |= weights
+        backward.uses |= weights | borrowed.get(run.block, set())
         is_lent = is_grouped and run.block in trace.plain_weight_blocks
         replay_launches = _GROUP_LOAN_LAUNCHES if is_lent else _REPLAY_LAUNCHES
         backward.replays.update({(run.block, index): replay_launches * hardware.launch_seconds for index in weights})
@@ -115,6 +119,17 @@ def op_ranges_of(
             backward.extras.append((run.block, mode, back))
     _adopt_unused(trace, op_ranges)
     return op_ranges
+
+
+def _borrowed_weights(trace: Trace, owners: list[str | None]) -> dict[str | None, set[int]]:
+    """A block with plain weights takes loans of all of them for each call, even of an adapter that is switched off."""
+    borrowed: dict[str | None, set[int]] = {block: set() for block in trace.plain_weight_blocks}
+    for index, weight in enumerate(trace.weights):
+        for holder in accumulate(weight.name.split("."), "{}.{}".format):
+            borrowed.get(holder, set()).add(index)
+    for op in trace.ops:  # A tied weight has the name of only one of its holders.
+        borrowed.get(owners[op.call], set()).update(op.uses)
+    return borrowed
 
 
 def _adopt_unused(trace: Trace, op_ranges: list[OpRange]) -> None:
