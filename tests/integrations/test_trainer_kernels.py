@@ -21,8 +21,9 @@ def _llama():
 def _compiled(folder):
     stock = trained(Trainer, folder, _llama(), max_steps=2)
     graphs = torch._dynamo.utils.counters["aot_autograd"]["total"]
-    # On a GPU, Transformers would turn TF32 on with compiling.
-    ours = trained(ElixirTrainer, folder, _llama(), {}, max_steps=2, torch_compile=True, tf32=False)
+    ours = make(ElixirTrainer, folder, _llama(), {}, max_steps=2, torch_compile=True, tf32=False)
+    torch.backends.cuda.matmul.allow_tf32 = False  # With compiling, Accelerate turns it on whatever `tf32` says.
+    ours.train()
     assert ours.elixir.plan.compile and "model.layers.1" in ours.elixir.plan.compiled_blocks
     assert torch._dynamo.utils.counters["aot_autograd"]["total"] > graphs
     assert_same((curve(ours), weights(ours)), (curve(stock), weights(stock)))
