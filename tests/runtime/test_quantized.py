@@ -1,6 +1,7 @@
 """LoRA on a quantised base, against the libraries' own layers under DDP."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from torch import nn
 import models
 from elixir_planner import ElixirError, quantize, search
 from elixir_runtime import ElixirModule, ElixirOptimizer, gpu_device, load_checkpoint, save_checkpoint, seed_all
-from parity import Averaged, adamw, compare, placed, roomiest, sgd, thorough, tightest, wrap
+from elixir_runtime.engine import lazy_tensor
+from parity import Averaged, adamw, compare, placed, roomiest, sgd, thorough, tightest, world, wrap
 from peak_memory import within
 from ranks import on_ranks, run_ranks
 from resumable import assert_same
@@ -64,8 +66,8 @@ class _AveragedOnly(Averaged):
         self.module = module
 
 
-def _loop(run):
-    for step in range(3):
+def _loop(run, steps):
+    for step in range(steps):
         loss = run(models.tokens(step))
         loss.backward()
         run.see(loss)
@@ -97,7 +99,10 @@ def _recomputed(model, inp, **options):
 )
 @on_ranks(1, 2, 3)
 def test_it_equals_the_librarys_own_layers(method, make_plan):
-    (model,) = compare(partial(_qlora, method), _loop, models.tokens(), [make_plan], sgd, reference=_AveragedOnly)
+    # Three ranks round their sum in an order of their own. bitsandbytes' int8 layers round their input on a GPU, which
+    # makes much of an adapter's last bit, so there only the first step starts from equal weights.
+    loop = partial(_loop, steps=1 if method == "int8" and world() == 3 and gpu_device().type == "cuda" else 3)
+    (model,) = compare(partial(_qlora, method), loop, models.tokens(), [make_plan], sgd, reference=_AveragedOnly)
     packed = [chunk for chunk in model.plan.chunks if chunk.dtype == "uint8"]
     assert sum(len(chunk.members) for chunk in packed) == 14
     assert make_plan is roomiest or model.memory_stats()["uploaded_weight_bytes"] > 0
@@ -107,6 +112,16 @@ def test_it_equals_the_librarys_own_layers(method, make_plan):
     fresh.load_state_dict({name: p for name, p in unwrapped.named_parameters() if p.requires_grad}, strict=False)
     batch = {key: value.to(gpu_device()) for key, value in models.tokens().items()}
     assert_same(unwrapped(**batch).loss, fresh.to(gpu_device())(**batch).loss)
+
+
+@pytest.mark.parametrize("method", ["nf4", "int8", "torchao int8"])
+@on_ranks(1)
+def test_a_streamed_weights_parts_are_viewed_without_interception(method):
+    model, _ = wrap(partial(_qlora, method), placed(), models.tokens(), sgd)
+    with mock.patch.object(lazy_tensor, "_view", wraps=lazy_tensor._view) as view:
+        model(**models.tokens()).loss.backward()
+    viewed = {call.args[1][0].source.dtype for call in view.call_args_list if "detach" not in str(call.args[0])}
+    assert viewed == {torch.float32} and any(chunk.dtype == "uint8" for chunk in model.plan.chunks)
 
 
 def _prepared(method):

@@ -10,6 +10,7 @@ There are three main cases:
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -85,6 +86,17 @@ class LazyTensor(torch.Tensor):
         elif name in _SCALINGS and not kwargs and _scale_gradient(func, args, lazy_tensors):
             return args[0]
         return run_on_copies(func, args, kwargs, lazy_tensors, written)
+
+    @staticmethod
+    def as_one_operator(function: Callable[..., torch.Tensor], *args: Any) -> Any:
+        """Call a function that only reads its tensors, without autograd, on the real ones behind the lazy ones.
+
+        Its own views and operators then run at a plain tensor's speed. It must keep no view of its arguments.
+        """
+        lazy_tensors = [arg for arg in args if isinstance(arg, LazyTensor)]
+        if all(tensor.source.is_fetched for tensor in lazy_tensors):
+            return _run_in_place(function, args, {}, lazy_tensors)
+        return run_on_copies(function, args, {}, lazy_tensors, [])
 
     def _is_full(self) -> bool:
         meta, geometry = self.source.slot.meta, self.geometry
@@ -255,7 +267,7 @@ def run_on_copies(func: Any, args: Any, kwargs: Any, lazy_tensors: list[LazyTens
     before = {tensor.source: copies[tensor.source].clone() for tensor in written}
     real = {id(tensor): tensor.over(copies[tensor.source]) for tensor in lazy_tensors}
     result = call(func, args, kwargs, real)
-    if func.namespace == "c10d" and written:  # A collective fills its tensors after it has returned.
+    if written and func.namespace == "c10d":  # A collective fills its tensors after it has returned.
         for work in tree_leaves(result):
             wait_for_collective(work)
     for source, old in before.items():

@@ -268,9 +268,7 @@ class Torchao(Format):
         return {name: read(key.removesuffix("weight") + f"_weight_{name}") for name in self.metas}
 
     def _tensor(self, parts: Parts) -> Any:
-        """With copies of the parts, since torchao's tensors do not expect theirs to be lazy."""
-        copies = {name: part.clone() for name, part in parts.items()}
-        return with_inner_tensors(self._kind, copies, self._context, self.shape)
+        return with_inner_tensors(self._kind, parts, self._context, self.shape)
 
     def dequantize(self, parts: Parts, dtype: torch.dtype) -> torch.Tensor:
         return torch.as_tensor(getattr(self._tensor(parts), self._method)()).to(dtype)

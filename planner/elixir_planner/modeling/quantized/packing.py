@@ -7,7 +7,8 @@ gives those to the library. Unpacking restores the library's own parameter.
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -46,6 +47,12 @@ def packed_from(format: Format, parts: Parts, name: str) -> torch.Tensor:
     return packed
 
 
+def _on_real_bytes(function: Callable[..., torch.Tensor], packed: torch.Tensor, *others: Any) -> Any:
+    """The runtime's lazy weights intercept every view and operator, and one use of the parts takes a score of those."""
+    run = getattr(packed, "as_one_operator", operator.call)
+    return run(function, packed, *others)
+
+
 def _traced_weight(format: Format, packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """For the tracer: reads the bytes, and takes the memory and the traffic that dequantising does."""
     scratch = packed.amax().expand(format.shape.numel() * format.scratch_bytes).contiguous()
@@ -70,7 +77,7 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(packed)
         if isinstance(packed, FakeTensor):
             return _traced_linear(format, x, packed, bias)
-        return format.linear(layer, x, parts_in(format, packed), bias)
+        return _on_real_bytes(lambda real, bias: format.linear(layer, x, parts_in(format, real), bias), packed, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
@@ -79,7 +86,8 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[0] and isinstance(packed, FakeTensor):
             grad_x = grad.to(dtype) @ _traced_weight(format, packed, dtype)
         elif ctx.needs_input_grad[0]:
-            grad_x = grad.to(dtype) @ format.dequantize(parts_in(format, packed), dtype)
+            weight = _on_real_bytes(lambda real: format.dequantize(parts_in(format, real), dtype), packed)
+            grad_x = grad.to(dtype) @ weight
         return grad_x, None, grad.reshape(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None, None, None
 
 
