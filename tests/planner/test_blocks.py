@@ -4,6 +4,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torchvision.models import resnet50
 from transformers import AlbertConfig, AlbertForMaskedLM, CLIPConfig, CLIPModel
 
 import models
@@ -60,6 +61,14 @@ def test_each_of_two_towers_has_its_layers_as_blocks(depths):
     assert {"first.model.layers.0", "second.model.layers.0"} <= blocks_of(model, models.tokens())
 
 
+def test_a_backbone_of_unlike_stages_that_sees_two_views_is_not_one_block():
+    def step_fn(model, images):
+        (model(images) - model(images + 1)).square().mean().backward()
+
+    model, images = nn.Sequential(resnet50()), torch.randn(2, 3, 32, 32)
+    assert "0.layer3.1" in blocks_of(model, images, step_fn)
+
+
 def test_both_of_clips_encoders_have_their_layers_as_blocks():
     sizes = _SIZES | {"num_hidden_layers": 4}
     config = CLIPConfig(text_config=sizes, vision_config=sizes | {"image_size": 32, "patch_size": 8})
@@ -67,9 +76,11 @@ def test_both_of_clips_encoders_have_their_layers_as_blocks():
     assert {"text_model.encoder.layers.3", "vision_model.encoder.layers.3"} <= blocks_of(CLIPModel(config), inp)
 
 
-def test_a_layer_that_is_applied_many_times_is_one_block():
-    model = _with_lora(AlbertForMaskedLM(AlbertConfig(vocab_size=96, num_hidden_layers=12, **_SIZES)))
-    assert "base_model.model.albert.encoder.albert_layer_groups.0" in blocks_of(model, models.tokens())
+@pytest.mark.parametrize(("depth", "adapted"), [(3, False), (12, True)])
+def test_a_shared_layer_is_one_block(depth, adapted):
+    model = AlbertForMaskedLM(AlbertConfig(vocab_size=96, num_hidden_layers=depth, **_SIZES))
+    blocks = blocks_of(_with_lora(model) if adapted else model, models.tokens())
+    assert any(name.endswith("albert_layer_groups.0") for name in blocks)
 
 
 class _WithExperts(models.Residual):

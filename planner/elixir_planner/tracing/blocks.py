@@ -18,7 +18,9 @@ from .ir import Trace
 _MIN_REPEATED_OPS = 8  # Fewer make a single layer, and two alike layers are not yet a stack.
 _TWIN_STACK_FRACTION = 0.9  # A repeated unit stays whole unless it is only a stack: a decoder's two attentions are not.
 _LARGE_SHARE = 1 / 8  # Of the step's operators. One layer of many has less, whatever experts it holds.
-_MIN_SHARED_CALLS = 8  # With this many alike calls, one module is a repeated unit, as ALBERT's only layer is.
+# A module that is its own twin is a shared layer, as in ALBERT, if it has no twins inside or is called this often.
+# Otherwise it is taken for a network that sees several inputs.
+_MIN_SHARED_CALLS = 8
 
 
 def find_blocks(trace: Trace) -> list[str | None]:
@@ -69,9 +71,9 @@ def _opened_modules(trace: Trace, tree: "nx.DiGraph[int]") -> set[str]:
         for child in tree.successors(parent):
             name, twins = calls[child].name, alike.get(shape[child], [])
             repeated = (most_in_twins if module_ops[name] > _LARGE_SHARE * total else in_twins)[child]
-            is_unit = len(set(twins)) > 1 or len(twins) >= _MIN_SHARED_CALLS
-            fraction = _TWIN_STACK_FRACTION if is_unit else 0.5
-            is_most = 2 * module_ops[name] > total and len(twins) < 2  # A layer that is applied again stays whole.
-            if is_most or (repeated and repeated >= fraction * len(shape[child])):
+            is_shared_layer = len(twins) >= (_MIN_SHARED_CALLS if repeated else 2)
+            is_unit = len(set(twins)) > 1 or is_shared_layer
+            is_stack = repeated > 0 and repeated >= (_TWIN_STACK_FRACTION if is_unit else 0.5) * len(shape[child])
+            if is_stack or (2 * module_ops[name] > total and not is_unit):
                 opened.add(name)
     return opened
