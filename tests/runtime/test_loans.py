@@ -8,12 +8,13 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import models
 from elixir_planner import ElixirError
 from elixir_runtime import ElixirOptimizer, gpu_device
 from elixir_runtime.engine.lazy_tensor import LazyTensor
-from parity import OFFLOADED, ROUTES, Averaged, by_turns, compare, placed, plain_loop, sgd, wrap
+from parity import OFFLOADED, ROUTES, Averaged, by_turns, compare, placed, plain_loop, sgd, tightest, wrap
 from ranks import on_ranks
 from train_steps import own_loss, ragged_features, steps_of
 
@@ -283,6 +284,28 @@ def test_the_schedule_has_the_weights_that_a_call_borrows_and_does_not_use(mode)
     (model,) = compare(build, loop, _wide(), plans, step_fn=_against_the_frozen_adapter, reference=Averaged)
     stats = model.memory_stats()
     assert stats["loans"] > 0 and stats["misses"] == stats["pool_overflows"] == stats["late_reductions"] == 0
+
+
+class _Checkpointed(models.Stack):
+    def __init__(self, is_trainable):
+        super().__init__(12)
+        for block in self.blocks:
+            block.unused = nn.Linear(128, 128).requires_grad_(is_trainable)
+            block.compile(backend="eager")
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return self.head(x).square().mean()
+
+
+@pytest.mark.parametrize("is_trainable", [False, True])
+@on_ranks(1)
+def test_the_models_own_checkpoint_borrows_unused_weights_within_the_schedule(is_trainable):
+    (model,) = compare(lambda: _Checkpointed(is_trainable), plain_loop(steps=2), plans=[tightest])
+    stats = model.memory_stats()
+    assert stats["loans"] > 0 and stats["misses"] == stats["pool_overflows"] == 0
+    assert stats["held_device_bytes"] < sum(chunk.size_bytes for chunk in model.plan.chunks) / 2
 
 
 @on_ranks(2)

@@ -75,8 +75,9 @@ def op_ranges_of(
         is_elsewhere = last is None or (last.block, last.pass_index) != (block, op.pass_index)
         if last is None or is_elsewhere or (touches_more and not is_grouped):
             op_ranges.append(last := OpRange(op.pass_index, block, tick))
-            if trace.passes[op.pass_index][0] == "forward":
-                last.uses.update(borrowed.get(block, ()))
+        # The model's own checkpoint calls a block again in backward.
+        if trace.passes[op.pass_index][0] == "forward" or trace.calls[op.call].in_backward:
+            last.uses.update(borrowed.get(block, ()))
         last.uses.update(op.uses)
         last.grads.update(op.grads)
         last.seconds += seconds_of(op, hardware)
