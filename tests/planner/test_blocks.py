@@ -76,7 +76,7 @@ def test_both_of_clips_encoders_have_their_layers_as_blocks():
     assert {"text_model.encoder.layers.3", "vision_model.encoder.layers.3"} <= blocks_of(CLIPModel(config), inp)
 
 
-@pytest.mark.parametrize(("depth", "adapted"), [(3, False), (12, True)])
+@pytest.mark.parametrize(("depth", "adapted"), [(3, False), (6, True), (12, True)])
 def test_a_shared_layer_is_one_block(depth, adapted):
     model = AlbertForMaskedLM(AlbertConfig(vocab_size=96, num_hidden_layers=depth, **_SIZES))
     blocks = blocks_of(_with_lora(model) if adapted else model, models.tokens())

@@ -18,9 +18,6 @@ from .ir import Trace
 _MIN_REPEATED_OPS = 8  # Fewer make a single layer, and two alike layers are not yet a stack.
 _TWIN_STACK_FRACTION = 0.9  # A repeated unit stays whole unless it is only a stack: a decoder's two attentions are not.
 _LARGE_SHARE = 1 / 8  # Of the step's operators. One layer of many has less, whatever experts it holds.
-# A module that is its own twin is a shared layer, as in ALBERT, if it has no twins inside or is called this often.
-# Otherwise it is taken for a network that sees several inputs.
-_MIN_SHARED_CALLS = 8
 
 
 def find_blocks(trace: Trace) -> list[str | None]:
@@ -57,6 +54,8 @@ def _opened_modules(trace: Trace, tree: "nx.DiGraph[int]") -> set[str]:
     module_ops = Counter[str]()
     for index, operators in shape.items():
         module_ops[calls[index].name] += len(operators)
+    # PEFT's wrapper around one layer is still a single layer, however many operators its adapter adds.
+    adapted = {call.parent for call in calls if call.name.endswith(".base_layer")}
 
     opened: set[str] = set()
     in_twins: dict[int, int] = {}  # For each call, the operators in those of its children that have twins.
@@ -64,15 +63,15 @@ def _opened_modules(trace: Trace, tree: "nx.DiGraph[int]") -> set[str]:
     for parent in nx.dfs_postorder_nodes(tree, 0):
         alike: dict[tuple[str, ...], list[str]] = {}
         for child in tree.successors(parent):
-            if len(shape[child]) >= _MIN_REPEATED_OPS:
+            if len(shape[child]) >= _MIN_REPEATED_OPS and child not in adapted:
                 alike.setdefault(shape[child], []).append(calls[child].name)
         in_twins[parent] = sum(len(operators) * len(twins) for operators, twins in alike.items() if len(twins) > 1)
         most_in_twins[parent] = max([in_twins[parent], *(most_in_twins[child] for child in tree.successors(parent))])
         for child in tree.successors(parent):
             name, twins = calls[child].name, alike.get(shape[child], [])
             repeated = (most_in_twins if module_ops[name] > _LARGE_SHARE * total else in_twins)[child]
-            is_shared_layer = len(twins) >= (_MIN_SHARED_CALLS if repeated else 2)
-            is_unit = len(set(twins)) > 1 or is_shared_layer
+            # A module that is its own twin is a shared layer, as in ALBERT, or a network that sees several inputs.
+            is_unit = len(set(twins)) > 1 or (len(twins) > 1 and not repeated)
             is_stack = repeated > 0 and repeated >= (_TWIN_STACK_FRACTION if is_unit else 0.5) * len(shape[child])
             if is_stack or (2 * module_ops[name] > total and not is_unit):
                 opened.add(name)
