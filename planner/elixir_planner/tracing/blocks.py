@@ -9,7 +9,7 @@ A step may call a module several times, as DPO does with an adapter and without.
 share of the step, and it is opened or closed for all of them.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import networkx as nx
 
@@ -61,17 +61,18 @@ def _opened_modules(trace: Trace, tree: "nx.DiGraph[int]") -> set[str]:
     in_twins: dict[int, int] = {}  # For each call, the operators in those of its children that have twins.
     most_in_twins: dict[int, int] = {}  # The largest such number, in the call or anywhere below it.
     for parent in nx.dfs_postorder_nodes(tree, 0):
-        alike: dict[tuple[str, ...], list[str]] = {}
+        alike_calls, alike_modules = Counter[tuple[str, ...]](), defaultdict[tuple[str, ...], set[str]](set)
         for child in tree.successors(parent):
             if len(shape[child]) >= _MIN_REPEATED_OPS and child not in adapted:
-                alike.setdefault(shape[child], []).append(calls[child].name)
-        in_twins[parent] = sum(len(operators) * len(twins) for operators, twins in alike.items() if len(twins) > 1)
+                alike_calls[shape[child]] += 1
+                alike_modules[shape[child]].add(calls[child].name)
+        in_twins[parent] = sum(len(operators) * count for operators, count in alike_calls.items() if count > 1)
         most_in_twins[parent] = max([in_twins[parent], *(most_in_twins[child] for child in tree.successors(parent))])
         for child in tree.successors(parent):
-            name, twins = calls[child].name, alike.get(shape[child], [])
+            name = calls[child].name
             repeated = (most_in_twins if module_ops[name] > _LARGE_SHARE * total else in_twins)[child]
             # A module that is its own twin is a shared layer, as in ALBERT, or a network that sees several inputs.
-            is_unit = len(set(twins)) > 1 or (len(twins) > 1 and not repeated)
+            is_unit = len(alike_modules[shape[child]]) > 1 or (alike_calls[shape[child]] > 1 and not repeated)
             is_stack = repeated > 0 and repeated >= (_TWIN_STACK_FRACTION if is_unit else 0.5) * len(shape[child])
             if is_stack or (2 * module_ops[name] > total and not is_unit):
                 opened.add(name)
