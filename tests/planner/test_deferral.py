@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -75,21 +76,20 @@ def test_the_ilp_defers_the_chunks_that_brute_force_does():
     assert space.seconds(found) == pytest.approx(space.seconds(best), rel=1e-6)
 
 
-def test_launches_are_slower_beside_the_cpus_update():
-    def seconds(**rates):
-        plan = placed(OFFLOADED)(models.Stack(6), models.features(), precision="bf16", hardware=_machine(**rates))
-        return plan.predicted.step_seconds
+def _offloaded_seconds(depth, **rates):
+    plan = placed(OFFLOADED)(models.Stack(depth), models.features(), precision="bf16", hardware=_machine(**rates))
+    return plan.predicted.step_seconds
 
+
+def test_launches_are_slower_beside_the_cpus_update():
+    seconds = partial(_offloaded_seconds, 6)
     launches, update = seconds(launch_seconds=1e-3), seconds(host_update_rate=1e7)
     assert update < launches / 20  # So the host thread hardly waits for it.
     assert seconds(launch_seconds=1e-3, host_update_rate=1e7) - launches == pytest.approx(0.41 * update, rel=0.02)
 
 
 def test_an_update_behind_long_kernels_still_costs_a_tenth_of_its_time():
-    def seconds(**rates):
-        plan = placed(OFFLOADED)(models.Stack(60), models.features(), precision="bf16", hardware=_machine(**rates))
-        return plan.predicted.step_seconds
-
+    seconds = partial(_offloaded_seconds, 60)
     kernels, update = seconds(kernel_seconds=1e-3), seconds(host_update_rate=1e7)
     assert update < kernels / 5
     assert seconds(kernel_seconds=1e-3, host_update_rate=1e7) - kernels == pytest.approx(0.1 * update, rel=0.02)

@@ -38,6 +38,12 @@ def _stack_of(kind):
     return build
 
 
+def _with_compiled_blocks(model, backend="eager"):
+    for block in model.blocks:
+        block.compile(backend=backend)
+    return model
+
+
 def _wide(step=0):
     return models.features(step, rows=64)
 
@@ -204,9 +210,7 @@ def test_a_block_may_swap_a_weight_and_put_it_back(backend):
     def build():
         torch.compiler.reset()
         model = _stack_of(_Swapping)()
-        for block in model.blocks if backend else ():
-            block.compile(backend=backend)
-        return model
+        return _with_compiled_blocks(model, backend) if backend else model
 
     def loop(run):
         run.inner.blocks[0].swaps = run.inner.blocks[3].swaps = True  # One is persistent, and one is lent.
@@ -240,9 +244,7 @@ def test_a_block_may_not_change_a_persistent_weights_dtype():
 @on_ranks(1)
 def test_a_compiled_block_that_edits_its_weights_keeps_them_lazy(edit):
     def build():
-        model = _stack_of(_Editing)()
-        for block in model.blocks:
-            block.compile(backend="eager")
+        model = _with_compiled_blocks(_stack_of(_Editing)())
         model.blocks[1].edit = edit
         return model
 
@@ -270,10 +272,7 @@ def _against_the_frozen_adapter(model, x):
 @on_ranks(2)
 def test_the_schedule_has_the_weights_that_a_call_borrows_and_does_not_use(mode):
     def build():
-        model = _stack_of(_TwoAdapters)()
-        for block in model.blocks:
-            block.compile(backend="eager")
-        return model
+        return _with_compiled_blocks(_stack_of(_TwoAdapters)())
 
     def loop(run):
         for step in range(2):
@@ -291,7 +290,7 @@ class _Checkpointed(models.Stack):
         super().__init__(12)
         for block in self.blocks:
             block.unused = nn.Linear(128, 128).requires_grad_(is_trainable)
-            block.compile(backend="eager")
+        _with_compiled_blocks(self)
 
     def forward(self, x):
         for block in self.blocks:
