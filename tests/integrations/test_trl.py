@@ -113,7 +113,11 @@ def follows_trl(method, source, folder, keywords):
     stock = trained(method, False, source, folder / "stock", **keywords)
     ours, least = with_least_memory(partial(trained, method, True, source, folder / "ours", **keywords))
     assert_same(outcome(ours), outcome(stock))
-    assert any(block.name.endswith("layers.1") for block in ours.elixir.plan.blocks)
+    listed = [block.name for block in ours.elixir.plan.blocks]
+    assert not any(name.endswith("model") for name in listed), listed  # The whole network is not one block.
+    # Transformers 5.17 checkpoints around a layer's call, which leaves the layer no activations for the plan to list.
+    if not keywords.get("options", {}).get("gradient_checkpointing"):
+        assert any(name.endswith("layers.1") for name in listed), listed
     frozen = [
         each
         for each in (getattr(ours, "ref_model", None), *getattr(ours, "reward_funcs", ()))
