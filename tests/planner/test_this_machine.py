@@ -1,7 +1,7 @@
 """The search finds the limits and the profile of the machine that it runs on.
 
-Mocked: the kernel's cgroup files, as its admin guides for versions 1 and 2 lay them out; the card's name from the CUDA
-driver; and the process that calibrates.
+Mocked: the kernel's cgroup files, as its admin guides for versions 1 and 2 lay them out; its /proc/cpuinfo; the card's
+name from the CUDA driver; and the process that calibrates.
 """
 
 import os
@@ -135,6 +135,18 @@ def test_even_a_known_card_is_measured_and_once_for_each_kind_of_host(calibratio
     assert in_a_new_process().is_measured_here() and len(calibrations) == 2
     cached_profile_path().write_text("{")
     assert in_a_new_process().is_measured_here() and len(calibrations) == 3
+
+
+def test_cpus_that_a_hypervisor_gives_one_name_are_told_apart(tmp_path, monkeypatch):
+    monkeypatch.setattr(system, "CPUINFO", tmp_path / "cpuinfo")
+
+    def id_of(model, megahertz):
+        fields = {"cpu family": 6, "model": model, "model name": "Intel(R) Xeon(R) Processor", "cpu MHz": megahertz}
+        system.CPUINFO.write_text("".join(f"{key}\t: {value}\n" for key, value in fields.items()) + "\n")
+        return system.machine_id()
+
+    assert id_of(143, 2100.0) == id_of(143, 3000.0) != id_of(207, 2100.0)
+    assert system.cpu_name() == "Intel(R) Xeon(R) Processor, cpu family 6, model 207"
 
 
 @pytest.mark.parametrize("is_busy", [False, True])

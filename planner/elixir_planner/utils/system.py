@@ -18,6 +18,7 @@ from .torch_compat import has_cuda_context
 from .units import slug
 
 CGROUP = Path("/sys/fs/cgroup")
+CPUINFO = Path("/proc/cpuinfo")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 # The limit, the usage, and the counters in memory.stat of cached files, which the kernel drops when it needs room.
 _MEMORY_FILES = (
@@ -142,11 +143,14 @@ def card_name() -> str | None:
 
 
 def cpu_name() -> str:
+    """With its model's numbers, since a hypervisor may give CPUs of several generations one name."""
+    fields: dict[str, str] = {}
     with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith(("model name", "CPU part")):
-                return line.partition(":")[2].strip()
-    return "CPU"
+        for line in CPUINFO.read_text().splitlines():
+            key, _, value = line.partition(":")
+            fields.setdefault(key.strip(), value.strip())
+    numbers = [f"{key} {fields[key]}" for key in ("cpu family", "model", "CPU part") if key in fields]
+    return ", ".join([fields.get("model name", "CPU"), *numbers])
 
 
 def machine_id() -> str:
