@@ -50,6 +50,13 @@ def test_flags_describe_a_machine(tmp_path):
     assert (plan.hardware.name, plan.ranks_per_host, plan.host_budget_bytes) == ("rtx5090", 2, 64 * GIB)
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_default_host_budget_leaves_what_a_process_was_measured_to_need(ranks):
+    needed_bytes = int(3.7 * GIB)  # Beyond the plan's, for 131,072 tokens on an H100.
+    host = replace(Hardware.load("h100"), name="mine", host_bytes=60 * GIB + ranks * needed_bytes - 1)
+    assert 52 * GIB < plan_for(ranks, host).host_budget_bytes <= host.host_bytes - ranks * needed_bytes
+
+
 def test_a_bundled_cards_host_grows_with_its_cards_and_a_users_does_not():
     card = Hardware.load("h100")
     assert plan_for(1, card).host_budget_bytes < card.host_bytes

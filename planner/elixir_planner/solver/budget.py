@@ -19,7 +19,7 @@ from .this_machine import shared_among, this_machine
 Size = int | float | str | None
 HardwareLike = Hardware | str | os.PathLike[str] | None
 UNLIMITED = 2**62
-_PROCESS_BYTES = {"cuda": 3 * GIB, "cpu": GIB // 2}  # Host memory of one rank's interpreter and libraries.
+_PROCESS_BYTES = {"cuda": 4 * GIB, "cpu": GIB // 2}  # Host memory of one rank beyond the plan's. 3.7 GiB was measured.
 _MOST_COMMUNICATOR_BYTES = 1536 * MIB  # Users of NCCL report 0.5 to 1.6 GB.
 _COMMUNICATORS = 2  # The runtime's, and the default group's, which the user's code or a trainer may start later.
 _LAZY_CONTEXT_BYTES = 512 * MIB  # Kernels and library handles that CUDA loads at first use.
