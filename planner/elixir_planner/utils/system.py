@@ -142,13 +142,19 @@ def card_name() -> str | None:
     return torch.cuda.get_device_name(gpu_index()) if torch.cuda.is_available() else None
 
 
-def cpu_name() -> str:
-    """With its model's numbers, since a hypervisor may give CPUs of several generations one name."""
+def cpu_fields() -> dict[str, str]:
+    """What Linux says of the first core, or nothing on another system."""
     fields: dict[str, str] = {}
     with contextlib.suppress(OSError):
         for line in CPUINFO.read_text().splitlines():
             key, _, value = line.partition(":")
             fields.setdefault(key.strip(), value.strip())
+    return fields
+
+
+def cpu_name() -> str:
+    """With its model's numbers, since a hypervisor may give CPUs of several generations one name."""
+    fields = cpu_fields()
     numbers = [f"{key} {fields[key]}" for key in ("cpu family", "model", "CPU part") if key in fields]
     return ", ".join([fields.get("model name", "CPU"), *numbers])
 

@@ -112,9 +112,8 @@ def run_part(operands: Operands, hyper: Hyper, factor: torch.Tensor, threads: in
 
 @functools.cache
 def _load_c() -> Any:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
+    cpu = system.cpu_fields()
+    features = cpu.get("flags") or cpu.get("Features") or platform.node()
     digest = hashlib.sha256(_SOURCE.read_bytes() + repr((_FLAGS, features)).encode()).hexdigest()[:16]
     library = system.cache_folder() / f"adam-{digest}.so"
     if not library.exists():
